@@ -1,0 +1,3 @@
+from pytest_gpushard.cli import main
+
+main()

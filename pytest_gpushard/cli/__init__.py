@@ -1,0 +1,46 @@
+"""The ``gpushard`` command."""
+
+import importlib
+from typing import Any
+
+import click
+
+from pytest_gpushard import __version__
+from pytest_gpushard.cli.common import Exit
+from pytest_gpushard.errors import GpushardError
+
+_COMMANDS = ("plan", "merge", "timings")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is asked for, and shows our errors as messages."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpushardError as error:
+            click.echo(f"gpushard: {error}", err=True)
+            ctx.exit(Exit.USAGE)
+
+
+@click.group("gpushard", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpushard")
+def main() -> None:
+    """Plan shards, verify their receipts, and keep what they measured.
+
+    Exits 0 when all is well, 1 when tests failed or things differ, 2 on bad usage or input,
+    and 3 when shards are incomplete or inconsistent.
+
+    \b
+    Example:
+        gpushard merge --update-timings
+    """

@@ -1,0 +1,68 @@
+"""What every command shares: settings, warnings, JSON output and exit codes."""
+
+import json
+import os
+from collections.abc import Callable
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from pytest_gpushard.project import find_project
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.settings.loading import load_settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    INCOMPLETE = 3
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
+
+def setting_options(*names: str) -> Callable[[F], F]:
+    """Give a command ``--NAME`` and ``--gpushard-NAME`` for these settings.
+
+    The command takes them as ``**flags`` and hands them to ``settings_from``.
+    """
+
+    def decorate(command: F) -> F:
+        for name in reversed(names):
+            setting = Settings.declared()[name]
+            command = click.option(
+                f"--{name}",
+                setting.flag,
+                name.replace("-", "_"),
+                metavar=setting.metavar,
+                help=setting.help,
+                multiple=setting.repeatable,
+                is_flag=setting.is_switch,
+                default=None,
+            )(command)
+        return command
+
+    return decorate
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
+    """The settings that pytest would read in this folder, with the command's flags on top."""
+    given = {
+        name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())
+    }
+    # Which shard this is means nothing to a command, and `auto` would fail outside a shard.
+    given.setdefault("shard", "1/1")
+    return load_settings(find_project(Path.cwd()).root, Path.cwd(), given, os.environ)
+
+
+def warn(message: str) -> None:
+    click.echo(f"gpushard: warning: {message}", err=True)
+
+
+def echo_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=2))

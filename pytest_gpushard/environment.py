@@ -1,0 +1,113 @@
+"""What CI systems and git say about this job."""
+
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.model import Origin
+
+
+class _ShardVariables(NamedTuple):
+    position: str
+    total: str
+    first: int
+    only_with: str = ""
+
+
+_SHARD_VARIABLES = (
+    _ShardVariables("SHARD_NUMBER", "NUM_TEST_SHARDS", 1),
+    _ShardVariables("TEST_SHARD_INDEX", "TEST_TOTAL_SHARDS", 0),
+    # Other tools reuse GitLab's names and count from 0.
+    _ShardVariables("CI_NODE_INDEX", "CI_NODE_TOTAL", 1, only_with="GITLAB_CI"),
+    _ShardVariables("SYSTEM_JOBPOSITIONINPHASE", "SYSTEM_TOTALJOBSINPHASE", 1),
+    _ShardVariables("SEMAPHORE_JOB_INDEX", "SEMAPHORE_JOB_COUNT", 1),
+    _ShardVariables("CIRCLE_NODE_INDEX", "CIRCLE_NODE_TOTAL", 0),
+    _ShardVariables("BUILDKITE_PARALLEL_JOB", "BUILDKITE_PARALLEL_JOB_COUNT", 0),
+    _ShardVariables("BITBUCKET_PARALLEL_STEP", "BITBUCKET_PARALLEL_STEP_COUNT", 0),
+)
+
+
+class _RunVariables(NamedTuple):
+    run: str
+    commit: str
+    branch: str
+    attempt: str = ""
+
+
+# Each run id stays the same when one job of the run is repeated.
+_RUN_VARIABLES = (
+    _RunVariables("GITHUB_RUN_ID", "GITHUB_SHA", "GITHUB_REF_NAME", "GITHUB_RUN_ATTEMPT"),
+    _RunVariables("CI_PIPELINE_ID", "CI_COMMIT_SHA", "CI_COMMIT_REF_NAME"),
+    _RunVariables(
+        "BUILD_BUILDID", "BUILD_SOURCEVERSION", "BUILD_SOURCEBRANCHNAME", "SYSTEM_JOBATTEMPT"
+    ),
+    _RunVariables("SEMAPHORE_WORKFLOW_ID", "SEMAPHORE_GIT_SHA", "SEMAPHORE_GIT_BRANCH"),
+    _RunVariables("CIRCLE_WORKFLOW_WORKSPACE_ID", "CIRCLE_SHA1", "CIRCLE_BRANCH"),
+    _RunVariables("BUILDKITE_BUILD_ID", "BUILDKITE_COMMIT", "BUILDKITE_BRANCH"),
+    _RunVariables("BITBUCKET_BUILD_NUMBER", "BITBUCKET_COMMIT", "BITBUCKET_BRANCH"),
+)
+
+
+def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
+    """This job's ``I/N``, counted from 1, and the variables that it came from."""
+    for position, total, first, only_with in _SHARD_VARIABLES:
+        if only_with and not environ.get(only_with):
+            continue
+        index, count = environ.get(position, "").strip(), environ.get(total, "").strip()
+        if not index and not count:
+            continue
+        origin = f"{position} and {total}"
+        if not index and count == "1":
+            return "1/1", origin
+        if not (index.isdecimal() and count.isdecimal()):
+            raise GpushardError(
+                f"--shard auto found {position}={index!r} and {total}={count!r}. "
+                "Set both to whole numbers, or give --shard I/N."
+            )
+        return f"{int(index) + 1 - first}/{count}", origin
+    raise GpushardError(
+        "--shard auto found no CI system's shard variables. Give --shard I/N, or set "
+        "SHARD_NUMBER and NUM_TEST_SHARDS (GitHub Actions sets none by itself)."
+    )
+
+
+def implied_settings(environ: Mapping[str, str], *, auto_shard: bool) -> dict[str, tuple[str, str]]:
+    """Settings that PyTorch's variables stand for, each as its value and the variable."""
+    implied = {}
+    if auto_shard and environ.get("TEST_CONFIG"):
+        implied["config"] = (environ["TEST_CONFIG"], "TEST_CONFIG")
+    return implied
+
+
+def ci_run(environ: Mapping[str, str]) -> str:
+    """The id of the CI run that this process belongs to, if any."""
+    return _first(environ, "run")
+
+
+def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
+    """The checkout knows its commit best; a detached one needs the CI system for its branch."""
+    commit, branch = _git_head(root)
+    attempt = _first(environ, "attempt")
+    return Origin(
+        commit=commit or _first(environ, "commit"),
+        branch=_first(environ, "branch") or branch,
+        run=ci_run(environ),
+        attempt=int(attempt) if attempt.isdecimal() else 1,
+    )
+
+
+def _first(environ: Mapping[str, str], field: str) -> str:
+    values = (environ.get(getattr(variables, field), "") for variables in _RUN_VARIABLES)
+    return next(filter(None, values), "")
+
+
+def _git_head(root: Path) -> tuple[str, str]:
+    command = ["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"]
+    try:
+        output = subprocess.run(command, cwd=root, capture_output=True, check=True, timeout=10)
+        commit, branch = output.stdout.decode(errors="replace").split()
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return "", ""
+    return commit, "" if branch == "HEAD" else branch

@@ -1,0 +1,121 @@
+"""What one pytest run planned, saw and did."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pytest_gpushard.model.selection import Group
+
+Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
+FileStatus = Literal["collected", "foreign", "skipped", "error"]
+StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The commit and CI run that a receipt belongs to. Unknown parts are empty."""
+
+    commit: str = ""
+    branch: str = ""
+    run: str = ""
+    attempt: int = 1
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known before collection."""
+
+    id: str
+    started: float
+    shard: int = 1
+    group: Group = Group()
+    origin: Origin = Origin()
+    workers: int = 1
+    device: str = ""
+
+
+@dataclass(frozen=True)
+class PlanRecord:
+    """This shard's part of the plan."""
+
+    digest: str
+    expected_seconds: float | None = None
+    """Unknown when no test had a recorded time."""
+    timed: int = 0
+    """How many of the shard's tests had one."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    """One file that collection met. A ``foreign`` one is another shard's, and was not imported."""
+
+    path: str
+    status: FileStatus = "collected"
+    owned: tuple[str, ...] = ()
+    """Names of the tests that this shard must run. A name can repeat."""
+    others: tuple[str, ...] = ()
+    """Names of the tests that it saw and left to other shards."""
+    import_seconds: float = 0.0
+    alone: tuple[str, ...] = ()
+    uncut: tuple[str, ...] = ()
+    message: str = ""
+    """Why the file was skipped or could not be collected."""
+
+
+class Attempt(NamedTuple):
+    """One run of one test. It is a tuple because a merge holds millions."""
+
+    key: str
+    outcome: Outcome
+    started: float = 0.0
+    elapsed: float = 0.0
+    """Seconds from the start of set-up to the end of teardown."""
+    shared: Mapping[str, float] | None = None
+    """The part of ``elapsed`` spent on ``session``, ``module`` and ``class`` fixtures."""
+    worker: str = ""
+    final: bool = True
+    """False when another attempt follows, so that this one is not the test's verdict."""
+    number: int = 1
+    """Counts this test's attempts within the run."""
+    message: str = ""
+    """One line on a failure, or the reason for a skip."""
+    details: str = ""
+    """A failure's traceback and captured output."""
+    line: int = 0
+    """Where in the test's file it failed, when known."""
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in ("failed", "error")
+
+    @property
+    def own_seconds(self) -> float:
+        return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
+
+
+@dataclass(frozen=True)
+class Closing:
+    """Why and when a run stopped. A process that died unseen wrote none."""
+
+    reason: StopReason
+    exit_status: int
+    finished: float
+
+
+@dataclass(frozen=True)
+class Receipt:
+    header: Header
+    plan: PlanRecord | None = None
+    files: Sequence[FileRecord] = ()
+    attempts: Sequence[Attempt] = ()
+    closing: Closing | None = None
+    source: str = ""
+    """Where it was read from, for messages."""
+
+    @property
+    def seconds(self) -> float:
+        """Wall time, up to the last thing recorded."""
+        if self.closing:
+            return self.closing.finished - self.header.started
+        ends = (attempt.started + attempt.elapsed for attempt in self.attempts)
+        return max(ends, default=self.header.started) - self.header.started

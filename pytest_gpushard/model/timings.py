@@ -1,0 +1,41 @@
+"""Recorded durations: the only measured input of a plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pytest_gpushard.model.selection import Filters
+
+MAX_SECONDS = 7 * 24 * 3600.0
+"""No test takes a week. A longer duration comes from a broken clock."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileTimings:
+    """One test file. A *scope* is a class's name, or ``""`` for the file itself."""
+
+    tests: Mapping[str, float] = field(default_factory=dict)
+    """Each test's own seconds by name, without imports and shared fixtures."""
+    import_seconds: float = 0.0
+    setups: Mapping[str, float] = field(default_factory=dict)
+    """Seconds of shared fixtures by scope. Every process that enters the scope pays them."""
+    totals: Mapping[str, float] = field(default_factory=dict)
+    """Seconds by scope, for tests known only as a sum. They add to ``tests`` and each other."""
+    alone: frozenset[str] = frozenset()
+    """Names of the tests that overlap no other test."""
+    uncut: frozenset[str] = frozenset()
+    """Functions parametrized over a set: their ids may mean other values in each process."""
+
+
+@dataclass(frozen=True)
+class TimingTable:
+    """The timings of one config."""
+
+    files: Mapping[str, FileTimings] = field(default_factory=dict)
+    workers: int = 1
+    """How many tests ran side by side on a shard."""
+    session_seconds: float = 0.0
+    """Session and package fixtures, which every shard pays."""
+    filters: Filters = Filters()
+    """The filters that the table was recorded under."""
+    updated: str = ""
+    """The ISO date of the last change, where known. It is no input of a plan."""

@@ -1,0 +1,146 @@
+"""Where a project's tests are, and how their paths are spelled in keys."""
+
+import configparser
+import importlib.util
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.model import Filters, Selection
+from pytest_gpushard.settings.table import read_toml
+from pytest_gpushard.sources import read_text
+
+
+class FileKeys:
+    """Translates between files on this machine and the file part of keys."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._keys: dict[Path, str] = {}
+        self._bases = {root}
+
+    def key(self, path: Path) -> str:
+        """The path from rootdir or, outside it, from the top of the file's package."""
+        if (key := self._keys.get(path)) is None:
+            base = self._root if path.is_relative_to(self._root) else self._base_outside(path)
+            self._bases.add(base)
+            key = self._keys[path] = Path(os.path.relpath(path, base)).as_posix()
+        return key
+
+    def exists(self, file: str) -> bool:
+        """Whether a key's file is under rootdir or in a package that ``key`` has met."""
+        return any(os.path.exists(os.path.join(base, file)) for base in self._bases)
+
+    def _base_outside(self, path: Path) -> Path:
+        # Test folders within a package often lack __init__.py, so gaps are allowed.
+        packages = [each for each in (path, *path.parents) if (each / "__init__.py").is_file()]
+        return packages[-1].parent if packages else self._root
+
+
+def select(
+    keys: FileKeys,
+    cwd: Path,
+    arguments: Sequence[str],
+    *,
+    pyargs: bool = False,
+    ignore: Iterable[str] = (),
+    ignore_globs: Iterable[str] = (),
+    keyword: str = "",
+    markexpr: str = "",
+    deselect: Iterable[str] = (),
+) -> Selection:
+    """pytest's arguments in a form that is the same on every machine."""
+
+    def spell(path: str) -> str:
+        return keys.key(Path(os.path.abspath(cwd / path)))
+
+    def ordered(values: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(set(values)))
+
+    targets = []
+    for argument in arguments:
+        path, name = split_key(argument)
+        module = _module_path(path) if pyargs else None
+        targets.append((spell(module or path), name))
+    node_ids = ordered(join_key(file, name) for file, name in targets if name)
+    return Selection(
+        paths=ordered(file for file, _ in targets),
+        ignore=ordered(map(spell, ignore)),
+        ignore_globs=ordered(map(spell, ignore_globs)),
+        filters=Filters(keyword.strip(), markexpr.strip(), ordered(deselect), node_ids),
+    )
+
+
+def _module_path(dotted: str) -> str | None:
+    """Where a module lives, found without importing it or its parents."""
+    top, *rest = dotted.split(".")
+    try:
+        spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    if not spec.submodule_search_locations:
+        return None if rest else spec.origin
+    places = (os.path.join(folder, *rest) for folder in spec.submodule_search_locations)
+    return next(
+        (each for place in places for each in (place, place + ".py") if os.path.exists(each)), None
+    )
+
+
+@dataclass(frozen=True)
+class Project:
+    """What a command needs from pytest's configuration, read without starting pytest."""
+
+    root: Path
+    testpaths: list[str] = field(default_factory=list)
+    addopts: list[str] = field(default_factory=list)
+
+
+_INI_SECTIONS = {"tox.ini": "pytest", "setup.cfg": "tool:pytest"}
+_CONFIG_FILES = (
+    *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
+
+
+def find_project(cwd: Path) -> Project:
+    """The rootdir that pytest would choose when started in ``cwd`` with no paths."""
+    folders = (cwd, *cwd.parents)
+    for folder in folders:
+        for name in _CONFIG_FILES:
+            if (folder / name).is_file() and (options := _options(folder / name)) is not None:
+                return Project(folder, _words(options, "testpaths"), _words(options, "addopts"))
+    for name in ("pyproject.toml", "setup.py"):
+        for folder in folders:
+            if (folder / name).is_file():
+                return Project(folder)
+    return Project(cwd)
+
+
+def _options(file: Path) -> dict[str, Any] | None:
+    """pytest's options in a file, or None when the file is not meant for pytest."""
+    options: dict[str, Any] | None
+    if file.name == "pyproject.toml":
+        options = read_toml(file).get("tool", {}).get("pytest")
+        return options and options.get("ini_options", options)
+    if file.suffix == ".toml":
+        return dict(read_toml(file).get("pytest", {}))
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read_string(read_text(file))
+    except configparser.Error:
+        return None
+    section = _INI_SECTIONS.get(file.name, "pytest")
+    if parser.has_section(section):
+        return dict(parser[section])
+    return None if file.name in _INI_SECTIONS else {}
+
+
+def _words(options: dict[str, Any], name: str) -> list[str]:
+    value = options.get(name, [])
+    return shlex.split(value) if isinstance(value, str) else list(value)

@@ -1,0 +1,84 @@
+"""Parsers for the values of settings.
+
+Each takes the value as it was given (text, or any TOML value) and the folder that relative
+paths start from. It raises ``ValueError`` with the rest of a sentence about the value.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+MAX_SHARDS = 4096
+
+
+def text(value: object, base: Path) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text that is not empty")
+    return value.strip()
+
+
+def texts(value: object, base: Path) -> tuple[str, ...]:
+    """A list. Within one text, a line end or a comma outside brackets starts the next entry."""
+    entries: list[str] = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(each, str):
+            raise ValueError("must be text or a list of texts")
+        entries += re.findall(r"(?:\[[^\]\n]*\]|[^,\n])+", each)
+    return tuple(entry.strip() for entry in entries if entry.strip())
+
+
+def tags(value: object, base: Path) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, dict):
+        return tuple(sorted((name, str(label)) for name, label in value.items()))
+    pairs = [entry.partition("=") for entry in texts(value, base)]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise ValueError("must be KEY=VALUE, such as gpu=h100")
+    return tuple(sorted({name.strip(): label.strip() for name, _, label in pairs}.items()))
+
+
+def path(value: object, base: Path) -> Path:
+    given = text(value, base)
+    if "://" in given:
+        raise ValueError(
+            "must be a path, not a URL: shards that each download it can get different copies"
+        )
+    return Path(os.path.abspath(base / os.path.expanduser(given.replace("\\", "/"))))
+
+
+def count(value: object, base: Path) -> int:
+    if isinstance(value, bool) or not re.fullmatch(r"0*[1-9][0-9]{0,8}", str(value).strip()):
+        raise ValueError("must be a whole number from 1")
+    return int(str(value))
+
+
+def digest(value: object, base: Path) -> str:
+    given = text(value, base).lower()
+    if not re.fullmatch(r"[0-9a-f]{6,}", given):
+        raise ValueError("must be at least six hex digits of the digest that `gpushard plan` shows")
+    return given
+
+
+def choice(*choices: str) -> Callable[[object, Path], str]:
+    def parse(value: object, base: Path) -> str:
+        if value not in choices:
+            raise ValueError(f"must be one of: {', '.join(choices)}")
+        return str(value)
+
+    return parse
+
+
+def shard(value: object, base: Path) -> tuple[int, int] | str:
+    """``(index, count)``, or ``"auto"``, which loading resolves."""
+    given = str(value).strip()
+    if given == "auto":
+        return given
+    match = re.fullmatch(r"(-?[0-9]{1,9})\s*/\s*(-?[0-9]{1,9})", given)
+    if not match:
+        raise ValueError("must be I/N (such as 2/4) or auto; --shard I needs --num-shards N")
+    index, total = map(int, match.groups())
+    if not 1 <= total <= MAX_SHARDS:
+        raise ValueError(f"is out of range: the number of shards must be from 1 to {MAX_SHARDS}")
+    if not 1 <= index <= total:
+        raise ValueError(f"is out of range: shards are numbered from 1 to {total}")
+    return index, total

@@ -1,0 +1,48 @@
+"""Find the ``[tool.gpushard]`` table."""
+
+from pathlib import Path
+from typing import Any
+
+from pytest_gpushard.errors import GpushardError
+
+
+def find_table(root: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The table of the nearest ``pyproject.toml`` that has one, up to the repository's top."""
+    for folder in (root, *root.parents):
+        file = folder / "pyproject.toml"
+        if _mentions_us(file):
+            tools = read_toml(file).get("tool")
+            table = tools.get("gpushard") if isinstance(tools, dict) else None
+            if isinstance(table, dict):
+                return file, table
+            if table is not None:
+                raise GpushardError(f"{file}: tool.gpushard is no table. Write [tool.gpushard].")
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    import sys
+
+    from pytest_gpushard.sources import read_text
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        document: dict[str, Any] = tomllib.loads(read_text(file))
+    except (ValueError, RecursionError) as error:
+        raise GpushardError(f"{file} is not valid TOML: {error}. Correct it there.") from None
+    return document
+
+
+def _mentions_us(file: Path) -> bool:
+    """A quick look, which spares the parser in projects that only list us as a dependency."""
+    try:
+        content = file.read_bytes().replace(b"\0", b"")
+    except OSError:
+        return False
+    return content.count(b"gpushard") > content.count(b"pytest-gpushard")

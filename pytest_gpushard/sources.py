@@ -1,0 +1,167 @@
+"""Read files as people really save them, and write files so that no reader sees half of one."""
+
+import codecs
+import io
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pytest_gpushard.errors import GpushardError, NewerVersionError
+
+MAX_BYTES = 1 << 30
+"""The most that one input may hold, after unpacking."""
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, *, limit: int = MAX_BYTES, lenient: bool = False) -> str:
+    """The text of a file, whatever its encoding, line ends or compression. See ``decode``."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise _too_large(path, limit)
+            data = _read_up_to(file, limit, path)
+    except OSError as error:
+        raise GpushardError(
+            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+    return decode(data, path, limit=limit, lenient=lenient)
+
+
+def decode(data: bytes, source: object, *, limit: int = MAX_BYTES, lenient: bool = False) -> str:
+    """Unpack gzip, drop a byte order mark and turn every line end into a newline.
+
+    With ``lenient``, data that is cut off is read up to the cut, and not refused.
+    """
+    if data.startswith(_GZIP_MAGIC):
+        data = _gunzip(data, source, limit, lenient)
+    encoding = _encoding_of(data)
+    try:
+        text = data.decode(encoding, "replace" if lenient else "strict")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise GpushardError(
+            f"{source}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
+        ) from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, source: object, cure: str) -> Any:
+    """Parse JSON, or say what the text is instead. ``cure`` ends the message."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        content = text.strip()
+        if not content:
+            problem = f"{source} is empty"
+        elif "\n<<<<<<< " in "\n" + text:
+            problem = f"{source}, line {error.lineno}: it holds an unresolved merge conflict"
+        elif content.startswith("<"):
+            problem = f"{source} is HTML or XML, not JSON (an error page, perhaps)"
+        elif error.pos >= len(text.rstrip()) or not content.endswith(("}", "]")):
+            shape = "is truncated" if content.startswith(("{", "[")) else "is not JSON"
+            problem = f"{source} {shape}: it breaks off at line {error.lineno}"
+        else:
+            problem = f"{source}, line {error.lineno}, column {error.colno}: bad JSON ({error.msg})"
+    except RecursionError:
+        problem = f"{source} is nested too deeply"
+    except ValueError:
+        problem = f"{source} holds a number that is too long"
+    raise GpushardError(f"{problem}. {cure}")
+
+
+def check_version(found: object, supported: int, source: object) -> None:
+    """Refuse stored data whose version is missing or newer than ``supported``."""
+    if isinstance(found, bool) or not isinstance(found, int) or found < 1:
+        raise GpushardError(
+            f'{source}: "version" is {found!r}, not a whole number from 1. Restore the file.'
+        )
+    if found > supported:
+        raise NewerVersionError(source, found, supported)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of ``path`` once the block has ended without an error."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            draft.chmod(target.stat().st_mode)
+        os.replace(draft, target)
+    except OSError as error:
+        raise GpushardError(
+            f"cannot write {path}: {error.strerror}. Choose a place that can be written."
+        ) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 atomically. A device or pipe, such as ``/dev/stdout``, is written in place."""
+    data = text.encode("utf-8", "backslashreplace")
+    if path.is_char_device() or path.is_fifo():
+        path.write_bytes(data)
+        return
+    with replacing(path) as file:
+        file.write(data)
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Our formats start with an ASCII character, so a zero byte gives UTF-16 away.
+    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def _gunzip(data: bytes, source: object, limit: int, lenient: bool) -> bytes:
+    import gzip
+
+    unpacked = io.BytesIO()
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while chunk := file.read1(1 << 20):
+                if unpacked.tell() + len(chunk) > limit:
+                    raise _too_large(source, limit)
+                unpacked.write(chunk)
+    except (OSError, EOFError, zlib.error):
+        if not lenient:
+            raise GpushardError(
+                f"{source} is a truncated or damaged gzip file. Copy it again."
+            ) from None
+    return unpacked.getvalue()
+
+
+def _read_up_to(file: BinaryIO, limit: int, source: object) -> bytes:
+    content = io.BytesIO()
+    while chunk := file.read(1 << 20):
+        content.write(chunk)
+        if content.tell() > limit:
+            raise _too_large(source, limit)
+    return content.getvalue()
+
+
+def _too_large(source: object, limit: int) -> GpushardError:
+    return GpushardError(
+        f"{source} holds more than the limit of {limit >> 20} MiB. Check that it is the right file."
+    )
