@@ -1,0 +1,8 @@
+"""Read, write, import and refresh recorded durations.
+
+A pytest run needs only ``load_table``, so nothing else is imported here.
+"""
+
+from pytest_gpushard.timings.loading import LoadedTable, load_table
+
+__all__ = ["LoadedTable", "load_table"]
