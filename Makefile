@@ -1,0 +1,36 @@
+# Both targets need only Python 3.10+ and make. What they install stays in .venv and .tox.
+PYTHON ?= python3
+TOX_VENV := .venv/tox
+DEMO_VENV := .venv/demo
+
+# A pyenv shim can be on PATH and still refuse to start, so ask the interpreter itself.
+OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' \
+	2>/dev/null || $(PYTHON) -c 'import sys; print(sys.executable)')
+
+.PHONY: help test demo clean
+
+help:
+	@echo "make demo   take examples/basic through two shards and a merge, twice"
+	@echo "make test   lint, then test on the newest and the oldest supported pytest"
+	@echo "make clean  remove the environments of both"
+
+# The environments are built side by side. The tests then have every core to themselves.
+test: $(TOX_VENV)/installed
+	OLDEST_PYTHON="$(OLDEST_PYTHON)" $(TOX_VENV)/bin/tox run-parallel --parallel all --parallel-no-spinner --notest
+	OLDEST_PYTHON="$(OLDEST_PYTHON)" $(TOX_VENV)/bin/tox run --skip-pkg-install
+
+demo: $(DEMO_VENV)/installed
+	@PATH="$(CURDIR)/$(DEMO_VENV)/bin:$$PATH" sh examples/basic/demo.sh
+
+clean:
+	rm -rf $(TOX_VENV) $(DEMO_VENV) .tox
+
+$(TOX_VENV)/installed:
+	$(PYTHON) -m venv $(TOX_VENV)
+	$(TOX_VENV)/bin/python -m pip install --quiet 'tox>=4.21'
+	touch $@
+
+$(DEMO_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
