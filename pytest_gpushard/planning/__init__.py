@@ -1,0 +1,25 @@
+"""Give every possible test one owner among the shards.
+
+Everything here is pure, and works in whole numbers, so that all shards reach the same plan on any
+machine. docs/planning.md describes the method.
+"""
+
+from pytest_gpushard.planning.estimates import Estimator
+from pytest_gpushard.planning.inventory import (
+    CollectedTest,
+    Inventory,
+    inventory_from_tests,
+    inventory_from_timings,
+)
+from pytest_gpushard.planning.plan import Plan, ShardLoad, make_plan
+
+__all__ = [
+    "CollectedTest",
+    "Estimator",
+    "Inventory",
+    "Plan",
+    "ShardLoad",
+    "inventory_from_tests",
+    "inventory_from_timings",
+    "make_plan",
+]

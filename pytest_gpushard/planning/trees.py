@@ -1,0 +1,90 @@
+"""Turn an inventory into one tree of work for each file."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pytest_gpushard.keys import Globs, function_of, join_key
+from pytest_gpushard.planning.inventory import Entry, FileInventory, Inventory
+from pytest_gpushard.planning.work import Kind, Work, scope_of
+
+MIN_MICROS = 100
+"""pytest spends longer than this on any test, so tests recorded as 0 still spread out."""
+SLICES_PER_SHARD = 200
+"""How finely totals are sliced: a slice is at most this fraction of a shard's work."""
+MAX_DEPTH = 16
+"""Classes nested deeper than this are not cut."""
+
+
+def build_trees(inventory: Inventory, num_shards: int, together: Globs) -> dict[str, Work]:
+    total = sum(entry.micros for file in inventory.files for entry in (*file.tests, *file.totals))
+    slice_micros = max(total // (num_shards * SLICES_PER_SHARD), MIN_MICROS)
+    return {
+        file.path: _Builder(file, inventory.workers, slice_micros, together).build()
+        for file in inventory.files
+    }
+
+
+def scopes_around(function: str) -> list[str]:
+    """A function, its classes from the inside out, and the file, which is ``""``."""
+    parts = function.split("::", MAX_DEPTH)[:MAX_DEPTH] if function else []
+    return ["::".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+@dataclass(frozen=True)
+class _Builder:
+    file: FileInventory
+    workers: int
+    slice_micros: int
+    together: Globs
+
+    def build(self) -> Work:
+        leaves: dict[str, list[Work]] = defaultdict(list)
+        for test in self.file.tests:
+            leaves[function_of(test.name)].append(self._leaf("test", test))
+        for total in self.file.totals:
+            leaves[function_of(total.name)] += self._slices(total)
+
+        levels: list[dict[str, list[Work]]] = [defaultdict(list) for _ in range(MAX_DEPTH + 1)]
+        for name, parts in leaves.items():
+            scopes = scopes_around(name)
+            levels[len(scopes) - 1][scopes[0]] += parts
+        for depth in range(MAX_DEPTH, 0, -1):
+            for name, parts in levels[depth].items():
+                parent = scopes_around(name)[1] if depth > 1 else ""
+                levels[depth - 1][parent].append(self._scope(name, parts, depth))
+        return self._scope("", levels[0][""], depth=0)
+
+    def _scope(self, name: str, parts: list[Work], depth: int) -> Work:
+        # The sort is stable and ignores names, as parameter ids may differ in each process.
+        parts.sort(key=lambda part: -part.serial - part.parallel)
+        scope = scope_of(name, parts, self._overhead(name, parts))
+        if (
+            name in self.file.uncut
+            or depth == MAX_DEPTH
+            or (self.together and self.together.covers(join_key(self.file.path, name)))
+        ):
+            return scope.as_unit()
+        return scope
+
+    def _overhead(self, scope: str, parts: list[Work]) -> int:
+        ticks = 0 if scope else self.file.import_micros * self.workers
+        if scope in self.file.setups:
+            # Each worker that gets a test of the scope sets it up. A total is many tests.
+            entries = sum(part.tests or self.workers for part in parts)
+            ticks += self.file.setups[scope] * min(entries, self.workers)
+        return ticks
+
+    def _leaf(self, kind: Kind, entry: Entry) -> Work:
+        name, micros, alone, repeats, _ = entry
+        micros = max(micros, MIN_MICROS)
+        if alone:
+            serial = micros * repeats * self.workers
+            return Work(kind, name, serial, 0, 0, repeats, 1, serial)
+        parallel, span = micros * repeats, micros * self.workers
+        return Work(kind, name, 0, parallel, span, repeats, 1, max(parallel, span))
+
+    def _slices(self, total: Entry) -> list[Work]:
+        count = max(-(-total.micros // self.slice_micros), 1)
+        leaf = self._leaf("slice", total._replace(micros=total.micros // count))
+        leaf = leaf._replace(tests=0, span=0, largest=leaf.ticks)
+        return [leaf._replace(position=position) for position in range(count)]

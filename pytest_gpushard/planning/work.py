@@ -1,0 +1,113 @@
+"""A file, or a piece of one, as a tree that knows its cost and where it can be cut.
+
+Costs are in *ticks*: microseconds of one worker. What occupies a whole shard, such as an import or
+a serial test, costs its time multiplied by the worker count.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+Kind = Literal["scope", "test", "slice"]
+
+
+class Work(NamedTuple):
+    """A scope (file, class or function), a test, or a hash slice of a scope's total."""
+
+    kind: Kind
+    name: str
+    serial: int
+    """Ticks that overlap nothing, ``overhead`` included."""
+    parallel: int
+    span: int
+    """The ticks that pass while the longest parallel test runs."""
+    tests: int
+    units: int
+    """How many uncuttable units that hold tests lie in here."""
+    largest: int
+    """The cost of the dearest of them, with the overheads above it."""
+    overhead: int = 0
+    """Import and set-up, which each piece of this scope pays again."""
+    parts: Sequence["Work"] = ()
+    """Empty when this cannot be cut."""
+    position: int = 0
+    """Which of its scope's slices this is."""
+
+    @property
+    def cost(self) -> int:
+        return self.serial + max(self.parallel, self.span)
+
+    @property
+    def ticks(self) -> int:
+        """The cost if all workers were kept busy."""
+        return self.serial + self.parallel
+
+    def with_parts(self, parts: Sequence["Work"]) -> "Work":
+        return scope_of(self.name, parts, self.overhead)
+
+    def as_unit(self) -> "Work":
+        """The same work, never to be cut."""
+        return self._replace(parts=(), units=min(self.units, 1), largest=self.cost)
+
+    def walk(self) -> Iterator["Work"]:
+        pending = [self]
+        while pending:
+            work = pending.pop()
+            yield work
+            pending += work.parts
+
+
+def scope_of(name: str, parts: Sequence[Work], overhead: int) -> Work:
+    if not parts:
+        return Work("scope", name, overhead, 0, 0, 0, 0, overhead, overhead)
+    _, _, serial, parallel, span, tests, units, largest, *_ = zip(*parts, strict=True)
+    return Work(
+        "scope",
+        name,
+        overhead + sum(serial),
+        sum(parallel),
+        max(span),
+        sum(tests),
+        sum(units),
+        overhead + max(largest),
+        overhead,
+        parts,
+    )
+
+
+def join(first: Work, second: Work) -> Work:
+    """Two pieces of one scope as one, which pays each overhead once."""
+    parts = {(part.kind, part.name, part.position): part for part in first.parts}
+    for part in second.parts:
+        key = (part.kind, part.name, part.position)
+        parts[key] = join(parts[key], part) if key in parts else part
+    return first.with_parts(list(parts.values()))
+
+
+def pull_out(work: Work, threshold: int) -> tuple[list[Work], Work | None]:
+    """Each unit whose own cost reaches ``threshold`` as a piece by itself, and what is left."""
+    if work.largest < threshold:
+        return [], work
+    if not work.parts:
+        return [work], None
+    pulled = []
+    left = []
+    for part in work.parts:
+        units, rest = pull_out(part, threshold)
+        pulled += [work.with_parts([unit]) for unit in units]
+        if rest:
+            left.append(rest)
+    return pulled, work.with_parts(left) if left else None
+
+
+def halve(work: Work) -> tuple[Work, Work]:
+    """Two pieces of similar cost, cut as near the top as can be. Needs two units or more."""
+    if len(work.parts) == 1:
+        first, second = halve(work.parts[0])
+        return work.with_parts([first]), work.with_parts([second])
+    halves: tuple[list[Work], list[Work]] = ([], [])
+    ticks = [0, 0]
+    for part in work.parts:
+        lighter = ticks.index(min(ticks))
+        halves[lighter].append(part)
+        ticks[lighter] += part.ticks
+    return work.with_parts(halves[0]), work.with_parts(halves[1])
