@@ -1,0 +1,92 @@
+"""NVIDIA: NVML or nvidia-smi, narrowed by ``CUDA_VISIBLE_DEVICES``."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pytest_gpushard.gpu.device import Device, by_position, by_uuid, select, selectors
+from pytest_gpushard.gpu.nvml import Card, read_cards
+from pytest_gpushard.gpu.tools import ask, number_at, text_at
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+_FIELDS = ("index", "uuid", "name", "memory.total", "driver_version", "compute_cap")
+
+
+class Nvidia:
+    """An index is read in the driver's order, which is CUDA's too when the cards are alike.
+
+    Where they differ and ``CUDA_DEVICE_ORDER`` is not ``PCI_BUS_ID``, the facts given for an
+    index may be another card's. A child still gets the right one, as the index is handed on.
+    """
+
+    def visible_devices(self, environ: Mapping[str, str]) -> list[Device]:
+        cards = read_cards()
+        if cards is None:
+            cards = _ask_nvidia_smi(environ)
+        if VARIABLE not in environ:
+            return [device for card in cards for device in _usable_parts(card)]
+        devices = select(environ[VARIABLE], lambda item: _find(cards, item))
+        is_repeated = len({(each.index, each.uuid) for each in devices}) < len(devices)
+        return [] if is_repeated else devices
+
+    def visibility(self, devices: Sequence[Device], environ: Mapping[str, str]) -> dict[str, str]:
+        return {VARIABLE: selectors(devices)}
+
+
+def _usable_parts(card: Card) -> list[Device]:
+    return list(card.instances.values()) or [card.device]
+
+
+def _find(cards: Sequence[Card], item: str) -> Device | None:
+    is_old_mig_name = item.startswith("MIG-GPU-")
+    if item.startswith("MIG-") and not is_old_mig_name:
+        return by_uuid((part for card in cards for part in card.instances.values()), item)
+    whole = [card.device for card in cards]
+    name, _, place = item[4:].partition("/") if is_old_mig_name else (item, "", "")
+    device = by_uuid(whole, name) if name.startswith("GPU-") else by_position(whole, name)
+    if device is None:
+        return None
+    card = cards[whole.index(device)]
+    return card.instances.get(place) if is_old_mig_name else _usable_parts(card)[0]
+
+
+def _ask_nvidia_smi(environ: Mapping[str, str]) -> list[Card]:
+    # A driver that does not know compute_cap refuses the whole query.
+    for fields in (_FIELDS, _FIELDS[:-1]):
+        query = f"--query-gpu={','.join(fields)}"
+        if table := ask(environ, "nvidia-smi", query, "--format=csv,noheader,nounits"):
+            rows = [dict(zip(fields, line.split(","), strict=False)) for line in table.splitlines()]
+            listing = ask(environ, "nvidia-smi", "-L")
+            devices = filter(None, map(_device_of, rows))
+            return [Card(device, _instances_of(device, listing)) for device in devices]
+    return []
+
+
+def _device_of(row: dict[str, str]) -> Device | None:
+    index, uuid = number_at(row, "index"), text_at(row, "uuid")
+    if index is None or not uuid:
+        return None
+    capability = text_at(row, "compute_cap").replace(".", "")
+    return Device(
+        "nvidia",
+        index,
+        uuid,
+        model=text_at(row, "name"),
+        arch=capability and f"sm{capability}",
+        memory_bytes=(number_at(row, "memory.total") or 0) << 20,
+        driver=text_at(row, "driver_version"),
+        selector=uuid,
+    )
+
+
+def _instances_of(card: Device, listing: str) -> dict[str, Device]:
+    """The MIG instances that ``nvidia-smi -L`` lists under a card. It omits their memory."""
+    section = re.search(rf"^GPU {card.index}:.*\n((?: .*\n?)*)", listing, re.MULTILINE)
+    lines = re.findall(r"(MIG \S+) .*\(UUID: (MIG-\S+)\)", section[1] if section else "")
+    return {
+        uuid.partition("/")[2] or uuid: replace(
+            card, uuid=uuid, selector=uuid, model=f"{card.model} {profile}", memory_bytes=0
+        )
+        for profile, uuid in lines
+    }

@@ -1,0 +1,97 @@
+"""The tables, the steps that bring an older file up to date, and how values are stored."""
+
+from typing import TYPE_CHECKING
+
+from pytest_gpushard.model import MAX_SECONDS, Outcome
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
+
+APPLICATION_ID = int.from_bytes(b"gpus", "big")
+"""Tells our files from other programs' databases."""
+
+OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "xfailed", "xpassed", "failed", "error")
+"""An outcome is stored as its place here. Failures come last, so that one index holds them."""
+
+MIGRATIONS: list[tuple[str, ...]] = [
+    (
+        f"PRAGMA application_id = {APPLICATION_ID}",
+        "CREATE TABLE tests (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
+        """CREATE TABLE receipts (
+            id INTEGER PRIMARY KEY,
+            header_id TEXT NOT NULL UNIQUE,
+            config TEXT NOT NULL,
+            mode TEXT NOT NULL,
+            group_name TEXT NOT NULL,
+            shard INTEGER NOT NULL,
+            num_shards INTEGER NOT NULL,
+            commit_id TEXT NOT NULL,
+            branch TEXT NOT NULL,
+            run TEXT NOT NULL,
+            run_attempt INTEGER NOT NULL,
+            device TEXT NOT NULL,
+            started REAL NOT NULL,
+            attempt_count INTEGER NOT NULL,
+            stop_reason TEXT -- NULL when the receipt was cut off
+        )""",
+        # The key keeps a receipt's rows together and finds one test's among them, so neither
+        # pruning nor the record of a single test needs a second copy of the table as an index.
+        """CREATE TABLE attempts (
+            receipt INTEGER NOT NULL REFERENCES receipts (id),
+            test INTEGER NOT NULL REFERENCES tests (id),
+            position INTEGER NOT NULL,
+            outcome INTEGER NOT NULL,
+            number INTEGER NOT NULL,
+            final INTEGER NOT NULL,
+            elapsed_us INTEGER, -- NULL when impossible
+            own_us INTEGER,
+            message TEXT, -- failures only
+            PRIMARY KEY (receipt, test, position)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX failures ON attempts (receipt, test) WHERE outcome >= 4",
+        """CREATE TABLE horizons (
+            config TEXT NOT NULL,
+            mode TEXT NOT NULL,
+            started REAL NOT NULL, -- of the newest receipt that was pruned
+            PRIMARY KEY (config, mode)
+        )""",
+    ),
+]
+"""Step N takes a file from version N to N + 1. Append steps, and never edit a released one."""
+
+StoredText = str | bytes
+
+
+def migrate(database: "Database", version: int) -> None:
+    """Apply the steps that a file of ``version`` lacks, within the caller's transaction."""
+    for step in MIGRATIONS[version:]:
+        for statement in step:
+            database.execute(statement)
+    database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def pack_text(text: str) -> StoredText:
+    """Text as it is, or as a blob where SQLite might not keep it: NUL and lone surrogates."""
+    try:
+        data = text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-8", "surrogatepass")
+    return data if "\0" in text else text
+
+
+def unpack_text(value: StoredText) -> str:
+    return value if isinstance(value, str) else value.decode("utf-8", "surrogatepass")
+
+
+def pack_seconds(seconds: float) -> int | None:
+    """Whole microseconds, which take half the room of a float. None when impossible."""
+    return round(seconds * 1e6) if 0 <= seconds <= MAX_SECONDS else None
+
+
+def unpack_seconds(microseconds: int) -> float:
+    return microseconds / 1e6
+
+
+def pack_count(count: int) -> int:
+    """A count within SQLite's 64 bits."""
+    return count if 0 <= count < 1 << 63 else 0

@@ -1,0 +1,201 @@
+"""Add receipts to the history, prune it, and ask it for durations."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_gpushard.history.connection import connect, transaction
+from pytest_gpushard.history.retention import StoredReceipt, runs_of
+from pytest_gpushard.history.schema import (
+    OUTCOMES,
+    StoredText,
+    pack_count,
+    pack_seconds,
+    pack_text,
+    unpack_seconds,
+    unpack_text,
+)
+from pytest_gpushard.model import Header, Receipt
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
+
+MAX_MESSAGE = 300
+"""How many characters of a failure's message are kept."""
+
+_CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
+_NEWEST_FIRST = "ORDER BY started DESC, header_id DESC"
+
+_Series = tuple[StoredText, StoredText]
+"""A config and a mode. Each pair keeps its own runs."""
+
+
+@contextmanager
+def open_history(path: Path) -> Iterator["History"]:
+    """The history at ``path``, created if need be. Other processes wait until the block ends."""
+    with connect(path) as database:
+        yield History(database)
+
+
+class History:
+    def __init__(self, database: "Database") -> None:
+        self._database = database
+
+    def add(self, receipts: Iterable[Receipt]) -> int:
+        """Store the receipts, all or none, and return how many changed the history.
+
+        One that is known is passed over, unless this copy is fuller. So is one already pruned.
+        """
+        added = replaced = 0
+        with transaction(self._database):
+            tests = self._test_ids()
+            for receipt in self._within_horizon(list(receipts)):
+                stored = self._database.execute(
+                    "SELECT id, attempt_count, stop_reason NOT NULL FROM receipts "
+                    "WHERE header_id = ?",
+                    [pack_text(receipt.header.id)],
+                ).fetchone()
+                if stored is None:
+                    added += 1
+                elif (len(receipt.attempts), receipt.closing is not None) > stored[1:]:
+                    self._delete(stored[0])
+                    replaced += 1
+                else:
+                    continue
+                self._insert_attempts(self._insert_header(receipt), receipt, tests)
+            if replaced:
+                self._delete_orphans()
+        return added + replaced
+
+    def prune(self, keep_runs: int) -> None:
+        """Keep the newest CI runs of each config and mode. Later merges reuse the freed pages."""
+        with transaction(self._database):
+            every = self._database.execute("SELECT DISTINCT config, mode FROM receipts").fetchall()
+            if sum(self._prune_series(series, keep_runs) for series in every):
+                self._delete_orphans()
+
+    def recent_seconds(self, config: str, limit: int = 5) -> dict[str, list[float]]:
+        """Each test's own seconds in its latest normal runs that passed at once, newest first."""
+        receipts = self._database.execute(
+            f"SELECT id FROM receipts WHERE config = ? AND mode = 'normal' {_NEWEST_FIRST}",
+            [pack_text(config)],
+        ).fetchall()
+        samples: dict[int, list[float]] = {}
+        for (receipt,) in receipts:
+            for test, microseconds in self._database.execute(
+                "SELECT test, own_us FROM attempts WHERE receipt = ? AND outcome = ? "
+                "AND final AND number = 1 AND own_us NOT NULL ORDER BY test DESC, position DESC",
+                [receipt, _CODES["passed"]],
+            ):
+                seconds = samples.setdefault(test, [])
+                if len(seconds) < limit:
+                    seconds.append(unpack_seconds(microseconds))
+        tests = self._database.execute("SELECT id, key FROM tests")
+        return {unpack_text(key): samples[test] for test, key in tests if samples.get(test)}
+
+    def _test_ids(self) -> dict[str, int]:
+        rows = self._database.execute("SELECT id, key FROM tests")
+        return {unpack_text(key): test for test, key in rows}
+
+    def _within_horizon(self, receipts: list[Receipt]) -> list[Receipt]:
+        """The receipts that are newer than all pruned ones, or part of a run that stays."""
+        rows = self._database.execute("SELECT config, mode, started FROM horizons")
+        horizons: dict[_Series, float] = {(config, mode): time for config, mode, time in rows}
+
+        def is_recent(header: Header) -> bool:
+            return _start_of(header) > horizons.get(_series_of(header), -math.inf)
+
+        def run_of(header: Header) -> tuple[StoredText, ...]:
+            return (*_series_of(header), pack_text(header.origin.run))
+
+        runs = set(self._database.execute("SELECT config, mode, run FROM receipts"))
+        runs.update(run_of(each.header) for each in receipts if is_recent(each.header))
+        return [
+            each
+            for each in receipts
+            if is_recent(each.header) or (each.header.origin.run and run_of(each.header) in runs)
+        ]
+
+    def _insert_header(self, receipt: Receipt) -> int | None:
+        header, group, origin = receipt.header, receipt.header.group, receipt.header.origin
+        row = {
+            "header_id": pack_text(header.id),
+            "config": pack_text(group.config),
+            "mode": pack_text(group.mode),
+            "group_name": pack_text(group.describe()),
+            "shard": pack_count(header.shard),
+            "num_shards": pack_count(group.num_shards),
+            "commit_id": pack_text(origin.commit),
+            "branch": pack_text(origin.branch),
+            "run": pack_text(origin.run),
+            "run_attempt": pack_count(origin.attempt),
+            "device": pack_text(header.device),
+            "started": _start_of(header),
+            "attempt_count": len(receipt.attempts),
+            "stop_reason": receipt.closing.reason if receipt.closing else None,
+        }
+        # Table.insert() of sqlite-utils 3 would commit the transaction that we are in.
+        sql = f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})"
+        return self._database.execute(sql, row).lastrowid
+
+    def _insert_attempts(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
+        """Store a receipt's attempts, and enter their new keys in ``tests``."""
+        (highest,) = self._database.execute("SELECT ifnull(max(id), 0) FROM tests").fetchone()
+        keys = dict.fromkeys(each.key for each in receipt.attempts if each.key not in tests)
+        new = {key: test for test, key in enumerate(keys, highest + 1)}
+        tests.update(new)
+        insert = self._database.conn.executemany
+        insert("INSERT INTO tests VALUES (?, ?)", ((new[key], pack_text(key)) for key in new))
+        rows = (
+            (
+                row,
+                tests[attempt.key],
+                position,
+                _CODES[attempt.outcome],
+                pack_count(attempt.number),
+                int(attempt.final),
+                pack_seconds(attempt.elapsed),
+                pack_seconds(attempt.own_seconds),
+                pack_text(attempt.message[:MAX_MESSAGE]) if attempt.failed else None,
+            )
+            for position, attempt in enumerate(receipt.attempts)
+        )
+        insert("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", sorted(rows))
+
+    def _prune_series(self, series: _Series, keep_runs: int) -> int:
+        rows = self._database.execute(
+            f"SELECT {', '.join(StoredReceipt._fields)} FROM receipts "
+            f"WHERE config = ? AND mode = ? {_NEWEST_FIRST}",
+            series,
+        )
+        runs = runs_of(map(StoredReceipt._make, rows))
+        expired = [receipt for run in runs[keep_runs:] for receipt in run]
+        for receipt in expired:
+            self._delete(receipt.id)
+        if expired:
+            self._database.execute(
+                "INSERT INTO horizons VALUES (?, ?, ?) ON CONFLICT (config, mode) "
+                "DO UPDATE SET started = max(started, excluded.started)",
+                [*series, max(receipt.started for receipt in expired)],
+            )
+        elif len(runs) < keep_runs:
+            # The limit was raised, so there is room for older runs again.
+            self._database.execute("DELETE FROM horizons WHERE config = ? AND mode = ?", series)
+        return len(expired)
+
+    def _delete(self, receipt: int) -> None:
+        self._database.execute("DELETE FROM attempts WHERE receipt = ?", [receipt])
+        self._database.execute("DELETE FROM receipts WHERE id = ?", [receipt])
+
+    def _delete_orphans(self) -> None:
+        self._database.execute("DELETE FROM tests WHERE id NOT IN (SELECT test FROM attempts)")
+
+
+def _series_of(header: Header) -> _Series:
+    return pack_text(header.group.config), pack_text(header.group.mode)
+
+
+def _start_of(header: Header) -> float:
+    return float(header.started) if math.isfinite(header.started) else 0.0

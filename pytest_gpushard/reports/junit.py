@@ -1,0 +1,154 @@
+"""One JUnit report for a whole merge, with one case for each test."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_gpushard.keys import join_key
+from pytest_gpushard.model import MAX_SECONDS, Attempt, Outcome, Receipt
+from pytest_gpushard.sources import replacing
+
+_SEVERITY: dict[Outcome, int] = {
+    "skipped": 0,
+    "xfailed": 1,
+    "xpassed": 2,
+    "passed": 2,
+    "error": 3,
+    "failed": 4,
+}
+_ILLEGAL = "\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff"
+_UNSAFE_IN_TEXT = re.compile(f"[&<>\r{_ILLEGAL}]")
+_UNSAFE_IN_ATTRIBUTE = re.compile(f'[&<>"\t\n\r{_ILLEGAL}]')
+_REFERENCES = {
+    "&": "&amp;",
+    "<": "&lt;",
+    ">": "&gt;",
+    '"': "&quot;",
+    "\t": "&#9;",
+    "\n": "&#10;",
+    "\r": "&#13;",
+}
+
+
+class _Case(NamedTuple):
+    classname: str
+    name: str
+    verdict: Attempt
+
+
+def write_junit(
+    path: Path, groups: Sequence[Sequence[Receipt]], problems: Sequence[tuple[str, str]] = ()
+) -> None:
+    """Write one suite for each group of receipts.
+
+    Each of ``problems``, a name and a message, becomes an error in a last suite. So does each
+    test that never finished, in its own suite: what the merge rejects never looks green here.
+    """
+    with replacing(path) as file:
+        file.writelines(line.encode() for line in _report(groups, problems))
+
+
+def _report(
+    groups: Sequence[Sequence[Receipt]], problems: Sequence[tuple[str, str]]
+) -> Iterator[str]:
+    yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">\n'
+    for receipts in filter(None, groups):
+        cases = [_Case(*_names_of(each.key), each) for each in _verdicts(receipts)]
+        yield from _suite(receipts[0].header.group.describe(), cases)
+    if problems:
+        cases = [
+            _Case("gpushard", name, Attempt(name, "error", message=message, details=message))
+            for name, message in problems
+        ]
+        yield from _suite("gpushard", cases)
+    yield "</testsuites>\n"
+
+
+def _verdicts(receipts: Sequence[Receipt]) -> Collection[Attempt]:
+    """One verdict for each test. Where a test has several, the worst counts."""
+    worst: dict[tuple[str, int], Attempt] = {}
+    for receipt in receipts:
+        for copy, verdict in _verdicts_in(receipt):
+            known = worst.get((verdict.key, copy))
+            if known is None or _SEVERITY[verdict.outcome] > _SEVERITY[known.outcome]:
+                worst[verdict.key, copy] = verdict
+    return worst.values()
+
+
+def _verdicts_in(receipt: Receipt) -> Iterator[tuple[int, Attempt]]:
+    """Each verdict, after a number that tells tests of one name apart."""
+    for file in receipt.files:
+        if file.status == "skipped":
+            yield 0, Attempt(file.path, "skipped", message=file.message)
+        elif file.status == "error":
+            yield 0, Attempt(file.path, "error", message="collection failure", details=file.message)
+
+    owned = Counter(join_key(file.path, name) for file in receipt.files for name in file.owned)
+    finished: Counter[str] = Counter()
+    retried: dict[str, Attempt] = {}
+    for attempt in receipt.attempts:
+        if attempt.final:
+            finished[attempt.key] += 1
+            yield min(finished[attempt.key], owned[attempt.key] or 1), attempt
+        else:
+            retried[attempt.key] = attempt
+
+    shard = f"shard {receipt.header.shard} of {receipt.header.group.num_shards}"
+    message = f"no result: {shard} stopped before this test had finished"
+    for key, count in owned.items():
+        for copy in range(finished[key] + 1, count + 1):
+            details = retried[key].details if key in retried else ""
+            yield copy, Attempt(key, "error", message=message, details=details)
+
+
+def _names_of(key: str) -> tuple[str, str]:
+    """The ``classname`` and ``name`` that pytest's own report gives this test or file."""
+    head, bracket, parameters = key.partition("[")
+    file, *scopes = head.split("::")
+    *parents, name = file.replace("/", ".").removesuffix(".py"), *scopes
+    return ".".join(parents), name + bracket + parameters
+
+
+def _suite(name: str, cases: Sequence[_Case]) -> Iterator[str]:
+    counts = Counter(case.verdict.outcome for case in cases)
+    seconds = sum(_seconds_of(case.verdict) for case in cases)
+    yield (
+        f'<testsuite name={_quote(name)} tests="{len(cases)}" failures="{counts["failed"]}" '
+        f'errors="{counts["error"]}" skipped="{counts["skipped"] + counts["xfailed"]}" '
+        f'time="{seconds:.3f}">\n'
+    )
+    for case in cases:
+        start = (
+            f"<testcase classname={_quote(case.classname)} name={_quote(case.name)} "
+            f'time="{_seconds_of(case.verdict):.3f}"'
+        )
+        result = _result(case.verdict)
+        yield f"{start}>{result}</testcase>\n" if result else f"{start}/>\n"
+    yield "</testsuite>\n"
+
+
+def _result(verdict: Attempt) -> str:
+    """The element that says how a test ended. A pass has none."""
+    if verdict.failed:
+        tag = "failure" if verdict.outcome == "failed" else "error"
+        details = _UNSAFE_IN_TEXT.sub(_escape, verdict.details)
+        return f"<{tag} message={_quote(verdict.message)}>{details}</{tag}>"
+    if verdict.outcome in ("skipped", "xfailed"):
+        kind = "skip" if verdict.outcome == "skipped" else "xfail"
+        return f'<skipped type="pytest.{kind}" message={_quote(verdict.message)}/>'
+    return ""
+
+
+def _seconds_of(verdict: Attempt) -> float:
+    return verdict.elapsed if 0 <= verdict.elapsed <= MAX_SECONDS else 0.0
+
+
+def _quote(text: str) -> str:
+    return f'"{_UNSAFE_IN_ATTRIBUTE.sub(_escape, text)}"'
+
+
+def _escape(match: re.Match[str]) -> str:
+    # XML has no reference for an illegal character, so it is spelled out, as pytest does.
+    return _REFERENCES.get(match[0]) or f"#x{ord(match[0]):02X}"
