@@ -1,0 +1,1 @@
+"""Stand-ins for drivers and vendor tools, so that no test touches a real one."""

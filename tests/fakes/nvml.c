@@ -1,0 +1,84 @@
+/* A stand-in for libnvidia-ml.so.1. It has no setters, and never calls a real driver.
+ *
+ * nvmlInit reads the file that FAKE_NVML_STATE names. The first line is its own return code.
+ * Each further line is a card, or a MIG instance of an earlier card:
+ *     parent (-1 for a card)|return code of its handle|bytes|major|minor|uuid|name
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, MAX_DEVICES = 64 };
+
+typedef struct {
+    int parent, status, major, minor;
+    unsigned slot;
+    unsigned long long bytes;
+    char uuid[96], name[96];
+} Device;
+
+static Device devices[MAX_DEVICES];
+static int total;
+
+static unsigned children(int parent, int among) {
+    unsigned count = 0;
+    for (int i = 0; i < among; i++) count += devices[i].parent == parent;
+    return count;
+}
+
+static int child(int parent, unsigned slot, Device **handle) {
+    for (Device *d = devices; d < devices + total; d++) {
+        if (d->parent == parent && d->slot == slot) {
+            *handle = d;
+            return d->status;
+        }
+    }
+    return NOT_FOUND;
+}
+
+static int copy(const char *text, char *buffer, unsigned size) {
+    snprintf(buffer, size, "%s", text);
+    return SUCCESS;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    const char *path = getenv("FAKE_NVML_STATE");
+    FILE *state = path ? fopen(path, "r") : NULL;
+    int status;
+    if (!state) return DRIVER_NOT_LOADED;
+    if (fscanf(state, "%d", &status) != 1) status = DRIVER_NOT_LOADED;
+    for (total = 0; total < MAX_DEVICES; total++) {
+        Device *d = &devices[total];
+        if (fscanf(state, "%d|%d|%llu|%d|%d|%95[^|]|%95[^\n]", &d->parent, &d->status, &d->bytes,
+                   &d->major, &d->minor, d->uuid, d->name) != 7) break;
+        d->slot = children(d->parent, total);
+    }
+    fclose(state);
+    return status;
+}
+
+int nvmlShutdown(void) { return SUCCESS; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return copy("590.48.01", text, size); }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = children(-1, total); return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **d) { return child(-1, index, d); }
+int nvmlDeviceGetUUID(Device *d, char *text, unsigned size) { return copy(d->uuid, text, size); }
+int nvmlDeviceGetName(Device *d, char *text, unsigned size) { return copy(d->name, text, size); }
+int nvmlDeviceGetGpuInstanceId(Device *d, unsigned *id) { *id = d->slot + 1; return SUCCESS; }
+int nvmlDeviceGetComputeInstanceId(Device *d, unsigned *id) { *id = 0; return SUCCESS; }
+
+int nvmlDeviceGetMemoryInfo(Device *d, unsigned long long *total_free_used) {
+    total_free_used[0] = total_free_used[1] = d->bytes;
+    total_free_used[2] = 0;
+    return d->bytes ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Device *d, int *major, int *minor) {
+    *major = d->major;
+    *minor = d->minor;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Device *d, unsigned *count) { *count = 7; return SUCCESS; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Device *d, unsigned slot, Device **instance) {
+    return child(d - devices, slot, instance);
+}

@@ -1,0 +1,113 @@
+"""The merged JUnit report."""
+
+import math
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_gpushard.model import Attempt, FileRecord, Group, Header, Receipt
+from pytest_gpushard.reports.junit import write_junit
+
+
+@pytest.fixture
+def report(tmp_path):
+    def write(*groups, problems=()):
+        write_junit(tmp_path / "merged.xml", groups, problems)
+        return ElementTree.parse(tmp_path / "merged.xml").getroot()
+
+    return write
+
+
+def receipt(files=(), attempts=(), config="default"):
+    return Receipt(Header("id", 0.0, 2, Group(config, num_shards=2)), None, files, attempts)
+
+
+def results(root):
+    return [(case.get("name"), *(each.tag for each in case)) for case in root.iter("testcase")]
+
+
+def test_cases_and_counts_match_pytests_own_report(pytester, report):
+    file = "unit/test_a.py"
+    source = """
+        import pytest
+        class TestOuter:
+            class TestInner:
+                @pytest.mark.parametrize("x", ["a::b/c.py"])
+                def test_ok(self, x): pass
+        def test_fail(): assert False
+        def test_error(missing): pass
+        def test_skip(): pytest.skip("no GPU")
+        def test_xfail(): pytest.xfail("known")
+        @pytest.mark.xfail
+        def test_xpass(): pass
+    """
+    skipped = "import pytest; pytest.skip(allow_module_level=True)"
+    pytester.makepyfile(**{"unit/test_a": source, "unit/test_b": skipped, "unit/test_c": "1 / 0"})
+    pytester.runpytest("--junitxml=own.xml", "--continue-on-collection-errors")
+    outcomes = {
+        "TestOuter::TestInner::test_ok[a::b/c.py]": "passed",
+        "test_fail": "failed",
+        "test_error": "error",
+        "test_skip": "skipped",
+        "test_xfail": "xfailed",
+        "test_xpass": "xpassed",
+    }
+    broken = [FileRecord("unit/test_b.py", "skipped"), FileRecord("unit/test_c.py", "error")]
+    attempts = [Attempt(f"{file}::{name}", outcome) for name, outcome in outcomes.items()]
+    first = receipt([FileRecord(file, owned=tuple(outcomes)), *broken], attempts)
+    second = receipt([FileRecord(file, "foreign"), *broken])
+
+    def summary(root):
+        (suite,) = root
+        counts = [suite.get(name) for name in ("tests", "failures", "errors", "skipped")]
+        return counts, results(root), [case.get("classname") for case in suite]
+
+    own = ElementTree.parse(pytester.path / "own.xml").getroot()
+    assert summary(report([first, second])) == summary(own)
+
+
+def test_a_retried_test_is_one_case(report):
+    attempts = [Attempt("a.py::t", "failed", final=False), Attempt("a.py::t", "passed", 0, 1.5)]
+    root = report([receipt([FileRecord("a.py", owned=("t",))], attempts)])
+    assert results(root) == [("t",)]
+    assert root[0].get("time") == root[0][0].get("time") == "1.500"
+
+
+def test_each_owned_test_without_a_verdict_is_an_error(report):
+    files = [FileRecord("a.py", owned=("twice", "twice", "retrying"), others=("theirs",))]
+    attempts = [
+        Attempt("a.py::twice", "passed", elapsed=math.nan),
+        Attempt("a.py::retrying", "failed", final=False, details="first try"),
+    ]
+    root = report([receipt(files, attempts)])
+    assert results(root) == [("twice",), ("twice", "error"), ("retrying", "error")]
+    assert "shard 2 of 2" in root[0][2][0].get("message")
+    assert root[0][2][0].text == "first try"
+    assert root[0].get("time") == "0.000"
+
+
+@given(st.permutations(["passed", "failed", "skipped"]))
+def test_a_failure_is_not_hidden_by_another_run_of_the_test(report, outcomes):
+    files = [FileRecord("a.py", owned=("t",))]
+    attempts = [Attempt("a.py::t", outcome) for outcome in outcomes]
+    assert results(report([receipt(files, [each]) for each in attempts])) == [("t", "failure")]
+    assert results(report([receipt(files, attempts)])) == [("t", "failure")]
+
+
+def test_groups_and_problems_have_suites_of_their_own(report):
+    groups = [[receipt([], [Attempt("a.py::t", "passed")], name)] for name in ("h100", "mi300")]
+    root = report(*groups, [], problems=[("shard 1", "no receipt")])
+    suites = [(suite.get("name"), suite.get("errors")) for suite in root]
+    assert suites == [("h100", "0"), ("mi300", "0"), ("gpushard", "1")]
+    assert root[2][0][0].get("message") == "no receipt"
+
+
+@given(st.lists(st.sampled_from([*"<&>\"'\t\n\ré😀\0\x1b\ud800\uffff", "]]>"])).map("".join))
+def test_any_text_stays_text(report, text):
+    attempt = Attempt(f"a.py::t[{text}]", "failed", message=text, details=text)
+    ((case,),) = report([receipt([], [attempt], config=text)])
+    expected = text.translate({0: "#x00", 0x1B: "#x1B", 0xD800: "#xD800", 0xFFFF: "#xFFFF"})
+    assert case.get("name") == f"t[{expected}]"
+    assert case[0].get("message") == (case[0].text or "") == expected
