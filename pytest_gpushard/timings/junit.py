@@ -16,6 +16,7 @@ MAX_DEPTH = 100
 """The most levels of elements, and the most parts of a dotted class name."""
 
 _CURE = "Give the report that `pytest --junitxml` wrote."
+_WHOLE_FILE = ("collection skipped", "collection failure")
 _CUT_OFF = {
     expat.errors.codes[message]
     for message in (
@@ -41,6 +42,7 @@ class _Element:
     file: str
     time: str
     completed: bool = True
+    is_test: bool = True
 
 
 def read(text: str, source: object, root: Path, warn: Warn) -> list[Case]:
@@ -48,13 +50,12 @@ def read(text: str, source: object, root: Path, warn: Warn) -> list[Case]:
     sieve = Sieve(source)
     places: dict[tuple[str, str], tuple[str, Sequence[str]] | None] = {}
     cases, unplaced = [], []
-    # An element without a class name stands for a file that was skipped or failed as a whole.
-    for element in (each for each in _Parser(source).parse(text) if each.classname and each.name):
+    for element in _Parser(source).parse(text):
         hints = (element.classname, element.file)
         if hints not in places:
             places[hints] = _place(*hints, root)
         if (place := places[hints]) is None:
-            unplaced.append(element.classname)
+            unplaced.append(element.classname or element.name)
             continue
         file, classes = place
         name = "::".join([*classes, without_xdist_group(element.name)])
@@ -94,7 +95,7 @@ class _Parser:
                 f"{self._source}, line {error.lineno}: {problem} "
                 f"({expat.ErrorString(error.code)}). {_CURE}"
             ) from None
-        return self._cases
+        return [case for case in self._cases if case.is_test and case.name]
 
     def _doctype(self, name: str, system: object, public: object, declares: int) -> None:
         self._check_root(name)
@@ -120,7 +121,9 @@ class _Parser:
             )
             self._cases.append(_Element(classname, name, file, time))
         elif tag in ("skipped", "failure", "error") and self._open[-1] == "testcase":
-            self._cases[-1].completed = attributes.get("type") == "pytest.xfail"
+            case = self._cases[-1]
+            case.completed = attributes.get("type") == "pytest.xfail"
+            case.is_test = attributes.get("message") not in _WHOLE_FILE
         self._open.append(tag)
 
 
@@ -144,7 +147,7 @@ def _place(classname: str, file: str, root: Path) -> tuple[str, Sequence[str]] |
     # The second try is for the word that --junit-prefix puts in front.
     if found := _search(root, "", parts) or _search(root, "", parts[1:]):
         return found
-    return (file, parts) if file and len(parts) == 1 else None
+    return (file, parts) if file and classname.isidentifier() else None
 
 
 def _search(root: Path, folder: str, parts: Sequence[str]) -> tuple[str, Sequence[str]] | None:
