@@ -42,6 +42,14 @@ def corpus():
 
 
 @pytest.fixture
+def suite(pytester):
+    """A small project to run pytest on."""
+    from tests.suite import Suite
+
+    return Suite(pytester)
+
+
+@pytest.fixture
 def gpushard(pytester):
     """Run the gpushard command in pytester's folder. Returns click's result."""
     from click.testing import CliRunner

@@ -1,5 +1,6 @@
 """What CI systems and git say about this job."""
 
+import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -71,6 +72,18 @@ def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
         "--shard auto found no CI system's shard variables. Give --shard I/N, or set "
         "SHARD_NUMBER and NUM_TEST_SHARDS (GitHub Actions sets none by itself)."
     )
+
+
+def acknowledge_sharding(origin: str) -> None:
+    """Bazel fails a sharded test that does not touch its status file."""
+    status_file = os.environ.get("TEST_SHARD_STATUS_FILE")
+    if status_file and origin.startswith("TEST_SHARD_INDEX"):
+        try:
+            Path(status_file).touch()
+        except OSError as error:
+            raise GpushardError(
+                f"cannot touch {status_file}: {error.strerror}. Check TEST_SHARD_STATUS_FILE."
+            ) from None
 
 
 def implied_settings(environ: Mapping[str, str], *, auto_shard: bool) -> dict[str, tuple[str, str]]:

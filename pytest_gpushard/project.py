@@ -124,10 +124,9 @@ def find_project(cwd: Path) -> Project:
 
 def _options(file: Path) -> dict[str, Any] | None:
     """pytest's options in a file, or None when the file is not meant for pytest."""
-    options: dict[str, Any] | None
     if file.name == "pyproject.toml":
         options = read_toml(file).get("tool", {}).get("pytest")
-        return options and options.get("ini_options", options)
+        return dict(options.get("ini_options", options)) if options else None
     if file.suffix == ".toml":
         return dict(read_toml(file).get("pytest", {}))
     parser = configparser.ConfigParser(interpolation=None, strict=False)

@@ -1,5 +1,6 @@
 """Immutable values that the layers hand to each other."""
 
+from pytest_gpushard.model.manifest import Manifest
 from pytest_gpushard.model.receipt import (
     Attempt,
     Closing,
@@ -26,6 +27,7 @@ __all__ = [
     "Filters",
     "Group",
     "Header",
+    "Manifest",
     "Origin",
     "Outcome",
     "PlanRecord",

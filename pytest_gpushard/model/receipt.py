@@ -32,6 +32,8 @@ class Header:
     origin: Origin = Origin()
     workers: int = 1
     device: str = ""
+    platform: str = ""
+    """The operating system and Python version, such as ``linux py3.12``."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,50 @@
-"""The pytest plugin."""
+"""The pytest plugin's entry point.
+
+Every pytest run imports this module, so it only declares options and sees whether any is used.
+"""
+
+from collections.abc import Generator
+
+import pytest
+
+from pytest_gpushard.settings import Settings
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpushard", "sharding and GPU testing (gpushard)")
+    group.addoption(
+        "--gpushard",
+        action="store_true",
+        help="Turn the plugin on without sharding. Each setting below also does, and can be "
+        "given as GPUSHARD_NAME or under [tool.gpushard] in pyproject.toml.",
+    )
+    for setting in Settings.declared().values():
+        shape = (
+            {"action": "store_true"}
+            if setting.is_switch
+            else {"action": "append" if setting.repeatable else "store", "metavar": setting.metavar}
+        )
+        group.addoption(setting.flag, default=None, help=setting.help.replace("%", "%%"), **shape)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    if not any(each.startswith(("--shard", "--num-shards", "--gpushard-")) for each in args):
+        return (yield)
+    from pytest_gpushard.plugin.arguments import reading_arguments
+
+    with reading_arguments(early_config, parser, args):
+        return (yield)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    from pytest_gpushard.plugin.switch import settings_if_used
+
+    settings = settings_if_used(config)
+    if settings is not None:
+        from pytest_gpushard.plugin.assembly import assemble
+
+        assemble(config, settings)

@@ -36,9 +36,7 @@ class Settings(SettingsBase):
         "own|all",
         "Import only the files that this shard has a part in, or all of them.",
     )
-    tag = Setting(
-        kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True
-    )
+    tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."
     )

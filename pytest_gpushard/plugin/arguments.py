@@ -1,0 +1,86 @@
+"""Make sense of the command line before pytest does.
+
+``--shard`` and ``--num-shards`` are not registered: other plugins own ``--num-shards``, and
+a second registration would break every run. They are rewritten to ``--gpushard-shard``.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import pytest
+
+from pytest_gpushard import _compat
+from pytest_gpushard.settings import Settings
+
+_SHARD, _NUM_SHARDS = "--shard", "--num-shards"
+
+
+@contextmanager
+def reading_arguments(
+    config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Iterator[None]:
+    """Wraps the loading of the first conftests, any of which may claim ``--shard``."""
+    typed = list(args)
+    rest, short = _take_short_forms(typed)
+    if _SHARD in short and not _compat.has_option(parser, _SHARD):
+        rest.insert(_end_of_options(rest), f"--gpushard-shard={_joined(short)}")
+        args[:] = rest
+        # Until now pytest took "1/2" for a path, which would hide the testpaths' conftests.
+        config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
+    yield
+    if _SHARD in short and _compat.has_option(parser, _SHARD):
+        args[:] = typed
+    elif short.keys() == {_NUM_SHARDS} and not _compat.has_option(parser, _NUM_SHARDS):
+        raise pytest.UsageError("gpushard: --num-shards needs --shard I, this job's number.")
+    elif len(short) == 2 and not _joined(short).endswith(f"/{short[_NUM_SHARDS]}"):
+        raise pytest.UsageError(
+            f"gpushard: --shard {short[_SHARD]} and --num-shards {short[_NUM_SHARDS]} both give "
+            "the number of shards. Leave --num-shards out."
+        )
+    _check_rootdir(config, typed)
+
+
+def _joined(short: dict[str, str]) -> str:
+    shard = short[_SHARD]
+    is_whole = _NUM_SHARDS not in short or "/" in shard or shard == "auto"
+    return shard if is_whole else f"{shard}/{short[_NUM_SHARDS]}"
+
+
+def _end_of_options(args: Sequence[str]) -> int:
+    return args.index("--") if "--" in args else len(args)
+
+
+def _take_short_forms(args: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The other arguments, and the last value of each short form."""
+    end = _end_of_options(args)
+    rest, short = [], {}
+    words = iter(args[:end])
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in (_SHARD, _NUM_SHARDS):
+            short[flag] = value if equals else next(words, "")
+        else:
+            rest.append(word)
+    return [*rest, *args[end:]], short
+
+
+def _check_rootdir(config: pytest.Config, args: Sequence[str]) -> None:
+    """pytest picks its rootdir before it knows our options, so it takes their values for paths."""
+    flags = {each.flag for each in Settings.declared().values() if not each.is_switch}
+    for flag, value in pairwise(args):
+        if flag in flags and _exists(config, value):
+            intended = _compat.rootdir_for(config, config.known_args_namespace.file_or_dir)
+            if intended != config.rootpath:
+                raise pytest.UsageError(
+                    f"gpushard: pytest took {value} for a test path and moved its rootdir from "
+                    f"{intended} to {config.rootpath}, which changes every test id. "
+                    f"Write {flag}={value}, with the equals sign."
+                )
+
+
+def _exists(config: pytest.Config, value: str) -> bool:
+    try:
+        return (config.invocation_params.dir / value.partition("::")[0]).exists()
+    except OSError:
+        return False

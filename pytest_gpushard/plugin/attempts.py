@@ -1,0 +1,86 @@
+"""Sum up the reports of each run of a test as one attempt, in the process that runs it."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_gpushard import clock
+from pytest_gpushard.model import Attempt, Outcome
+from pytest_gpushard.plugin import failures
+from pytest_gpushard.plugin.fixture_times import SharedFixtureTimer
+from pytest_gpushard.plugin.run import Run
+
+
+class AttemptObserver:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._fixtures = SharedFixtureTimer()
+        run.config.pluginmanager.register(self._fixtures, "gpushard-SharedFixtureTimer")
+        self._item: pytest.Item | None = None
+        self._reports: list[pytest.TestReport] = []
+        self._started = 0.0
+        self._number = 0
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self._item, self._number, self._started = item, 0, clock.now()
+        self._reports.clear()
+        result = yield
+        # A plugin with a protocol of its own may not announce the end.
+        self._finish_attempt()
+        return result
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logfinish(self) -> None:
+        self._finish_attempt()
+
+    def _finish_attempt(self) -> None:
+        item, reports = self._item, self._reports
+        if item is None or not reports:
+            return
+        now = clock.now()
+        self._number = max(self._number + 1, getattr(item, "execution_count", 0))
+        attempt = Attempt(
+            self._run.key(item),
+            "passed",
+            round(self._started, 3),
+            round(now - self._started, 5),
+            self._fixtures.take(),
+            self._run.worker_id,
+            number=self._number,
+        )
+        if any(report.outcome != "passed" or hasattr(report, "wasxfail") for report in reports):
+            attempt = _with_outcome(attempt, item, reports)
+        self._reports, self._started = [], now
+        self._run.attempted(attempt)
+
+
+def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:
+    if failed := [report for report in reports if report.outcome in ("failed", "rerun")]:
+        first = failed[0]
+        details = "\n\n".join(map(failures.failure_text, failed[:10]))
+        return attempt._replace(
+            outcome="failed" if first.when == "call" else "error",
+            final=all(report.outcome == "failed" for report in failed),
+            message=failures.failure_message(first),
+            details=failures.storable(details, failures.MAX_DETAILS),
+            line=failures.failure_line(first, item),
+        )
+    # A subtest that is skipped or expected to fail does not decide for its test.
+    for report in (report for report in reports if not hasattr(report, "context")):
+        if hasattr(report, "wasxfail") or report.skipped:
+            return attempt._replace(
+                outcome=_marked_outcome(report), message=failures.skip_reason(report)
+            )
+    return attempt
+
+
+def _marked_outcome(report: pytest.TestReport) -> Outcome:
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed"
+    return "skipped"

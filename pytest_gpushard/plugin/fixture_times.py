@@ -1,0 +1,54 @@
+"""Time the fixtures that tests share, so that the first and last test are not charged for them."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_gpushard import clock
+
+_SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}
+
+
+class SharedFixtureTimer:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._open: list[str] = []
+        self._since = 0.0
+
+    def take(self) -> dict[str, float] | None:
+        """Seconds by scope since the last call."""
+        if not self._seconds:
+            return None
+        seconds, self._seconds = self._seconds, {}
+        return {scope: round(each, 5) for scope, each in seconds.items()}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        scope = _SCOPES.get(fixturedef.scope)
+        if scope is None:
+            return (yield)
+        # Finalizers run last to first, so these two enclose the fixture's own.
+        fixturedef.addfinalizer(self._leave)
+        self._enter(scope)
+        try:
+            return (yield)
+        finally:
+            self._leave()
+            fixturedef.addfinalizer(lambda: self._enter(scope))
+
+    def _enter(self, scope: str) -> None:
+        self._charge()
+        self._open.append(scope)
+
+    def _leave(self) -> None:
+        self._charge()
+        self._open.pop()
+
+    def _charge(self) -> None:
+        """One fixture can start another; the time goes to the innermost."""
+        now = clock.now()
+        if self._open:
+            scope = self._open[-1]
+            self._seconds[scope] = self._seconds.get(scope, 0.0) + now - self._since
+        self._since = now

@@ -1,0 +1,47 @@
+"""Green is earned: a run exits 0 only when each test that it owns has a final outcome."""
+
+from collections import Counter
+
+import pytest
+
+from pytest_gpushard.model import Attempt, Manifest
+from pytest_gpushard.plugin.run import Run
+from pytest_gpushard.reports.text import listing, plural
+
+
+class Ledger:
+    def __init__(self, run: Run) -> None:
+        self._manifest: Manifest | None = None
+        # Counted, since two items can have the same id.
+        self._awaited: Counter[str] = Counter()
+        self._lost: list[str] = []
+        run.collected.listen(self._open)
+        run.attempted.listen(self._enter)
+
+    def _open(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._awaited.update(manifest.keys)
+
+    def _enter(self, attempt: Attempt) -> None:
+        if attempt.final:
+            self._awaited[attempt.key] -= 1
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        manifest, status = self._manifest, session.exitstatus
+        if status == pytest.ExitCode.NO_TESTS_COLLECTED and manifest and manifest.others_have_tests:
+            status = session.exitstatus = pytest.ExitCode.OK
+        if status == pytest.ExitCode.OK and (manifest is None or +self._awaited):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if not session.shouldfail and status != pytest.ExitCode.INTERRUPTED:
+            self._lost = list(self._awaited.elements())
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._lost:
+            terminalreporter.write_line(
+                f"gpushard: {plural(len(self._lost), 'test')} ended with no outcome, so this run "
+                "fails. Look above for what stopped it.",
+                red=True,
+            )
+            for line in listing(self._lost):
+                terminalreporter.write_line(line)

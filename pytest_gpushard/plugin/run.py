@@ -1,0 +1,117 @@
+"""What the plugin's features share within one process."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Generic, ParamSpec
+
+import pytest
+
+from pytest_gpushard import clock
+from pytest_gpushard.keys import join_key
+from pytest_gpushard.model import Attempt, Group, Manifest
+from pytest_gpushard.project import FileKeys, select
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.timings import LoadedTable, load_table
+
+P = ParamSpec("P")
+
+_TEST = pytest.StashKey[tuple[str, str]]()
+
+
+class Event(Generic[P]):
+    """Something that features announce and others listen to. Calling it tells each listener."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[P, object]] = []
+
+    def listen(self, listener: Callable[P, object]) -> None:
+        self._listeners.append(listener)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for listener in self._listeners:
+            listener(*args, **kwargs)
+
+
+class Run:
+    """The settings, the selection and the events. A worker's events recur in the controller."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self.config = config
+        self.started = clock.now()
+        self.settings = settings
+        self.is_worker = hasattr(config, "workerinput")
+        self.worker_id: str = getattr(config, "workerinput", {}).get("workerid", "")
+        self.file_keys = FileKeys(config.rootpath)
+        self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
+        self.group = self._group(num_shards)
+
+        self.collected: Event[[Manifest]] = Event()
+        self.attempted: Event[[Attempt]] = Event()
+        self.warn: Event[[str]] = Event()
+
+    @cached_property
+    def timings(self) -> LoadedTable:
+        return load_table(self.settings, self.warn)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether this is xdist's controller, which neither collects nor runs tests."""
+        option = self.config.getoption
+        has_workers = option("dist", "no") != "no" and bool(option("tx", None))
+        return has_workers and not option("collectonly")
+
+    @property
+    def worker_count(self) -> int:
+        specs = self.config.getoption("tx") if self.is_distributed else ["popen"]
+        repeats = (spec.partition("*")[0] for spec in specs)
+        return sum(int(each) if each.isdecimal() else 1 for each in repeats)
+
+    def locate(self, node: pytest.Item) -> tuple[str, str]:
+        """The file and name of a test, as they were when first asked for."""
+        if (test := node.stash.get(_TEST, None)) is None:
+            name = node.nodeid.partition("::")[2]
+            test = node.stash[_TEST] = (self.file_keys.key(node.path), name)
+        return test
+
+    def key(self, item: pytest.Item) -> str:
+        return join_key(*self.locate(item))
+
+    def _group(self, num_shards: int) -> Group:
+        config, option = self.config, self.config.option
+        from_testpaths = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+        selection = select(
+            self.file_keys,
+            config.rootpath if from_testpaths else config.invocation_params.dir,
+            config.args,
+            pyargs=option.pyargs,
+            ignore=option.ignore or (),
+            ignore_globs=option.ignore_glob or (),
+            keyword=option.keyword,
+            markexpr=option.markexpr,
+            deselect=option.deselect or (),
+        )
+        return Group(
+            config=self.settings.config,
+            tags=(*self.settings.tag, *_other_splitters(config, num_shards)),
+            selection=selection,
+            num_shards=num_shards,
+            partial=any(config.getoption(name, False) for name in ("lf", "stepwise")),
+        )
+
+
+def _other_splitters(config: pytest.Config, num_shards: int) -> list[tuple[str, str]]:
+    """Tags that keep another plugin's parts of a suite from passing for each other."""
+    tags = []
+    for plugin, part, parts in (
+        ("pytest-split", "group", "splits"),
+        ("pytest-shard", "shard_id", "num_shards"),
+    ):
+        total = config.getoption(parts, None)
+        if isinstance(total, int) and total > 1 and config.getoption(part, None) is not None:
+            if num_shards > 1:
+                raise pytest.UsageError(
+                    f"gpushard: {plugin} is splitting this run too, which would lose tests. "
+                    f"Leave out --{parts.replace('_', '-')}."
+                )
+            tags.append((plugin, f"{config.getoption(part)}/{total}"))
+    return tags

@@ -1,0 +1,109 @@
+"""Records as JSON objects and back. ``data/schemas/receipt.schema.json`` states the format."""
+
+import dataclasses
+import math
+import types
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, PlanRecord
+
+VERSION = 1
+
+Record = Header | PlanRecord | FileRecord | Attempt | Closing
+RECORD_TYPES: dict[str, type[Record]] = {
+    "header": Header,
+    "plan": PlanRecord,
+    "file": FileRecord,
+    "attempt": Attempt,
+    "closing": Closing,
+}
+_TYPE_NAMES = {kind: name for name, kind in RECORD_TYPES.items()}
+_ATTEMPT_DEFAULTS = tuple(Attempt._field_defaults.get(name) for name in Attempt._fields)
+
+Decoder = Callable[[Any], Any]
+
+
+def encode(record: Record) -> dict[str, Any]:
+    """An attempt leaves out what it does not use, since attempts make up most of a receipt."""
+    data: dict[str, Any] = {"type": _TYPE_NAMES[type(record)]}
+    if isinstance(record, Attempt):
+        for name, value, default in zip(Attempt._fields, record, _ATTEMPT_DEFAULTS, strict=True):
+            if value != default:
+                data[name] = value
+        return data
+    if isinstance(record, Header):
+        data["version"] = VERSION
+    return data | fields_of(record)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """One level of a dataclass, as ``json.dumps`` wants from its ``default``."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def decode(data: Any) -> Record | None:
+    """Raises ``ValueError`` on a wrong shape. Unknown records and fields are passed over."""
+    if not isinstance(data, dict) or not isinstance(data.get("type"), str):
+        raise ValueError('it is no object with a "type"')
+    kind = RECORD_TYPES.get(data["type"])
+    return None if kind is None else decoder_for(kind)(data)  # type: ignore[arg-type]
+
+
+@cache
+def decoder_for(hint: Any) -> Decoder:
+    """A function that checks parsed JSON against a type and builds a value of it."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint is float:
+        return _number
+    if hint in (str, int, bool):
+        return lambda value: value if type(value) is hint else _refuse(value)
+    if origin is Literal:
+        return lambda value: (
+            arguments[arguments.index(value)] if value in arguments else _refuse(value)
+        )
+    if origin in (Union, types.UnionType):
+        present = decoder_for(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        each = decoder_for(arguments[0])
+        length = None if ... in arguments else len(arguments)
+        return lambda value: (
+            tuple(map(each, value))
+            if type(value) is list and length in (None, len(value))
+            else _refuse(value)
+        )
+    if origin is Mapping:
+        entry = decoder_for(arguments[1])
+        return lambda value: (
+            {name: entry(each) for name, each in value.items()}
+            if type(value) is dict
+            else _refuse(value)
+        )
+    return _record_decoder(hint)
+
+
+def _record_decoder(kind: Any) -> Decoder:
+    fields = {name: decoder_for(hint) for name, hint in get_type_hints(kind).items()}
+
+    def decode_record(data: Any) -> Any:
+        if type(data) is not dict:
+            _refuse(data)
+        given = {name: fields[name](value) for name, value in data.items() if name in fields}
+        try:
+            return kind(**given)
+        except TypeError:
+            raise ValueError("a required field is missing") from None
+
+    return decode_record
+
+
+def _number(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
+    return float(value) if type(value) is int and abs(value) < 1e300 else _refuse(value)
+
+
+def _refuse(value: Any) -> Any:
+    raise ValueError(f"the value {value!r:.60} is out of place")

@@ -1,0 +1,35 @@
+"""Numbers and names as people read them."""
+
+import re
+from collections.abc import Iterable
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def duration(seconds: float) -> str:
+    """``0.42s``, ``12.3s``, ``4m05s`` or ``2h07m``."""
+    if seconds < 9.995:
+        return f"{seconds:.2f}s"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{rest:02d}s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h{minutes:02d}m"
+
+
+def plural(number: int, noun: str, nouns: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else nouns or noun + 's'}"
+
+
+def one_line(text: str) -> str:
+    """Text that can neither start a new line of a log nor steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def listing(entries: Iterable[str], limit: int = 10, indent: str = "  ") -> list[str]:
+    """One line for each of the first entries, and one that counts the rest."""
+    every = list(entries)
+    lines = [indent + one_line(entry) for entry in every[:limit]]
+    return lines + ([f"{indent}and {len(every) - limit:,} more"] if len(every) > limit else [])

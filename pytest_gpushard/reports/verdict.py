@@ -1,0 +1,110 @@
+"""A merge's verdict, as lines for a terminal and as data for programs."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from pytest_gpushard.model import Receipt
+from pytest_gpushard.reports.text import duration, listing, one_line, plural
+from pytest_gpushard.verify import GroupVerdict, Problem, Status, Verdict
+
+_MOST_FAILURES = 50
+
+
+def headline(verdict: Verdict) -> str:
+    ran = sum(len(group.finals) for group in verdict.groups)
+    if verdict.status is Status.PASSED:
+        return f"passed: {plural(ran, 'test')} ran exactly once"
+    if verdict.status is Status.INCOMPLETE:
+        return "incomplete: the receipts do not show that every test ran once"
+    failed = sum(len(group.failures) for group in verdict.groups)
+    broken = sum(len(group.broken_files) for group in verdict.groups)
+    causes = [f"{failed:,} of {plural(ran, 'test')} failed"] if failed else []
+    causes += [f"{plural(broken, 'file')} could not be collected"] if broken else []
+    return f"failed: {', '.join(causes) or 'see the problems listed'}"
+
+
+def outcome_counts(group: GroupVerdict) -> str:
+    counts = [f"{count:,} {outcome}" for outcome, count in group.outcomes.most_common()]
+    return ", ".join(counts) or "no tests ran"
+
+
+def verdict_lines(verdict: Verdict) -> Iterator[str]:
+    for group in verdict.groups:
+        yield from _group_lines(group)
+    for problem in verdict.problems:
+        yield from _problem_lines(problem)
+    if verdict.set_aside:
+        yield f"Set aside: {plural(len(verdict.set_aside), 'receipt')} of other runs or commits."
+
+
+def _group_lines(group: GroupVerdict) -> Iterator[str]:
+    shards = plural(group.group.num_shards, "shard")
+    yield one_line(f"{group.group.describe()}, {shards}: {outcome_counts(group)}")
+    yield from listing(map(_shard_line, group.receipts), limit=32)
+    if group.earlier:
+        yield f"  {plural(len(group.earlier), 'earlier attempt')} gave way to later ones"
+    failures = [f"ERROR {file.path} - could not be collected" for file in group.broken_files]
+    failures += [f"{each.outcome.upper()} {each.key} - {each.message}" for each in group.failures]
+    yield from listing(failures, _MOST_FAILURES)
+    for problem in group.problems:
+        yield from _problem_lines(problem)
+
+
+def _shard_line(receipt: Receipt) -> str:
+    header = receipt.header
+    expected = receipt.plan.expected_seconds if receipt.plan else None
+    tests = plural(sum(attempt.final for attempt in receipt.attempts), "test")
+    line = f"shard {header.shard}/{header.group.num_shards}: {tests} in {duration(receipt.seconds)}"
+    return line if expected is None else f"{line}, {duration(expected)} expected"
+
+
+def _problem_lines(problem: Problem) -> Iterator[str]:
+    yield one_line(f"gpushard: {problem.message}")
+    yield from listing(problem.tests)
+    yield f"  {problem.cure}"
+
+
+def verdict_data(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "status": verdict.status.name.lower(),
+        "exit_code": int(verdict.status),
+        "groups": [_group_data(group) for group in verdict.groups],
+        "problems": [_problem_data(problem) for problem in verdict.problems],
+        "set_aside": [receipt.source for receipt in verdict.set_aside],
+    }
+
+
+def _group_data(group: GroupVerdict) -> dict[str, Any]:
+    return {
+        "name": group.group.describe(),
+        "config": group.group.config,
+        "mode": group.group.mode,
+        "tags": dict(group.group.tags),
+        "num_shards": group.group.num_shards,
+        "status": group.status.name.lower(),
+        "planned": group.planned,
+        "ran": len(group.finals),
+        "outcomes": dict(group.outcomes),
+        "shards": [_shard_data(receipt) for receipt in group.receipts],
+        "failures": [{"test": each.key, "message": each.message} for each in group.failures],
+        "collection_errors": [file.path for file in group.broken_files],
+        "problems": [_problem_data(problem) for problem in group.problems],
+    }
+
+
+def _shard_data(receipt: Receipt) -> dict[str, Any]:
+    return {
+        "shard": receipt.header.shard,
+        "receipt": receipt.source,
+        "plan": receipt.plan and receipt.plan.digest,
+        "tests": sum(attempt.final for attempt in receipt.attempts),
+        "seconds": round(receipt.seconds, 3),
+        "expected_seconds": receipt.plan and receipt.plan.expected_seconds,
+        "stopped": receipt.closing and receipt.closing.reason,
+    }
+
+
+def _problem_data(problem: Problem) -> dict[str, Any]:
+    return asdict(problem) | {"status": problem.status.name.lower()}

@@ -1,0 +1,7 @@
+"""Prove from receipts that each test ran once. Nothing here does I/O."""
+
+from pytest_gpushard.verify.coverage import unseen_tests
+from pytest_gpushard.verify.problems import Problem, Status
+from pytest_gpushard.verify.verdicts import GroupVerdict, Verdict, verify
+
+__all__ = ["GroupVerdict", "Problem", "Status", "Verdict", "unseen_tests", "verify"]
