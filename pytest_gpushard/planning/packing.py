@@ -1,78 +1,41 @@
 """Share files out among shards, cutting only those that balance needs."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from pytest_gpushard.planning.work import Work, halve, join, pull_out
+from pytest_gpushard.planning.hedging import hedge
+from pytest_gpushard.planning.shards import Load, Shard, fill_empty
+from pytest_gpushard.planning.work import Piece, Work, pull_out
 
 TOLERANCE = 100
-"""No file is cut to gain less than one part in this many."""
+"""Balance is good enough within one part in this many, if that is also within a second."""
+SEARCH_PRECISION = 200
+"""When perfect balance is out of reach, the search stops within one part in this many."""
 LONG_UNIT_FRACTIONS = (2, 4, 16, 64)
 """When whole files leave no gap for a long unit, units over these fractions of a shard go first."""
+MAX_LONG_UNITS_PER_SHARD = 16
 
 
-@dataclass(slots=True)
-class Load:
-    """Work added up. Its cost is the serial part, plus the parallel part or the longest test."""
-
-    serial: int = 0
-    parallel: int = 0
-    span: int = 0
-
-    @property
-    def cost(self) -> int:
-        return self.serial + max(self.parallel, self.span)
-
-    def cost_with(self, work: Work) -> int:
-        return self.serial + work.serial + max(self.parallel + work.parallel, self.span, work.span)
-
-    def add(self, work: Work) -> None:
-        self.serial += work.serial
-        self.parallel += work.parallel
-        self.span = max(self.span, work.span)
-
-
-@dataclass(slots=True)
-class Shard:
-    pieces: dict[str, Work] = field(default_factory=dict)
-    load: Load = field(default_factory=Load)
-
-    @property
-    def units(self) -> int:
-        return sum(piece.units for piece in self.pieces.values())
-
-    def add(self, file: str, piece: Work) -> None:
-        if held := self.pieces.get(file):
-            piece = join(held, piece)
-            self.load.serial -= held.serial
-            self.load.parallel -= held.parallel
-        self.pieces[file] = piece
-        self.load.add(piece)
-
-    def remove(self, file: str) -> Work:
-        piece = self.pieces.pop(file)
-        self.load = Load()
-        for each in self.pieces.values():
-            self.load.add(each)
-        return piece
-
-
-def pack_by_time(files: Mapping[str, Work], num_shards: int) -> list[Shard]:
+def pack_by_time(files: Mapping[str, Work], num_shards: int, ticks_per_second: int) -> list[Shard]:
     """Search for the lowest limit on a shard's cost under which everything fits."""
-    best = _pack_whole(files, num_shards)
-    mean = -(-sum(work.ticks for work in files.values()) // num_shards)
-    too_low = max([mean, *(work.largest for work in files.values())])
-    limit = too_low + too_low // TOLERANCE
-    while limit < _slowest(best):
-        if shards := _pack_under(files, [limit] * num_shards):
-            best = shards
-        else:
+    pieces = hedge(files, num_shards, ticks_per_second)
+    best = _pack_whole(pieces, num_shards)
+    mean = -(-sum(piece.work.ticks for piece in pieces) // num_shards)
+    too_low = max([mean, *(piece.work.largest for piece in pieces)])
+    tolerance = step = min(too_low // TOLERANCE, ticks_per_second) + 1
+    while _slowest(best) > too_low + tolerance:
+        limit = too_low + min(step, (_slowest(best) - too_low + 1) // 2)
+        thresholds = [limit // fraction for fraction in LONG_UNIT_FRACTIONS]
+        packer = _pack_under(pieces, [limit] * num_shards, thresholds, limit // TOLERANCE)
+        if packer.unplaced:
             too_low = limit
-        if _slowest(best) - too_low <= too_low // TOLERANCE + 1:
-            break
-        limit = (too_low + _slowest(best)) // 2
-    _fill_empty(best)
+            tolerance = max(tolerance, limit // SEARCH_PRECISION)
+            step = max(2 * step, tolerance, packer.unplaced // num_shards)
+        else:
+            best = packer.shards
+    fill_empty(best)
     return best
 
 
@@ -80,60 +43,65 @@ def pack_by_count(files: Mapping[str, Work], num_shards: int, ticks_per_test: in
     """Shards that differ by at most one test, unless uncuttable units forbid it."""
     size, extra = divmod(sum(work.tests for work in files.values()), num_shards)
     limits = [(size + (index < extra)) * ticks_per_test for index in range(num_shards)]
-    if shards := _pack_under(files, limits, exact=True):
-        _fill_empty(shards)
-        return shards
-    return pack_by_time(files, num_shards)
+    pieces = [Piece(file, work) for file, work in files.items()]
+    packer = _pack_under(pieces, limits, thresholds=[2 * ticks_per_test], slack=0)
+    if packer.unplaced:
+        return pack_by_time(files, num_shards, ticks_per_test)
+    fill_empty(packer.shards)
+    return packer.shards
 
 
 def _slowest(shards: Sequence[Shard]) -> int:
     return max(shard.load.cost for shard in shards)
 
 
-def _pack_whole(files: Mapping[str, Work], num_shards: int) -> list[Shard]:
-    """Longest file first, each on the shard with the least work."""
+def _pack_whole(pieces: Sequence[Piece], num_shards: int) -> list[Shard]:
+    """Longest piece first, each on the lightest shard that has none of its file."""
     shards = [Shard() for _ in range(num_shards)]
     lightest = [(0, index) for index in range(num_shards)]
-    for file, work in sorted(files.items(), key=lambda item: -item[1].cost):
-        ticks, index = lightest[0]
+    for file, work, _ in sorted(pieces, key=lambda piece: -piece.work.cost):
+        passed = []
+        while file in shards[lightest[0][1]].pieces:
+            passed.append(heapq.heappop(lightest))
+        ticks, index = heapq.heappop(lightest)
         shards[index].add(file, work)
-        heapq.heapreplace(lightest, (ticks + work.ticks, index))
+        for entry in (*passed, (ticks + work.ticks, index)):
+            heapq.heappush(lightest, entry)
     return shards
 
 
 def _pack_under(
-    files: Mapping[str, Work], limits: Sequence[int], *, exact: bool = False
-) -> list[Shard] | None:
-    thresholds = [max(limits) // fraction for fraction in LONG_UNIT_FRACTIONS]
-    if exact:
-        thresholds.append(min(work.largest for work in files.values()) + 1 if files else 1)
-    tried = -1
-    for threshold in (None, *thresholds):
-        first, rest = _long_units_apart(files, threshold)
-        if len(first) == tried:
-            continue
-        tried = len(first)
-        packer = _Packer(limits, slack=0 if exact else max(limits) // (2 * TOLERANCE))
-        if packer.place(first) and packer.place(rest):
-            return packer.shards
-    return None
+    pieces: Sequence[Piece], limits: Sequence[int], thresholds: Sequence[int], slack: int
+) -> "_Packer":
+    """The first try that places everything, or else the last one made."""
+    for first, rest in _orders(pieces, thresholds, MAX_LONG_UNITS_PER_SHARD * len(limits)):
+        packer = _Packer(limits, slack)
+        packer.place(first)
+        packer.place(rest)
+        # Another order helps only when the room is there, but in gaps of the wrong size.
+        if not 0 < packer.unplaced <= packer.room:
+            break
+    return packer
 
 
-Piece = tuple[str, Work]
-
-
-def _long_units_apart(
-    files: Mapping[str, Work], threshold: int | None
-) -> tuple[list[Piece], list[Piece]]:
-    if threshold is None:
-        return [], list(files.items())
-    first, rest = [], []
-    for file, work in files.items():
-        units, left = pull_out(work, threshold)
-        first += [(file, unit) for unit in units]
-        if left:
-            rest.append((file, left))
-    return first, rest
+def _orders(
+    pieces: Sequence[Piece], thresholds: Sequence[int], most: int
+) -> Iterator[tuple[Sequence[Piece], Sequence[Piece]]]:
+    """What to place first and what after: nothing at first, then ever more of the long units."""
+    yield [], pieces
+    tried = 0
+    for threshold in thresholds:
+        first, rest = [], []
+        for file, work, hand in pieces:
+            units, left = pull_out(work, threshold)
+            first += [Piece(file, unit, hand) for unit in units]
+            if left:
+                rest.append(Piece(file, left, hand))
+        if len(first) > most:
+            return
+        if len(first) > tried:
+            tried = len(first)
+            yield first, rest
 
 
 class _Packer:
@@ -141,46 +109,48 @@ class _Packer:
 
     def __init__(self, limits: Sequence[int], slack: int) -> None:
         self.shards = [Shard() for _ in limits]
+        self.unplaced = 0
+        """The ticks of what found no room."""
         self._limits = limits
         self._slack = slack
         self._room = list(limits)
-        self._holders: dict[str, set[int]] = {}
+        self._holders: dict[tuple[str, int], set[int]] = defaultdict(set)
 
-    def place(self, pieces: Sequence[Piece]) -> bool:
+    @property
+    def room(self) -> int:
+        return sum(self._room)
+
+    def place(self, pieces: Sequence[Piece]) -> None:
         """Place the dearest piece first. What is cut off one waits its turn again."""
-        queue = [(-work.cost, order, file, work) for order, (file, work) in enumerate(pieces)]
+        queue = [(-piece.work.cost, order, piece) for order, piece in enumerate(pieces)]
         heapq.heapify(queue)
-        while queue:
-            _, order, file, work = heapq.heappop(queue)
-            for index in self._candidates(file, work):
-                taken, left = self._take(index, work)
+        while queue and not self.unplaced:
+            _, order, piece = heapq.heappop(queue)
+            for index in self._candidates(piece):
+                trial = replace(self.shards[index].load)
+                taken, left = _cut(piece.work, trial, self._limits[index], self._slack)
                 if taken:
-                    self._add(index, file, taken)
+                    self._add(index, piece._replace(work=taken))
                     break
             else:
-                return False
+                self.unplaced += piece.work.ticks
             if left:
-                heapq.heappush(queue, (-left.cost, order, file, left))
-        return True
+                heapq.heappush(queue, (-left.cost, order, piece._replace(work=left)))
+        self.unplaced += sum(piece.work.ticks for _, _, piece in queue)
 
-    def _candidates(self, file: str, work: Work) -> Iterator[int]:
-        """A shard that has some of the file and room for this piece, then all by their room."""
-        for index in sorted(self._holders.get(file, ())):
-            if self.shards[index].load.cost_with(work) <= self._limits[index]:
+    def _candidates(self, piece: Piece) -> Iterator[int]:
+        """A shard that has some of the piece and room for the rest, then all by their room."""
+        for index in sorted(self._holders[piece.file, piece.hand]):
+            if self.shards[index].load.cost_with(piece.work) <= self._limits[index]:
                 yield index
         yield self._room.index(max(self._room))
         yield from sorted(range(len(self._room)), key=lambda index: -self._room[index])[1:]
 
-    def _take(self, index: int, work: Work) -> tuple[Work | None, Work | None]:
-        load = self.shards[index].load
-        trial = Load(load.serial, load.parallel, load.span)
-        return _cut(work, trial, self._limits[index], self._slack)
-
-    def _add(self, index: int, file: str, work: Work) -> None:
+    def _add(self, index: int, piece: Piece) -> None:
         shard = self.shards[index]
-        shard.add(file, work)
+        shard.add(piece.file, piece.work)
         self._room[index] = self._limits[index] - shard.load.serial - shard.load.parallel
-        self._holders.setdefault(file, set()).add(index)
+        self._holders[piece.file, piece.hand].add(index)
 
 
 def _cut(work: Work, load: Load, limit: int, slack: int) -> tuple[Work | None, Work | None]:
@@ -195,9 +165,12 @@ def _cut(work: Work, load: Load, limit: int, slack: int) -> tuple[Work | None, W
         return None, work
     load.serial += work.overhead
     taken, too_long, left = [], [], []
+    room = limit - load.serial - load.parallel
     for part in work.parts:
-        if load.cost_with(part) <= limit:
+        # The first test is implied by the second, but rejects most parts far more cheaply.
+        if part.serial + part.parallel <= room and load.cost_with(part) <= limit:
             load.add(part)
+            room -= part.ticks
             taken.append(part)
         else:
             too_long.append(part)
@@ -213,29 +186,3 @@ def _cut(work: Work, load: Load, limit: int, slack: int) -> tuple[Work | None, W
         load.serial -= work.overhead
         return None, work
     return work.with_parts(taken), work.with_parts(left)
-
-
-def _fill_empty(shards: Sequence[Shard]) -> None:
-    """Give each shard with no test some of the slowest one that has units to spare."""
-    donors = [(-shard.load.cost, index) for index, shard in enumerate(shards) if shard.units > 1]
-    heapq.heapify(donors)
-    for index, shard in enumerate(shards):
-        if not donors:
-            return
-        if shard.units:
-            continue
-        _, donor = heapq.heappop(donors)
-        shard.add(*_spare_piece(shards[donor]))
-        for each in (donor, index):
-            if shards[each].units > 1:
-                heapq.heappush(donors, (-shards[each].load.cost, each))
-
-
-def _spare_piece(donor: Shard) -> Piece:
-    with_tests = [file for file, piece in donor.pieces.items() if piece.units]
-    file = max(with_tests, key=lambda file: donor.pieces[file].cost)
-    piece = donor.remove(file)
-    if len(with_tests) == 1:
-        kept, piece = halve(piece)
-        donor.add(file, kept)
-    return file, piece

@@ -10,7 +10,8 @@ from pytest_gpushard.keys import Globs, function_of, join_key
 from pytest_gpushard.planning.estimates import MICROS_PER_SECOND, UNKNOWN_MICROS
 from pytest_gpushard.planning.inventory import NO_GLOBS, Inventory
 from pytest_gpushard.planning.owners import CutFile, hashed_unit, stable_hash
-from pytest_gpushard.planning.packing import Shard, pack_by_count, pack_by_time
+from pytest_gpushard.planning.packing import pack_by_count, pack_by_time
+from pytest_gpushard.planning.shards import Shard
 from pytest_gpushard.planning.trees import build_trees
 from pytest_gpushard.planning.work import Work
 
@@ -34,7 +35,7 @@ def make_plan(inventory: Inventory, num_shards: int, together: Globs = NO_GLOBS)
         raise ValueError(f"a plan needs at least one shard, not {num_shards}")
     files = build_trees(inventory, num_shards, together)
     if inventory.timed or not any(work.tests for work in files.values()):
-        shards = pack_by_time(files, num_shards)
+        shards = pack_by_time(files, num_shards, inventory.workers * MICROS_PER_SECOND)
     else:
         shards = pack_by_count(files, num_shards, UNKNOWN_MICROS)
     return Plan(inventory, shards, together)

@@ -26,7 +26,9 @@ def build_trees(inventory: Inventory, num_shards: int, together: Globs) -> dict[
 
 def scopes_around(function: str) -> list[str]:
     """A function, its classes from the inside out, and the file, which is ``""``."""
-    parts = function.split("::", MAX_DEPTH)[:MAX_DEPTH] if function else []
+    if "::" not in function:
+        return [function, ""] if function else [""]
+    parts = function.split("::", MAX_DEPTH)[:MAX_DEPTH]
     return ["::".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 

@@ -56,22 +56,28 @@ class Work(NamedTuple):
             pending += work.parts
 
 
+class Piece(NamedTuple):
+    """Work to be placed. Pieces of one file and ``hand`` are better off on one shard."""
+
+    file: str
+    work: Work
+    hand: int = 0
+
+
 def scope_of(name: str, parts: Sequence[Work], overhead: int) -> Work:
-    if not parts:
-        return Work("scope", name, overhead, 0, 0, 0, 0, overhead, overhead)
-    _, _, serial, parallel, span, tests, units, largest, *_ = zip(*parts, strict=True)
-    return Work(
-        "scope",
-        name,
-        overhead + sum(serial),
-        sum(parallel),
-        max(span),
-        sum(tests),
-        sum(units),
-        overhead + max(largest),
-        overhead,
-        parts,
-    )
+    serial = parallel = span = tests = units = largest = 0
+    for part in parts:
+        serial += part.serial
+        parallel += part.parallel
+        tests += part.tests
+        units += part.units
+        if part.span > span:
+            span = part.span
+        if part.largest > largest:
+            largest = part.largest
+    serial += overhead
+    largest += overhead
+    return Work("scope", name, serial, parallel, span, tests, units, largest, overhead, parts)
 
 
 def join(first: Work, second: Work) -> Work:
