@@ -34,8 +34,8 @@ class Terminal:
         if self._manifest and not config.option.collectonly:
             expected = self._manifest.plan.expected_seconds
             took = f"{self._name()} took {duration(clock.now() - self._run.started)}"
-            against = "no time" if expected is None else duration(expected)
-            self._unshown.append((f"gpushard: {took}, {against} expected", False))
+            against = "" if expected is None else f", {duration(expected)} expected"
+            self._unshown.append((f"gpushard: {took}{against}", False))
             self._show()
 
     def _note_manifest(self, manifest: Manifest) -> None:

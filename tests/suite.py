@@ -1,0 +1,87 @@
+"""Write a small suite, run pytest on it, and see what really ran."""
+
+import json
+import textwrap
+
+from pytest_gpushard.receipts import read_receipt
+
+NEIGHBOURS = ("randomly", "pytest_cov", "timeout", "pytest-split", "pytest-shard")
+_UNNEEDED = ("hypothesispytest",)
+
+# The suite keeps a log of its own, so that no test has to take the plugin's word.
+_WITNESS = """
+import json, os, pathlib, time
+import pytest
+
+LOG = pathlib.Path(__file__).with_name("ran.log")
+
+@pytest.fixture(autouse=True)
+def _witness(request):
+    with LOG.open("a") as log:
+        log.write(json.dumps(request.node.nodeid) + "\\n")
+"""
+
+
+class Suite:
+    def __init__(self, pytester):
+        self.pytester = pytester
+        self.path = pytester.path
+        self.write("pytest.ini", "[pytest]\n")
+        self.conftest("")
+
+    def write(self, name, text):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text), encoding="utf-8")
+        return file
+
+    def conftest(self, text):
+        self.write("conftest.py", _WITNESS + textwrap.dedent(text))
+
+    def files(self, count, tests):
+        """Plain files of plain tests. Returns the tests' ids."""
+        for file in range(count):
+            functions = [f"def test_{number}(): pass\n" for number in range(tests)]
+            self.write(f"test_{file}.py", "".join(functions))
+        return [f"test_{file}.py::test_{test}" for file in range(count) for test in range(tests)]
+
+    def durations(self, seconds):
+        self.write(".test_durations", json.dumps(seconds))
+
+    def arguments(self, *arguments, beside=()):
+        off = [name for name in (*NEIGHBOURS, *_UNNEEDED) if name not in beside]
+        return [*(f"-pno:{name}" for name in off), *map(str, arguments)]
+
+    def run(self, *arguments, beside=(), isolated=False):
+        """``isolated`` starts a process, for what would harm ours or needs a fresh one."""
+        arguments = self.arguments(*arguments, beside=beside)
+        if isolated:
+            return self.pytester.runpytest_subprocess(*arguments, timeout=120)
+        return self.pytester.runpytest_inprocess(*arguments)
+
+    def ran(self):
+        """The ids of the tests that started since the last call, in order."""
+        log = self.path / "ran.log"
+        lines = log.read_text().splitlines() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return [json.loads(line) for line in lines]
+
+    def shards(self, total, *arguments, **options):
+        """Run every shard, which must pass. Returns the ids that each ran."""
+        ran = []
+        for shard in range(1, total + 1):
+            assert self.run(f"--shard={shard}/{total}", *arguments, **options).ret == 0
+            ran.append(self.ran())
+        return ran
+
+    def receipt_paths(self):
+        paths = (self.path / ".gpushard" / "runs").glob("*.jsonl")
+        return sorted(paths, key=lambda path: read_receipt(path, print).header.started)
+
+    def receipt(self):
+        """The newest receipt."""
+        return read_receipt(self.receipt_paths()[-1], print)
+
+
+def together(shards):
+    return sorted(test for shard in shards for test in shard)

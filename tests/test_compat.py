@@ -1,0 +1,27 @@
+"""Name whatever private API has gone missing from pytest or xdist."""
+
+import pkgutil
+from operator import attrgetter
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_pytest.config.findpaths:determine_setup",
+        "xdist.dsession:DSession.loop_once",
+    ],
+)
+def test_private_name_exists(name):
+    assert pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("path", ["config._parser._groups", "config._parser._anonymous"])
+def test_private_attribute_exists(request, path):
+    assert attrgetter(path)(request) is not None
+
+
+def test_last_failed_filters_collection_through_a_named_plugin(pytester):
+    config = pytester.parseconfigure("--lf")
+    assert config.pluginmanager.has_plugin("lfplugin-collwrapper")
