@@ -96,6 +96,13 @@ class TestCutting:
         assert len(owners(plan, names)) == 2
         assert len(owners(plan, names, uncut=True)) == 1
 
+    @pytest.mark.parametrize("pattern", ["test[{}]", "test_{}"])
+    def test_a_very_wide_scope_is_cut_evenly(self, pattern):
+        names = times(pattern, 1501)
+        plan = plan_collected(names, 4)
+        sizes = Counter(plan.owner("a.py", name) for name in names)
+        assert sorted(sizes.values()) == [375, 375, 375, 376]
+
     def test_a_total_is_sliced_in_proportion(self):
         files = {"a.py": FileTimings(totals={"": 300}), "b.py": FileTimings({"t": 100})}
         plan = plan_for(files, 2)

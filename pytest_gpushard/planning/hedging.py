@@ -41,10 +41,14 @@ def _spread(work: Work, count: int) -> list[Work]:
     return [work]
 
 
+def _holds_scopes(work: Work) -> bool:
+    return any(part.kind == "scope" or _holds_scopes(part) for part in work.parts)
+
+
 def _deal(work: Work, held: list[int], size: int) -> dict[int, Work]:
     """Give each function, or each class that fits in ``size``, to the hand that holds least."""
     lightest = held.index(min(held))
-    if held[lightest] + work.ticks <= size or all(part.kind != "scope" for part in work.parts):
+    if held[lightest] + work.ticks <= size or not _holds_scopes(work):
         held[lightest] += work.ticks
         return {lightest: work}
     hands = defaultdict(list)

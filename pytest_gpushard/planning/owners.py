@@ -44,7 +44,7 @@ class CutFile:
                     self._tests[work.name] = shard
                 elif work.kind == "slice":
                     self._slices[work.name][work.position] = shard
-                else:
+                elif work.kind == "scope":
                     shares[work.name].append((-work.ticks, shard))
         self._scopes = {name: min(each)[1] for name, each in shares.items()}
 

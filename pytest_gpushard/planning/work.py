@@ -4,14 +4,18 @@ Costs are in *ticks*: microseconds of one worker. What occupies a whole shard, s
 a serial test, costs its time multiplied by the worker count.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["scope", "test", "slice"]
+Kind = Literal["scope", "bundle", "test", "slice"]
+
+MAX_PARTS = 512
+"""A wider scope is split into bundles, since each cut reads all the parts of what it cuts."""
 
 
 class Work(NamedTuple):
-    """A scope (file, class or function), a test, or a hash slice of a scope's total."""
+    """A scope (file, class or function), a bundle of its parts, a test, or a slice of a total."""
 
     kind: Kind
     name: str
@@ -30,7 +34,7 @@ class Work(NamedTuple):
     parts: Sequence["Work"] = ()
     """Empty when this cannot be cut."""
     position: int = 0
-    """Which of its scope's slices this is."""
+    """Which of its scope's bundles or slices this is."""
 
     @property
     def cost(self) -> int:
@@ -42,7 +46,7 @@ class Work(NamedTuple):
         return self.serial + self.parallel
 
     def with_parts(self, parts: Sequence["Work"]) -> "Work":
-        return scope_of(self.name, parts, self.overhead)
+        return _sum_up(self.kind, self.name, parts, self.overhead, self.position)
 
     def as_unit(self) -> "Work":
         """The same work, never to be cut."""
@@ -65,6 +69,13 @@ class Piece(NamedTuple):
 
 
 def scope_of(name: str, parts: Sequence[Work], overhead: int) -> Work:
+    if len(parts) > MAX_PARTS:
+        count = math.isqrt(len(parts))
+        parts = [_sum_up("bundle", name, parts[each::count], 0, each) for each in range(count)]
+    return _sum_up("scope", name, parts, overhead, 0)
+
+
+def _sum_up(kind: Kind, name: str, parts: Sequence[Work], overhead: int, position: int) -> Work:
     serial = parallel = span = tests = units = largest = 0
     for part in parts:
         serial += part.serial
@@ -77,7 +88,9 @@ def scope_of(name: str, parts: Sequence[Work], overhead: int) -> Work:
             largest = part.largest
     serial += overhead
     largest += overhead
-    return Work("scope", name, serial, parallel, span, tests, units, largest, overhead, parts)
+    return Work(
+        kind, name, serial, parallel, span, tests, units, largest, overhead, parts, position
+    )
 
 
 def join(first: Work, second: Work) -> Work:
