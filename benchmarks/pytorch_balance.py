@@ -19,6 +19,8 @@ JOB = "linux-jammy-cuda13.0-py3.10-gcc11"
 SERIAL_FILES = ("inductor/test_flex_attention", "inductor/test_max_autotune", "test_nn")
 LANES = 3
 PIECE_SECONDS = 600
+MARGIN = 0.005
+"""Our shares are sampled through a hash, while PyTorch is credited with exactly equal pieces."""
 PROBES = 20_000
 """Made-up function names with which the shares of a sliced file are measured."""
 
@@ -96,7 +98,7 @@ def main():
         ratios.append(slowest[0] / min(slowest[1:]))
         cells = " | ".join(f"{seconds:.0f} s" for seconds in slowest)
         print(f"| {num_shards} | {cells} | {ratios[-1]:.3f} |")
-    return int(round(max(ratios), 3) > 1)
+    return int(max(ratios) > 1 + MARGIN)
 
 
 if __name__ == "__main__":

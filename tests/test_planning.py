@@ -1,5 +1,6 @@
 """Plans for suites whose right answer is known."""
 
+import gc
 import gzip
 import json
 import math
@@ -269,3 +270,9 @@ def test_real_suites_are_balanced(corpus, suite):
     for key, duration in recorded.items():
         loads[plan.owner(*split_key(key))] += duration
     assert max(loads.values()) <= 1.02 * max(sum(recorded.values()) / 16, *recorded.values())
+
+
+def test_a_refused_plan_leaves_the_garbage_collector_running():
+    with pytest.raises(ValueError, match="at least one shard"):
+        plan_for({}, 0)
+    assert gc.isenabled()

@@ -16,6 +16,7 @@ from pytest_gpushard.planning.estimates import (
     is_possible,
     to_micros,
 )
+from pytest_gpushard.planning.garbage import collector_paused
 
 NO_GLOBS = Globs()
 
@@ -71,6 +72,7 @@ class Inventory:
         return digest.hexdigest()
 
 
+@collector_paused()
 def inventory_from_timings(
     table: TimingTable, keep: Callable[[str], bool], alone: Globs = NO_GLOBS
 ) -> Inventory:
@@ -82,6 +84,7 @@ def inventory_from_timings(
     return Inventory(files, timed, max(table.workers, 1), to_micros(table.session_seconds))
 
 
+@collector_paused()
 def inventory_from_tests(tests: Iterable[CollectedTest], table: TimingTable) -> Inventory:
     """Exactly these tests, whatever their order, with recorded or estimated times."""
     by_file = defaultdict(list)

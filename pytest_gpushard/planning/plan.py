@@ -8,6 +8,7 @@ from functools import cached_property
 
 from pytest_gpushard.keys import Globs, function_of, join_key
 from pytest_gpushard.planning.estimates import MICROS_PER_SECOND, UNKNOWN_MICROS
+from pytest_gpushard.planning.garbage import collector_paused
 from pytest_gpushard.planning.inventory import NO_GLOBS, Inventory
 from pytest_gpushard.planning.owners import CutFile, hashed_unit, stable_hash
 from pytest_gpushard.planning.packing import pack_by_count, pack_by_time
@@ -29,6 +30,7 @@ class ShardLoad:
     files: int
 
 
+@collector_paused()
 def make_plan(inventory: Inventory, num_shards: int, together: Globs = NO_GLOBS) -> "Plan":
     """Share the inventory out. The same arguments give the same plan in every process."""
     if num_shards < 1:
