@@ -45,7 +45,7 @@ def test_cases_and_counts_match_pytests_own_report(pytester, report):
     """
     skipped = "import pytest; pytest.skip(allow_module_level=True)"
     pytester.makepyfile(**{"unit/test_a": source, "unit/test_b": skipped, "unit/test_c": "1 / 0"})
-    pytester.runpytest("--junitxml=own.xml", "--continue-on-collection-errors")
+    pytester.runpytest("-pno:randomly", "--junitxml=own.xml", "--continue-on-collection-errors")
     outcomes = {
         "TestOuter::TestInner::test_ok[a::b/c.py]": "passed",
         "test_fail": "failed",

@@ -11,11 +11,20 @@ from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, PlanReco
 
 VERSION = 1
 
-Record = Header | PlanRecord | FileRecord | Attempt | Closing
+
+@dataclasses.dataclass(frozen=True)
+class ForeignFiles:
+    """Most of the files that a shard meets are foreign, so they share one line."""
+
+    paths: tuple[str, ...]
+
+
+Record = Header | PlanRecord | FileRecord | ForeignFiles | Attempt | Closing
 RECORD_TYPES: dict[str, type[Record]] = {
     "header": Header,
     "plan": PlanRecord,
     "file": FileRecord,
+    "foreign": ForeignFiles,
     "attempt": Attempt,
     "closing": Closing,
 }

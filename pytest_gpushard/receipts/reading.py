@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, PlanRecord, Receipt
-from pytest_gpushard.receipts.codec import VERSION, Record, decode
+from pytest_gpushard.receipts.codec import VERSION, ForeignFiles, Record, decode
 from pytest_gpushard.sources import check_version, read_text
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")
@@ -54,7 +55,9 @@ def read_receipt(path: Path, warn: Warn) -> Receipt:
             raise GpushardError(
                 f"{path}, line {number}: a second receipt starts here. Keep each in its own file."
             )
-        if record is not None:
+        if isinstance(record, ForeignFiles):
+            records[FileRecord] += map(_foreign_file, record.paths)
+        elif record is not None:
             records[type(record)].append(record)
     return Receipt(
         header,
@@ -64,6 +67,11 @@ def read_receipt(path: Path, warn: Warn) -> Receipt:
         closing=next(iter(records[Closing]), None),
         source=str(path),
     )
+
+
+@lru_cache(maxsize=1 << 16)
+def _foreign_file(path: str) -> FileRecord:
+    return FileRecord(path, "foreign")
 
 
 def _record(line: str) -> Record | None:

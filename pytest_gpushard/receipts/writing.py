@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from pytest_gpushard.model import Header
-from pytest_gpushard.receipts.codec import Record, encode, fields_of
+from pytest_gpushard.model import FileRecord, Header
+from pytest_gpushard.receipts.codec import ForeignFiles, Record, encode, fields_of
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=fields_of, check_circular=False).encode
 
@@ -23,11 +23,17 @@ class ReceiptWriter:
         self.write(header)
 
     def write(self, record: Record) -> None:
-        self._file.write(_line(record))
-        self._file.flush()
+        self.write_all([record])
 
     def write_all(self, records: Iterable[Record]) -> None:
-        self._file.writelines(map(_line, records))
+        foreign = []
+        for record in records:
+            if isinstance(record, FileRecord) and record.status == "foreign":
+                foreign.append(record.path)
+            else:
+                self._file.write(_line(record))
+        if foreign:
+            self._file.write(_line(ForeignFiles(tuple(foreign))))
         self._file.flush()
 
     def close(self) -> None:
