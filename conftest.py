@@ -33,6 +33,14 @@ def _outside_any_job(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A machine whose only GPUs are the fake ones that the test gives it."""
+    from tests.fakes.gpus import FakeMachine
+
+    return FakeMachine(tmp_path / "machine", monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def corpus():
     """The folder of other projects' real files, which stay out of this repository."""

@@ -1,12 +1,17 @@
 """Write a small suite, run pytest on it, and see what really ran."""
 
 import json
+import subprocess
+import sys
 import textwrap
+import time
+from collections import namedtuple
+from pathlib import Path
 
 from pytest_gpushard.receipts import read_receipt
 
 NEIGHBOURS = ("randomly", "pytest_cov", "timeout", "pytest-split", "pytest-shard")
-_UNNEEDED = ("hypothesispytest",)
+_UNNEEDED = ("hypothesispytest", "unraisableexception")  # Each costs a run a good part of a second.
 
 # The suite keeps a log of its own, so that no test has to take the plugin's word.
 _WITNESS = """
@@ -19,7 +24,15 @@ LOG = pathlib.Path(__file__).with_name("ran.log")
 def _witness(request):
     with LOG.open("a") as log:
         log.write(json.dumps(request.node.nodeid) + "\\n")
+    started, environ = time.monotonic(), dict(os.environ)
+    yield
+    with LOG.with_name("spans.log").open("a") as log:
+        span = [request.node.name, os.getpid(), started, time.monotonic(), environ]
+        log.write(json.dumps(span) + "\\n")
 """
+
+
+Span = namedtuple("Span", "name pid start end environ")
 
 
 class Suite:
@@ -66,6 +79,22 @@ class Suite:
         log.unlink(missing_ok=True)
         return [json.loads(line) for line in lines]
 
+    def spans(self):
+        """Where and when each test ran to its end, by name."""
+        lines = (self.path / "spans.log").read_text().splitlines()
+        return {span.name: span for span in (Span(*json.loads(line)) for line in lines)}
+
+    def start(self, *arguments):
+        """Start pytest in a session of its own, and do not wait for it."""
+        command = [sys.executable, "-m", "pytest", *self.arguments(*arguments)]
+        return subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
     def shards(self, total, *arguments, **options):
         """Run every shard, which must pass. Returns the ids that each ran."""
         ran = []
@@ -85,3 +114,17 @@ class Suite:
 
 def together(shards):
     return sorted(test for shard in shards for test in shard)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

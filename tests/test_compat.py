@@ -10,14 +10,26 @@ import pytest
     "name",
     [
         "_pytest.config.findpaths:determine_setup",
+        "_pytest.runner:SetupState.teardown_exact",
         "xdist.dsession:DSession.loop_once",
+        "xdist.dsession:DSession.triggershutdown",
+        "xdist.dsession:DSession.worker_errordown",
+        "xdist.dsession:DSession.worker_testreport",
+        "xdist.remote:WorkerInteractor.sendevent",
+        "xdist.workermanage:NodeManager.setup_node",
+        "xdist.workermanage:WorkerController.sendcommand",
+        "execnet.gateway_io:Popen2IOMaster",
+        "pytest_rerunfailures:get_reruns_delay",
+        "pytest_rerunfailures:StatusDB.add_test_failure",
     ],
 )
 def test_private_name_exists(name):
     assert pkgutil.resolve_name(name)
 
 
-@pytest.mark.parametrize("path", ["config._parser._groups", "config._parser._anonymous"])
+@pytest.mark.parametrize(
+    "path", ["config._parser._groups", "config._parser._anonymous", "session._setupstate"]
+)
 def test_private_attribute_exists(request, path):
     assert attrgetter(path)(request) is not None
 

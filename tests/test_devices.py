@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.gpu import Device, tools, visibility, visible_devices
-from tests.fakes.gpus import TOOLS, FakeGpu, FakeMachine
+from tests.fakes.gpus import TOOLS, FakeGpu
 
 CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 MASK, HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
@@ -19,11 +19,6 @@ import json, os
 from pytest_gpushard.gpu import visible_devices
 print(json.dumps([vars(each) for each in visible_devices(os.environ)]))
 """
-
-
-@pytest.fixture(autouse=True)
-def machine(tmp_path, monkeypatch):
-    return FakeMachine(tmp_path / "machine", monkeypatch)
 
 
 def seen(variables=()):

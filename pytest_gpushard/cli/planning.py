@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pytest_gpushard.cli.common import warn
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import Selection
 from pytest_gpushard.planning import Inventory, inventory_from_timings
 from pytest_gpushard.project import FileKeys, find_project, select
@@ -22,7 +23,7 @@ def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
             f"there are no timings in {settings.root}. Run `pytest --gpushard`, then "
             "`gpushard merge --update-timings`; or use `gpushard timings import`."
         )
-    keys = FileKeys(settings.root)
+    keys, alone = FileKeys(settings.root), Globs(settings.alone)
     selection = _selection(keys, arguments)
     if selection.filters != loaded.table.filters:
         warn(
@@ -30,14 +31,14 @@ def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
             "A run with other filters plans after collection, and gets another digest."
         )
     inventory = inventory_from_timings(
-        loaded.table, lambda file: selection.covers(file) and keys.exists(file)
+        loaded.table, lambda file: selection.covers(file) and keys.exists(file), alone
     )
     if not inventory.timed:
         warn(
             f"none of the selected files in {loaded.path} exists under {settings.root}, so this "
             "plans all that it lists, and a run gets another digest. Check the folder and paths."
         )
-        inventory = inventory_from_timings(loaded.table, selection.covers)
+        inventory = inventory_from_timings(loaded.table, selection.covers, alone)
     if not inventory.timed:
         raise GpushardError(
             f"{loaded.path} has no times for config {settings.config} under "

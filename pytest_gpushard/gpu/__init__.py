@@ -1,15 +1,24 @@
 """Which GPUs a run may use, found without starting CUDA or importing a framework."""
 
+import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from pytest_gpushard.gpu.amd import Amd
 from pytest_gpushard.gpu.device import Backend, Device, Vendor
 from pytest_gpushard.gpu.intel import Intel
 from pytest_gpushard.gpu.nvidia import Nvidia
 
-__all__ = ["Device", "visibility", "visible_devices"]
+__all__ = ["Device", "declared_devices", "visibility", "visible_devices"]
 
 _BACKENDS: dict[Vendor, Backend] = {"nvidia": Nvidia(), "amd": Amd(), "intel": Intel()}
+_VARIABLES: dict[str, Vendor] = {
+    "HIP_VISIBLE_DEVICES": "amd",
+    "ROCR_VISIBLE_DEVICES": "amd",
+    "CUDA_VISIBLE_DEVICES": "nvidia",
+    "ZE_AFFINITY_MASK": "intel",
+}
+_SELECTOR = re.compile(r"[0-9]+(\.[0-9]+)?|(GPU|MIG)-\S+")
 
 
 def visible_devices(environ: Mapping[str, str]) -> list[Device]:
@@ -22,6 +31,19 @@ def visible_devices(environ: Mapping[str, str]) -> list[Device]:
         if devices := backend.visible_devices(environ):
             return devices
     return []
+
+
+def declared_devices(environ: Mapping[str, str]) -> list[Device]:
+    """The caller's word for it, for a machine where no vendor's tool answers."""
+    for variable, vendor in _VARIABLES.items():
+        if variable in environ and not _BACKENDS[vendor].visible_devices(_without_lists(environ)):
+            items = takewhile(_SELECTOR.fullmatch, map(str.strip, environ[variable].split(",")))
+            return [Device(vendor, index, selector=item) for index, item in enumerate(items)]
+    return []
+
+
+def _without_lists(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if name not in _VARIABLES}
 
 
 def visibility(devices: Sequence[Device], environ: Mapping[str, str]) -> dict[str, str]:

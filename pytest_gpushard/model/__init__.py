@@ -1,8 +1,9 @@
 """Immutable values that the layers hand to each other."""
 
-from pytest_gpushard.model.manifest import Manifest
+from pytest_gpushard.model.manifest import PARALLEL, SERIAL, Manifest, Phase
 from pytest_gpushard.model.receipt import (
     Attempt,
+    Cause,
     Closing,
     FileRecord,
     FileStatus,
@@ -19,7 +20,10 @@ from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable
 __all__ = [
     "DEFAULT_CONFIG",
     "MAX_SECONDS",
+    "PARALLEL",
+    "SERIAL",
     "Attempt",
+    "Cause",
     "Closing",
     "FileRecord",
     "FileStatus",
@@ -30,6 +34,7 @@ __all__ = [
     "Manifest",
     "Origin",
     "Outcome",
+    "Phase",
     "PlanRecord",
     "Receipt",
     "Selection",

@@ -1,9 +1,23 @@
 """What collection found, as the process that collected tells the rest of the run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pytest_gpushard.model.receipt import FileRecord, PlanRecord
+
+
+class Phase(NamedTuple):
+    """A stretch of a run with workers of its own. Phases sort in running order."""
+
+    rank: int
+    name: str
+    gpus: int = 0
+    """How many devices its tests see, where that is fewer than there are."""
+
+
+PARALLEL = Phase(0, "parallel")
+SERIAL = Phase(1, "serial")
 
 
 @dataclass(frozen=True)
@@ -12,6 +26,10 @@ class Manifest:
     files: Sequence[FileRecord]
     keys: Sequence[str]
     """The tests to run, in the order of pytest's items."""
+    phases: Mapping[int, Phase] = field(default_factory=dict)
+    """By place in ``keys``, for the tests that are not parallel."""
+    groups: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """By place in ``keys``, the names in ``xdist_group`` marks."""
 
     @property
     def others_have_tests(self) -> bool:

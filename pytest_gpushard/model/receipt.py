@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 from pytest_gpushard.model.selection import Group
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
+Cause = Literal["", "crash", "timeout", "poisoned", "oom", "teardown"]
+"""What made a failure special. ``oom``: out of GPU memory beside other tests. ``teardown``: a
+shared fixture failed to end, after the verdict on its worker's last test."""
 FileStatus = Literal["collected", "foreign", "skipped", "error"]
 StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
 
@@ -85,6 +88,8 @@ class Attempt(NamedTuple):
     """A failure's traceback and captured output."""
     line: int = 0
     """Where in the test's file it failed, when known."""
+    phase: str = "parallel"
+    cause: Cause = ""
 
     @property
     def failed(self) -> bool:

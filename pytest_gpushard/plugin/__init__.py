@@ -7,7 +7,21 @@ from collections.abc import Generator
 
 import pytest
 
+from pytest_gpushard.plugin import hooks
+from pytest_gpushard.plugin.fixtures import fresh_kernel_cache
+from pytest_gpushard.plugin.switch import may_be_used, settings_if_used
 from pytest_gpushard.settings import Settings
+
+__all__ = ["fresh_kernel_cache"]
+
+_MARKERS = (
+    "serial: run the test alone, after the parallel ones (gpushard).",
+    "gpus(n): run the test alone with n GPUs, or skip it where there are fewer (gpushard).",
+)
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,19 +45,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    if not any(each.startswith(("--shard", "--num-shards", "--gpushard-")) for each in args):
+    if not may_be_used(early_config, args):
         return (yield)
     from pytest_gpushard.plugin.arguments import reading_arguments
+    from pytest_gpushard.plugin.early import prepare
 
     with reading_arguments(early_config, parser, args):
+        prepare(early_config, args)
         return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    from pytest_gpushard.plugin.switch import settings_if_used
-
-    settings = settings_if_used(config)
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    settings = settings_if_used(config, config.option)
     if settings is not None:
         from pytest_gpushard.plugin.assembly import assemble
 

@@ -7,14 +7,18 @@ controller keeps the books.
 import pytest
 
 from pytest_gpushard.plugin.attempts import AttemptObserver
+from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
+from pytest_gpushard.plugin.heartbeat import Heartbeat
+from pytest_gpushard.plugin.kernel_caches import kernel_caches
 from pytest_gpushard.plugin.ledger import Ledger
-from pytest_gpushard.plugin.link import ControllerLink, WorkerLink
+from pytest_gpushard.plugin.phases import PhaseSorter, PhaseWalker
 from pytest_gpushard.plugin.receipt import ReceiptKeeper
-from pytest_gpushard.plugin.run import Run
 from pytest_gpushard.plugin.sharding import PlanGuard, Sharding
+from pytest_gpushard.plugin.signals import interrupt_on_sigterm
 from pytest_gpushard.plugin.switch import as_usage_error, mark_as_outer_run
 from pytest_gpushard.plugin.terminal import Terminal
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.workers.run import Run
 
 _LISTING_OPTIONS = (
     "collectonly",
@@ -36,17 +40,29 @@ def assemble(config: pytest.Config, settings: Settings) -> None:
 
 
 def _in_worker(run: Run) -> list[object]:
-    return [WorkerLink(run), *_where_tests_run(run)]
+    from pytest_gpushard.workers.loop import WorkerLoop
+
+    return [WorkerLoop(run), MemoryShare(), *_where_tests_run(run)]
 
 
 def _in_main_process(run: Run) -> list[object]:
-    config = run.config
+    config, settings = run.config, run.settings
     mark_as_outer_run(config)
     features: list[object] = [Terminal(run), PlanGuard(run)]
     if not any(config.getoption(name, False) for name in _LISTING_OPTIONS):
         features += [Ledger(run), ReceiptKeeper(run)]
-    return features + ([ControllerLink(run)] if run.is_distributed else _where_tests_run(run))
+        features += [Heartbeat(run)] if settings.heartbeat else []
+        interrupt_on_sigterm(config)
+        if caches := kernel_caches(config, settings):
+            run.phase_environments.append(caches.environment)
+        if settings.timeout and not run.is_distributed:
+            run.warn("the timeout is not enforced, since this run has no worker. Add -n 1.")
+    if not run.is_distributed:
+        return [*features, PhaseWalker(run), *_where_tests_run(run)]
+    from pytest_gpushard.workers.scheduler import GpushardScheduling
+
+    return [*features, GpushardScheduling(run)]
 
 
 def _where_tests_run(run: Run) -> list[object]:
-    return [Sharding(run), AttemptObserver(run)]
+    return [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]

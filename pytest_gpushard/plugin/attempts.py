@@ -7,9 +7,9 @@ import pytest
 
 from pytest_gpushard import clock
 from pytest_gpushard.model import Attempt, Outcome
-from pytest_gpushard.plugin import failures
 from pytest_gpushard.plugin.fixture_times import SharedFixtureTimer
-from pytest_gpushard.plugin.run import Run
+from pytest_gpushard.workers import failures
+from pytest_gpushard.workers.run import Run
 
 
 class AttemptObserver:
@@ -31,6 +31,10 @@ class AttemptObserver:
         self._finish_attempt()
         return result
 
+    def pytest_runtest_logstart(self) -> None:
+        if self._item:
+            self._run.starting(self._run.key(self._item), self._run.worker_id)
+
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
@@ -44,7 +48,7 @@ class AttemptObserver:
         if item is None or not reports:
             return
         now = clock.now()
-        self._number = max(self._number + 1, getattr(item, "execution_count", 0))
+        self._number += 1
         attempt = Attempt(
             self._run.key(item),
             "passed",
@@ -53,9 +57,13 @@ class AttemptObserver:
             self._fixtures.take(),
             self._run.worker_id,
             number=self._number,
+            phase=self._run.phase.name,
         )
         if any(report.outcome != "passed" or hasattr(report, "wasxfail") for report in reports):
             attempt = _with_outcome(attempt, item, reports)
+        if notes := self._run.notes:
+            attempt = attempt._replace(**notes)
+            notes.clear()
         self._reports, self._started = [], now
         self._run.attempted(attempt)
 

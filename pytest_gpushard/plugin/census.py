@@ -12,8 +12,8 @@ from pytest_gpushard import clock
 from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import FileRecord, FileStatus
 from pytest_gpushard.planning import CollectedTest
-from pytest_gpushard.plugin.failures import failure_text, skip_reason
-from pytest_gpushard.plugin.run import Run
+from pytest_gpushard.workers.failures import failure_text, skip_reason
+from pytest_gpushard.workers.run import Run
 
 
 @dataclass
@@ -74,7 +74,8 @@ class Census:
     def describe(self, item: pytest.Item) -> CollectedTest:
         file, name = self._run.locate(item)
         uncut = self._files[file].uncut
-        return CollectedTest(file, name, uncut=bool(uncut) and function_of(name) in uncut)
+        is_uncut = bool(uncut) and function_of(name) in uncut
+        return CollectedTest(file, name, alone=item in self._run.phases, uncut=is_uncut)
 
     def records(self, owned: Iterable[CollectedTest]) -> list[FileRecord]:
         by_file = defaultdict(list)

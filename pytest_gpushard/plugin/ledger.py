@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 
 from pytest_gpushard.model import Attempt, Manifest
-from pytest_gpushard.plugin.run import Run
-from pytest_gpushard.reports.text import listing, plural
+from pytest_gpushard.reports.text import listing, one_line, plural
+from pytest_gpushard.workers.run import Run
+
+_HARMLESS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Ledger:
@@ -15,6 +17,8 @@ class Ledger:
         # Counted, since two items can have the same id.
         self._awaited: Counter[str] = Counter()
         self._lost: list[str] = []
+        self._faults: list[tuple[str, str]] = []
+        run.failed.listen(lambda message, details: self._faults.append((message, details)))
         run.collected.listen(self._open)
         run.attempted.listen(self._enter)
 
@@ -31,12 +35,17 @@ class Ledger:
         manifest, status = self._manifest, session.exitstatus
         if status == pytest.ExitCode.NO_TESTS_COLLECTED and manifest and manifest.others_have_tests:
             status = session.exitstatus = pytest.ExitCode.OK
-        if status == pytest.ExitCode.OK and (manifest is None or +self._awaited):
+        unearned = manifest is None or +self._awaited
+        if (status == pytest.ExitCode.OK and unearned) or (status in _HARMLESS and self._faults):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if not session.shouldfail and status != pytest.ExitCode.INTERRUPTED:
             self._lost = list(self._awaited.elements())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for message, details in self._faults:
+            terminalreporter.write_line(f"gpushard: {one_line(message)}", red=True)
+            for line in listing(details.splitlines(), limit=60):
+                terminalreporter.write_line(line)
         if self._lost:
             terminalreporter.write_line(
                 f"gpushard: {plural(len(self._lost), 'test')} ended with no outcome, so this run "

@@ -10,11 +10,10 @@ import pytest
 
 from pytest_gpushard import clock
 from pytest_gpushard.environment import detect_origin
-from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.model import Closing, Header, Manifest, StopReason
-from pytest_gpushard.plugin.run import Run
 from pytest_gpushard.receipts import ReceiptWriter
 from pytest_gpushard.receipts.codec import Record
+from pytest_gpushard.workers.run import Run
 
 
 class ReceiptKeeper:
@@ -51,7 +50,7 @@ class ReceiptKeeper:
 
     def _header(self) -> Header:
         run = self._run
-        models = dict.fromkeys(device.model for device in visible_devices(os.environ))
+        models = dict.fromkeys(device.model for device in run.devices if device.model)
         return Header(
             id=uuid.uuid4().hex[:16],
             started=round(run.started, 3),

@@ -18,8 +18,8 @@ from pytest_gpushard.planning import (
     make_plan,
 )
 from pytest_gpushard.plugin.census import Census
-from pytest_gpushard.plugin.run import Run
 from pytest_gpushard.reports.text import plural
+from pytest_gpushard.workers.run import Run
 
 _BARELY_TIMED = 0.1
 
@@ -30,7 +30,9 @@ def plan_from_timings(run: Run) -> Plan | None:
     if table.filters != selection.filters:
         return None
     inventory = inventory_from_timings(
-        table, lambda file: selection.covers(file) and run.file_keys.exists(file)
+        table,
+        lambda file: selection.covers(file) and run.file_keys.exists(file),
+        Globs(run.settings.alone),
     )
     if not inventory.timed:
         return None
@@ -91,6 +93,7 @@ class Sharding:
         """As the innermost wrapper, this sees what -k and -m left, before --lf chooses."""
         yield
         run = self._run
+        run.selected(items)
         tests = [self._census.describe(item) for item in items]
         plan = self._plan = self._plan or self._plan_from_tests(tests)
         self._warn_if_barely_timed(tests)
@@ -118,7 +121,10 @@ class Sharding:
             timed=self._count_timed(tests),
         )
         keys = [run.key(item) for item in session.items]
-        run.collected(Manifest(record, self._census.records(tests), keys))
+        places = list(enumerate(session.items))
+        phases = {place: run.phases[item] for place, item in places if item in run.phases}
+        groups = {place: g for place, item in places if run.is_worker and (g := _groups_of(item))}
+        run.collected(Manifest(record, self._census.records(tests), keys, phases, groups))
 
     def _is_foreign(self, path: Path) -> bool:
         if not self._skips_files or self._plan is None:
@@ -163,3 +169,8 @@ class Sharding:
                 f"which names {next(iter(timings.table.files))} where this run has "
                 f"{tests[0].file}. Check the rootdir, or run: gpushard merge --update-timings"
             )
+
+
+def _groups_of(item: pytest.Item) -> tuple[str, ...]:
+    marks = item.iter_markers("xdist_group")
+    return tuple(str(m.args[0] if m.args else m.kwargs.get("name", "default")) for m in marks)

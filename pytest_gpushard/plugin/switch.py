@@ -9,7 +9,7 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.settings.table import find_table
+from pytest_gpushard.settings.table import find_table, table_candidates
 
 OUTER_RUN = "GPUSHARD_OUTER_RUN"
 """Set during a run. It lists the variables that a pytest started by a test must not obey."""
@@ -23,18 +23,27 @@ def as_usage_error() -> Iterator[None]:
         raise pytest.UsageError(f"gpushard: {error}") from None
 
 
-def settings_if_used(config: pytest.Config) -> Settings | None:
+def may_be_used(config: pytest.Config, args: list[str]) -> bool:
+    """A quick look that errs towards yes."""
+    return (
+        any(each.startswith(("--shard", "--num-shards", "--gpushard")) for each in args)
+        or any(setting.variable in os.environ for setting in Settings.declared().values())
+        or any(table_candidates(config.rootpath))
+    )
+
+
+def settings_if_used(config: pytest.Config, options: object) -> Settings | None:
     if hasattr(config, "workerinput"):
         return _from_controller(config.workerinput.get("gpushard_settings"))
     declared = Settings.declared()
-    flags = {name: config.getoption(setting.flag) for name, setting in declared.items()}
+    flags = {name: getattr(options, f"gpushard_{name}".replace("-", "_")) for name in declared}
     flags = {name: value for name, value in flags.items() if value is not None}
     environ = dict(os.environ)
     with as_usage_error():
         if OUTER_RUN in environ:
             switched_on = _drop_inherited(config, flags, environ)
         else:
-            switched_on = config.getoption("gpushard") or find_table(config.rootpath) is not None
+            switched_on = vars(options)["gpushard"] or find_table(config.rootpath) is not None
         if not (switched_on or flags or any(environ.get(s.variable) for s in declared.values())):
             return None
         from pytest_gpushard.settings.loading import load_settings

@@ -4,8 +4,8 @@ import pytest
 
 from pytest_gpushard import clock
 from pytest_gpushard.model import DEFAULT_CONFIG, Manifest
-from pytest_gpushard.plugin.run import Run
 from pytest_gpushard.reports.text import duration, one_line, plural
+from pytest_gpushard.workers.run import Run
 
 
 class Terminal:

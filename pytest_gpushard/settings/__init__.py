@@ -36,6 +36,40 @@ class Settings(SettingsBase):
         "own|all",
         "Import only the files that this shard has a part in, or all of them.",
     )
+    serial = Setting(
+        kinds.texts, (), "GLOB", "Tests that run alone, after the others.", repeatable=True
+    )
+    cache = Setting(
+        kinds.choice("keep", "fresh", "off"),
+        "keep",
+        "keep|fresh|off",
+        "Kernel caches: leave them, give each phase empty ones, or also turn caching off.",
+    )
+    keep_cache = Setting(
+        kinds.path, None, "PATH", "Put the run's fresh kernel caches here, and leave them."
+    )
+    devices = Setting(
+        kinds.choice("spread", "all"),
+        "spread",
+        "spread|all",
+        "Give each parallel worker one of the visible GPUs, or all of them.",
+    )
+    memory_share = Setting(
+        kinds.switch, False, "", "Limit each parallel worker to its share of its GPU's memory."
+    )
+    timeout = Setting(
+        kinds.number, 0.0, "SECONDS", "When a test counts as hung; 0 for never. Implies -n 1."
+    )
+    start_timeout = Setting(
+        kinds.number,
+        None,
+        "SECONDS",
+        "How long a worker may take to start and collect. "
+        "Without it: ten times the timeout but at least 30, else an hour.",
+    )
+    heartbeat = Setting(
+        kinds.number, 60.0, "SECONDS", "Name a running test in the log this often; 0 for never."
+    )
     tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."
@@ -43,3 +77,8 @@ class Settings(SettingsBase):
     history_runs = Setting(
         kinds.count, 200, "N", "How many CI runs the history keeps for each config and mode."
     )
+
+    @property
+    def alone(self) -> tuple[str, ...]:
+        """Globs of all the tests that overlap no other."""
+        return self.serial

@@ -52,6 +52,19 @@ def count(value: object, base: Path) -> int:
     return int(str(value))
 
 
+def number(value: object, base: Path) -> float:
+    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?(e-?[0-9]{1,2})?|\.[0-9]+", str(value).strip()):
+        raise ValueError("must be a number from 0")
+    return float(str(value))
+
+
+def switch(value: object, base: Path) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("must be true or false")
+    return word in ("1", "true", "yes", "on")
+
+
 def digest(value: object, base: Path) -> str:
     given = text(value, base).lower()
     if not re.fullmatch(r"[0-9a-f]{6,}", given):

@@ -1,5 +1,7 @@
 """Find the ``[tool.gpushard]`` table."""
 
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +10,25 @@ from pytest_gpushard.errors import GpushardError
 
 def find_table(root: Path) -> tuple[Path, dict[str, Any]] | None:
     """The table of the nearest ``pyproject.toml`` that has one, up to the repository's top."""
-    for folder in (root, *root.parents):
-        file = folder / "pyproject.toml"
-        if _mentions_us(file):
-            tools = read_toml(file).get("tool")
-            table = tools.get("gpushard") if isinstance(tools, dict) else None
-            if isinstance(table, dict):
-                return file, table
-            if table is not None:
-                raise GpushardError(f"{file}: tool.gpushard is no table. Write [tool.gpushard].")
-        if (folder / ".git").exists():
-            break
+    for file in table_candidates(root):
+        tools = read_toml(file).get("tool")
+        table = tools.get("gpushard") if isinstance(tools, dict) else None
+        if isinstance(table, dict):
+            return file, table
+        if table is not None:
+            raise GpushardError(f"{file}: tool.gpushard is no table. Write [tool.gpushard].")
     return None
 
 
-def read_toml(file: Path) -> dict[str, Any]:
-    import sys
+def table_candidates(root: Path) -> Iterator[Path]:
+    for folder in (root, *root.parents):
+        if _mentions_us(folder / "pyproject.toml"):
+            yield folder / "pyproject.toml"
+        if (folder / ".git").exists():
+            break
 
+
+def read_toml(file: Path) -> dict[str, Any]:
     from pytest_gpushard.sources import read_text
 
     if sys.version_info >= (3, 11):

@@ -74,6 +74,10 @@ def _unfinished(receipt: Receipt) -> Iterator[Problem]:
         kind = "not-run" if status is Status.FAILED else "incomplete-shard"
         cure = f"Read its log, then run shard {shard} again."
         yield Problem(kind, f"{name} {what}{left}.", cure, (shard,), unrun, status)
+    elif late := [attempt for attempt in receipt.attempts if attempt.cause == "teardown"]:
+        message = f"on {name}, a shared fixture failed to tear down: {late[0].message}"
+        cure, tests = "Look at the fixtures of these tests.", tuple(each.key for each in late)
+        yield Problem("teardown-error", message, cure, (shard,), tests, Status.FAILED)
     elif closing and closing.exit_status not in (0, _NO_TESTS_COLLECTED) and not _failed(receipt):
         message = f"{name} exited with status {closing.exit_status}, though no test failed."
         cure = "Read its log: another plugin may have failed the run."

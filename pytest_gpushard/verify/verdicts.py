@@ -10,6 +10,8 @@ from pytest_gpushard.verify.checks import find_problems
 from pytest_gpushard.verify.choosing import by_group, of_one_run, without_copies
 from pytest_gpushard.verify.problems import Problem, Status
 
+_AFTER_THE_TESTS = ("exit-status", "teardown-error")
+
 
 @dataclass(frozen=True)
 class GroupVerdict:
@@ -44,7 +46,9 @@ class GroupVerdict:
     @property
     def is_complete(self) -> bool:
         """Whether each selected test ran exactly once, be it to pass or to fail."""
-        return not self.broken_files and all(each.kind == "exit-status" for each in self.problems)
+        return not self.broken_files and all(
+            each.kind in _AFTER_THE_TESTS for each in self.problems
+        )
 
     @property
     def status(self) -> Status:

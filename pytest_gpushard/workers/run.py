@@ -1,14 +1,17 @@
-"""What the plugin's features share within one process."""
+"""What the features of a run share within one process."""
 
+import os
+import pickle
 from collections.abc import Callable
 from functools import cached_property
-from typing import Generic, ParamSpec
+from typing import Any, Generic, ParamSpec
 
 import pytest
 
 from pytest_gpushard import clock
+from pytest_gpushard.gpu import Device, declared_devices, visible_devices
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Attempt, Group, Manifest
+from pytest_gpushard.model import PARALLEL, Attempt, Group, Manifest, Phase
 from pytest_gpushard.project import FileKeys, select
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import LoadedTable, load_table
@@ -40,7 +43,8 @@ class Run:
         self.started = clock.now()
         self.settings = settings
         self.is_worker = hasattr(config, "workerinput")
-        self.worker_id: str = getattr(config, "workerinput", {}).get("workerid", "")
+        self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
+        self.worker_id: str = self.worker_input.get("workerid", "")
         self.file_keys = FileKeys(config.rootpath)
         self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
         self.group = self._group(num_shards)
@@ -48,6 +52,35 @@ class Run:
         self.collected: Event[[Manifest]] = Event()
         self.attempted: Event[[Attempt]] = Event()
         self.warn: Event[[str]] = Event()
+        self.selected: Event[[list[pytest.Item]]] = Event()
+        """The tests that the filters left, before they are shared out."""
+        self.starting: Event[[str, str]] = Event()
+        """An attempt begins: the test's key and the worker."""
+        self.poisoned: Event[[]] = Event()
+        self.failed: Event[[str, str]] = Event()
+        """The run fails, though no test is to blame: a message and its details."""
+        self.phase_starting: Event[[Phase]] = Event()
+        self.phase_ended: Event[[Phase]] = Event()
+
+        self.phase = PARALLEL
+        self.phases: dict[pytest.Item, Phase] = {}
+        """Of the tests that are not parallel."""
+        self.phase_environments: list[Callable[[Phase], dict[str, str]]] = []
+        self.is_poisoned = False
+        self.notes: dict[str, Any] = {}
+        """Fields for the attempt that is under way."""
+
+    def environment_of(self, phase: Phase) -> dict[str, str]:
+        return {
+            name: value for each in self.phase_environments for name, value in each(phase).items()
+        }
+
+    @cached_property
+    def devices(self) -> list[Device]:
+        """The GPUs that the caller made visible. A worker has been given only some of them."""
+        if self.is_worker:
+            return list(pickle.loads(self.worker_input["gpushard_devices"]))
+        return visible_devices(os.environ) or declared_devices(os.environ)
 
     @cached_property
     def timings(self) -> LoadedTable:

@@ -1,0 +1,1 @@
+"""Compiled kernels and their caches."""

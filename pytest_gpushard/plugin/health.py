@@ -1,0 +1,96 @@
+"""Notice a test that ran out of GPU memory, or left its process unfit for the next."""
+
+import gc
+import os
+import sys
+from collections.abc import Generator
+
+import pytest
+
+from pytest_gpushard import _compat
+from pytest_gpushard.gpu.health import CudaDriver, is_out_of_memory, tells_of_dead_context
+from pytest_gpushard.model import Attempt
+from pytest_gpushard.workers.devices import MEMORY_FRACTION
+from pytest_gpushard.workers.run import Run
+
+
+class HealthCheck:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._driver = CudaDriver()
+        self._has_company = run.worker_input.get("gpushard_has_company", False)
+        run.attempted.listen(self._release_frames)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        run, error = self._run, call.excinfo.value if call.excinfo else None
+        # Kernels fail after their launch, so a test can pass and leave a dead context behind.
+        if run.is_poisoned or not (error or call.when == "call"):
+            return report
+        if reason := self._poison(item, report, error):
+            self._blame(item, report, reason)
+        elif error and report.failed and self._has_company and is_out_of_memory(error):
+            run.notes["cause"] = "oom"
+            _compat.forbid_reruns_here(item)
+        return report
+
+    def _poison(
+        self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None
+    ) -> str:
+        hook = item.config.hook.pytest_gpushard_dead_context
+        if hook.get_hookimpls() and (reason := hook(item=item, report=report)):
+            return reason if isinstance(reason, str) else "a plugin says so"
+        code = self._driver.sticky_error(thorough=error is not None or self._run.is_worker)
+        if code:
+            return f"the CUDA driver answers with error {code}"
+        words = tells_of_dead_context(error) if error and code is None and report.failed else ""
+        return f"the error says {words!r}" if words else ""
+
+    def _blame(self, item: pytest.Item, report: pytest.TestReport, reason: str) -> None:
+        run = self._run
+        message = f"This test left the GPU context dead: {reason}."
+        if report.passed and not hasattr(report, "wasxfail"):
+            report.outcome, report.longrepr = "failed", message
+        else:
+            report.sections.append(("gpushard", message))
+        run.is_poisoned = True
+        run.notes["cause"] = "poisoned"
+        _compat.forbid_reruns_here(item)
+        run.poisoned()
+        if not run.is_worker:
+            item.session.shouldfail = (
+                f"gpushard: {item.nodeid} left the GPU context dead, so every later test would "
+                "fail. Run with -n 1 or more to go on in a fresh process."
+            )
+
+    def _release_frames(self, attempt: Attempt) -> None:
+        """A failure's traceback holds its tensors, and the retry may need the room."""
+        if attempt.failed and (not attempt.final or attempt.cause == "oom"):
+            forget_last_error()
+            gc.collect()
+
+
+def forget_last_error() -> None:
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+
+
+class MemoryShare:
+    """Applies a worker's share to torch, once the tests have imported it."""
+
+    def __init__(self) -> None:
+        self._fraction = float(os.environ.get(MEMORY_FRACTION, 0))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        if not self._fraction or (torch := sys.modules.get("torch")) is None:
+            return
+        fraction, self._fraction = self._fraction, 0.0
+        for backend in (getattr(torch, name, None) for name in ("cuda", "xpu")):
+            limit = getattr(backend, "set_per_process_memory_fraction", None)
+            if backend and limit and backend.is_available():
+                for device in range(backend.device_count()):
+                    limit(fraction, device)

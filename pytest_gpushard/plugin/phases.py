@@ -1,0 +1,87 @@
+"""Sort tests into phases, and walk through them where there are no workers."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_gpushard.keys import Globs
+from pytest_gpushard.model import PARALLEL, SERIAL, Phase
+from pytest_gpushard.reports.text import plural
+from pytest_gpushard.workers.run import Run
+
+
+class PhaseSorter:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._serial = Globs(run.settings.serial)
+        self._together = Globs(run.settings.together)
+        run.selected.listen(self._sort)
+
+    def _sort(self, items: list[pytest.Item]) -> None:
+        """Give each test its phase. It runs before planning, since phases cost differently."""
+        phases = self._run.phases
+        latest_of_unit: dict[str | None, Phase] = {}
+        for item in items:
+            if (phase := self._phase_of(item)) != PARALLEL:
+                phases[item] = phase
+                unit = self._together.unit_of(self._run.key(item))
+                latest_of_unit[unit] = max(phase, latest_of_unit.get(unit, phase))
+        latest_of_unit.pop(None, None)
+        for item in items if latest_of_unit else ():
+            if latest := latest_of_unit.get(self._together.unit_of(self._run.key(item))):
+                phases[item] = latest
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
+        """By now no plugin shuffles any more."""
+        if phases := self._run.phases:
+            session.items.sort(key=lambda item: phases.get(item, PARALLEL))
+        return (yield)
+
+    def _phase_of(self, item: pytest.Item) -> Phase:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "gpus" in marks:
+            wanted, present = _gpus_wanted(item), len(self._run.devices)
+            if wanted <= present:
+                return SERIAL._replace(gpus=wanted if wanted < present else 0)
+            reason = f"needs {plural(wanted, 'GPU')}, and {present} can be seen"
+            item.add_marker(pytest.mark.skip(reason=reason))
+            return PARALLEL
+        is_serial = "serial" in marks or (self._serial and self._serial.covers(self._run.key(item)))
+        return SERIAL if is_serial else PARALLEL
+
+
+def _gpus_wanted(item: pytest.Item) -> int:
+    mark = next(item.iter_markers("gpus"))
+    given = [*mark.args, *mark.kwargs.values()]
+    if len(given) != 1 or type(given[0]) is not int or given[0] < 1:
+        raise pytest.UsageError(
+            f"gpushard: the gpus marker of {item.nodeid} needs one whole number from 1: gpus(2)."
+        )
+    return given[0]
+
+
+class PhaseWalker:
+    """Announces each phase when its first test is reached, in a run without xdist."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._patch = pytest.MonkeyPatch()
+        run.config.add_cleanup(self._patch.undo)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        run = self._run
+        # One process cannot change its devices, so here gpus(n) is no phase of its own.
+        if run.phases and (phase := run.phases.get(item, PARALLEL)).name != run.phase.name:
+            run.phase_ended(run.phase)
+            run.phase = phase
+            for name, value in run.environment_of(phase).items():
+                self._patch.setenv(name, value)
+            run.phase_starting(phase)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._run.phase_ended(self._run.phase)

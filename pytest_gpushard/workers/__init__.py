@@ -1,0 +1,1 @@
+"""Run tests on xdist workers: in phases, in balance, and through crashes."""

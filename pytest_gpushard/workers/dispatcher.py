@@ -1,0 +1,247 @@
+"""Keep every worker busy, phase after phase, until each test has its verdict."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pytest
+
+from pytest_gpushard import clock
+from pytest_gpushard.keys import Globs
+from pytest_gpushard.model import PARALLEL, SERIAL, Manifest, Phase
+from pytest_gpushard.workers.balancing import deal, take_over
+from pytest_gpushard.workers.costs import Costs
+from pytest_gpushard.workers.messages import (
+    Abandoned,
+    Collected,
+    Ended,
+    GaveUp,
+    Message,
+    Refused,
+    Resting,
+    Retiring,
+    Started,
+    TeardownFailed,
+    TearingDown,
+    Warned,
+)
+from pytest_gpushard.workers.pool import Pool
+from pytest_gpushard.workers.relay import Fate, Relay
+from pytest_gpushard.workers.run import Run
+from pytest_gpushard.workers.units import Unit, make_units
+from pytest_gpushard.workers.worker import Slot, Worker
+
+_MAX_FALSE_STARTS = 5
+
+
+class Dispatcher:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.pool = Pool(run, self._on_message, self._on_down, self.advance)
+        self._relay = Relay(run, self.pool)
+        self._costs = Costs(run.timings.table)
+        self._manifest: Manifest | None = None
+        self._later: dict[Phase, list[int]] = {}
+        self._crashes = 0
+        self.has_begun = self.is_finished = False
+
+    @property
+    def all_have_collected(self) -> bool:
+        return all(slot.worker and slot.worker.state == "ready" for slot in self.pool.slots)
+
+    def on_collected(self, worker: Worker) -> None:
+        if worker.state != "starting":
+            return
+        worker.state = "ready"
+        expected = Counter(self._manifest.keys if self._manifest else ())
+        found = Counter(worker.keys)
+        if self._manifest and found == expected:
+            worker.align(self._manifest.keys)
+        else:
+            example = next(iter((found - expected) + (expected - found)), "all of them")
+            self._abort(
+                f"worker {worker.name} collected other tests than the first worker, such as "
+                f"{example}. Make the tests' ids the same in every process."
+            )
+
+    def begin(self) -> None:
+        if self.has_begun or self._manifest is None or self.pool.xdist.is_stopping:
+            return
+        self.has_begun = True
+        for test in range(len(self._manifest.keys)):
+            self._later.setdefault(self._manifest.phases.get(test, PARALLEL), []).append(test)
+        self._deal(self._later.pop(PARALLEL, []))
+        self.advance()
+
+    def advance(self) -> None:
+        """Do whatever the state of the slots calls for. It is safe to call at any time."""
+        pool = self.pool
+        if self.is_finished:
+            return
+        if pool.xdist.is_stopping:
+            for worker in pool.workers:
+                if worker.state not in ("leaving", "gone"):
+                    pool.dismiss(worker)
+        else:
+            for slot in pool.slots:
+                self._staff(slot)
+            for slot in pool.slots:
+                if self.has_begun and not slot.queue and slot.worker:
+                    self._occupy(slot, slot.worker)
+        if not pool.workers:
+            self._next_phase()
+
+    def _staff(self, slot: Slot) -> None:
+        if slot.worker is None:
+            if slot.queue or not self.has_begun or (not slot.is_closed and self._has_backlog()):
+                self.pool.start(slot)
+        elif self.has_begun and slot.worker.state == "ready":
+            slot.worker.state = "working"
+            self._send(slot.worker, list(slot.queue))
+
+    def _has_backlog(self) -> bool:
+        return any(len(slot.queue) > 1 for slot in self.pool.slots)
+
+    def _occupy(self, slot: Slot, idle: Worker) -> None:
+        if idle.state == "working":
+            self._find_work(slot, idle)
+        elif idle.state == "starting" and not self._has_backlog():
+            self.pool.dismiss(idle)
+
+    def _find_work(self, slot: Slot, worker: Worker) -> None:
+        others = [each for each in self.pool.slots if each is not slot]
+        if any(each.worker and each.worker.thief is slot for each in others):
+            return
+        waiting = {each: units for each in others if (units := each.waiting())}
+        if not waiting:
+            if not any(each.worker and each.worker.thief for each in others):
+                self.pool.dismiss(worker)
+            return
+        for victim in sorted(waiting, key=lambda s: -sum(unit.seconds for unit in waiting[s])):
+            if self._steal(slot, victim, waiting[victim]):
+                return
+
+    def _steal(self, thief: Slot, victim: Slot, waiting: Sequence[Unit]) -> bool:
+        owner = victim.worker
+        if owner is None or owner.state != "working":
+            units = take_over(waiting, float("inf"), self._costs.setup)
+            self._move([test for unit in units for test in unit.tests], victim, thief)
+            return True
+        busy = self._costs.scaled(clock.now() - owner.since)
+        if owner.thief or not (units := take_over(waiting, busy, self._costs.setup)):
+            return False
+        owner.thief = thief
+        owner.command("give_up", units=[owner.items_of(unit.tests) for unit in units])
+        return True
+
+    def _move(self, tests: Sequence[int], victim: Slot, thief: Slot) -> None:
+        chosen = set(tests)
+        moved = {test: unit for test, unit in victim.queue.items() if test in chosen}
+        for test in moved:
+            del victim.queue[test]
+        thief.queue |= moved
+        if thief.worker and thief.worker.state == "working":
+            self._send(thief.worker, list(moved))
+
+    def _send(self, worker: Worker, tests: list[int]) -> None:
+        worker.command("queue", items=worker.items_of(tests), is_all=len(self.pool.slots) == 1)
+
+    def _deal(self, tests: Sequence[int]) -> None:
+        assert self._manifest
+        seconds = {test: self._costs.test(self._manifest.keys[test]) for test in sorted(tests)}
+        together = Globs(self._run.settings.together)
+        units = make_units(self._manifest, seconds, self._run.config.option.dist, together)
+        queues = deal(units, len(self.pool.slots), self._costs.setup)
+        for slot, queue in zip(self.pool.slots, queues, strict=True):
+            slot.add(queue)
+
+    def _next_phase(self) -> None:
+        pool = self.pool
+        self._run.phase_ended(pool.phase)
+        if pool.xdist.is_stopping or not self._later:
+            self.is_finished = True
+            pool.xdist.release()
+            return
+        phase = min(self._later)
+        pool.enter(phase)
+        self._deal(self._later.pop(phase))
+        self._run.phase_starting(phase)
+        self.advance()
+
+    def _on_message(self, worker: Worker, message: Message) -> None:
+        match message:
+            case Started():
+                worker.last_test, worker.in_attempt, worker.slot.false_starts = message, True, 0
+                worker.begin("test")
+                self._relay.started(worker, message)
+            case Ended():
+                self._costs.learn(message.attempt)
+                self._settle(worker, message.item, self._relay.ended(worker, message))
+                if message.awaits_answer and not self.pool.xdist.is_stopping:
+                    worker.command("go_on")
+                self.advance()
+            case Abandoned():
+                self._settle(worker, message.item, "settled")
+            case Resting():
+                worker.begin("")
+            case TearingDown():
+                worker.begin("teardown")
+            case TeardownFailed():
+                self._relay.teardown_failed(worker, message)
+            case Retiring():
+                worker.state = "leaving"
+            case GaveUp() if worker.thief:
+                thief, worker.thief = worker.thief, None
+                self._move([worker.test_of(item) for item in message.items], worker.slot, thief)
+            case Collected():
+                worker.keys = message.manifest.keys
+                if self._manifest is None:
+                    self._manifest = message.manifest
+                    self._run.collected(message.manifest)
+            case Refused():
+                raise pytest.UsageError(*message.reasons)
+            case Warned():
+                self._run.warn(message.message)
+
+    def _settle(self, worker: Worker, item: int, fate: Fate) -> None:
+        slot, test = worker.slot, worker.test_of(item)
+        worker.in_attempt = False
+        worker.begin("")
+        if fate == "retry-fresh":
+            slot.pinned = test
+        elif fate != "retrying":
+            slot.queue.pop(test, None)
+            if fate == "retry-alone":
+                self._later.setdefault(SERIAL, []).append(test)
+
+    def _on_down(self, worker: Worker, crashed: bool) -> None:
+        worker.thief = None
+        if worker.state == "leaving" and not (crashed and worker.activity):
+            return
+        if not crashed:
+            self._abort(f"worker {worker.name} ended its session early, as pytest.exit() does.")
+            return
+        if worker.in_attempt and worker.last_test:
+            self._settle(worker, worker.last_test.item, self._relay.died_in_test(worker))
+        elif worker.activity == "teardown":
+            self._relay.died_in_teardown(worker)
+        else:
+            self._false_start(worker)
+        self._crashes += 1
+        limit = self._run.config.option.maxworkerrestart
+        if limit is not None and self._crashes > int(limit):
+            self._abort(f"more workers crashed than --max-worker-restart={limit} allows.")
+
+    def _false_start(self, worker: Worker) -> None:
+        worker.slot.false_starts += 1
+        if worker.overdue or worker.slot.false_starts >= _MAX_FALSE_STARTS:
+            self._abort(
+                f"no worker gets as far as a test: {worker.name} "
+                f"{worker.overdue or worker.process.describe_exit()}. "
+                "Run `pytest --collect-only` to see what stops it.",
+                worker.process.stacks(),
+            )
+
+    def _abort(self, message: str, details: str = "") -> None:
+        if not self.pool.xdist.is_stopping:
+            self._run.failed(message, details)
+            self.pool.xdist.stop()

@@ -1,0 +1,42 @@
+"""Leave the stacks of a dying worker in a file, for the controller to report."""
+
+import faulthandler
+import os
+import signal
+from typing import NoReturn
+
+DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
+"""Makes a worker write its stacks, even while C code holds the GIL."""
+
+
+def record_stacks(path: str) -> None:
+    """From now on a fatal signal, ``os._exit`` and ``DUMP_SIGNAL`` each write to ``path``."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(file)
+    if DUMP_SIGNAL is not None:
+        faulthandler.register(DUMP_SIGNAL, file)
+
+    worker, real_exit = os.getpid(), os._exit
+
+    def exit_with_stacks(status: int) -> NoReturn:
+        if os.getpid() == worker:
+            faulthandler.dump_traceback(file)
+        real_exit(status)
+
+    os._exit = exit_with_stacks
+
+
+def tidy(stacks: str) -> str:
+    """Without the frames of pytest and its plumbing, unless nothing else is left."""
+    plumbing = ("_pytest", "pluggy", "execnet", "xdist", "pytest_gpushard")
+    threads = []
+    for thread in stacks.strip().split("\n\n"):
+        lines = [
+            line
+            for line in thread.splitlines()
+            if not any(f"{os.sep}{name}{os.sep}" in line for name in plumbing)
+            and not line.startswith(('  File "<string>"', "Extension modules:"))
+        ]
+        if len(lines) > 1 or (lines and "most recent call" not in lines[0]):
+            threads.append("\n".join(lines))
+    return "\n\n".join(threads) or stacks

@@ -1,0 +1,58 @@
+"""Group tests into units: the tests that must run on one worker, in their order."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+
+from pytest_gpushard.keys import Globs, function_of, split_key
+from pytest_gpushard.model import Manifest
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    tests: tuple[int, ...]
+    """Places in the manifest."""
+    file: str
+    seconds: float
+
+
+def make_units(
+    manifest: Manifest, seconds: Mapping[int, float], dist: str, together: Globs
+) -> list[Unit]:
+    """Units for the tests in ``seconds``. Tests that share any tie end up in the same one."""
+    uncut = {f"{file.path}::{name}" for file in manifest.files for name in file.uncut}
+    leader = {test: test for test in seconds}
+
+    def find(test: int) -> int:
+        while leader[test] != test:
+            leader[test] = leader[leader[test]]
+            test = leader[test]
+        return test
+
+    first_with: dict[Hashable, int] = {}
+    for test in seconds:
+        groups = manifest.groups.get(test, ())
+        for tie in _ties(manifest.keys[test], groups, dist, together, uncut):
+            leader[find(test)] = find(first_with.setdefault(tie, test))
+
+    members: dict[int, list[int]] = {}
+    for test in seconds:
+        members.setdefault(find(test), []).append(test)
+    return [
+        Unit(tuple(tests), split_key(manifest.keys[tests[0]])[0], sum(seconds[t] for t in tests))
+        for tests in members.values()
+    ]
+
+
+def _ties(
+    key: str, groups: Iterable[str], dist: str, together: Globs, uncut: set[str]
+) -> list[Hashable]:
+    ties: list[Hashable] = [("group", name) for name in groups]
+    if dist == "loadfile":
+        ties.append(("scope", split_key(key)[0]))
+    elif dist == "loadscope":
+        ties.append(("scope", function_of(key).rpartition("::")[0]))
+    if unit := together.unit_of(key):
+        ties.append(("together", unit))
+    if uncut and function_of(key) in uncut:
+        ties.append(("set", function_of(key)))
+    return ties
