@@ -20,6 +20,8 @@ from pytest_gpushard.gpu import visible_devices
 print(json.dumps([vars(each) for each in visible_devices(os.environ)]))
 """
 
+pytestmark = pytest.mark.usefixtures("machine")
+
 
 def seen(variables=()):
     return visible_devices({**os.environ, **dict(variables)})
