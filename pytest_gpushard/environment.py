@@ -51,6 +51,9 @@ _RUN_VARIABLES = (
 )
 
 
+_MODE_VARIABLES = {"PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests"}
+
+
 def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
     """This job's ``I/N``, counted from 1, and the variables that it came from."""
     for position, total, first, only_with in _SHARD_VARIABLES:
@@ -91,6 +94,9 @@ def implied_settings(environ: Mapping[str, str], *, auto_shard: bool) -> dict[st
     implied = {}
     if auto_shard and environ.get("TEST_CONFIG"):
         implied["config"] = (environ["TEST_CONFIG"], "TEST_CONFIG")
+    for variable, mode in _MODE_VARIABLES.items():
+        if environ.get(variable) == "1":
+            implied["mode"] = (mode, variable)
     return implied
 
 

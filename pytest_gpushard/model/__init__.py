@@ -8,13 +8,14 @@ from pytest_gpushard.model.receipt import (
     FileRecord,
     FileStatus,
     Header,
+    ListedTest,
     Origin,
     Outcome,
     PlanRecord,
     Receipt,
     StopReason,
 )
-from pytest_gpushard.model.selection import DEFAULT_CONFIG, Filters, Group, Selection
+from pytest_gpushard.model.selection import DEFAULT_CONFIG, RERUN_DISABLED, Filters, Group, Selection
 from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "Filters",
     "Group",
     "Header",
+    "ListedTest",
+    "RERUN_DISABLED",
     "Manifest",
     "Origin",
     "Outcome",

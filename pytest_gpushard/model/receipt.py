@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 from pytest_gpushard.model.selection import Group
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
-Cause = Literal["", "crash", "timeout", "poisoned", "oom", "teardown"]
-"""What made a failure special. ``oom``: out of GPU memory beside other tests. ``teardown``: a
-shared fixture failed to end, after the verdict on its worker's last test."""
+Cause = Literal["", "crash", "timeout", "poisoned", "suspected", "oom", "teardown"]
+"""What made a failure special. ``suspected``: it met a dead context that an earlier test may have
+left. ``oom``: out of GPU memory beside other tests. ``teardown``: a shared fixture failed to end,
+after the verdict on its worker's last test."""
 FileStatus = Literal["collected", "foreign", "skipped", "error"]
 StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
 
@@ -90,14 +91,40 @@ class Attempt(NamedTuple):
     """Where in the test's file it failed, when known."""
     phase: str = "parallel"
     cause: Cause = ""
+    excused: bool = False
+    """A failure that cannot fail the job: the test is quarantined, or this is a nightly rerun."""
 
     @property
     def failed(self) -> bool:
         return self.outcome in ("failed", "error")
 
     @property
+    def fails_the_job(self) -> bool:
+        return self.final and self.failed and not self.excused
+
+    @property
+    def is_victim(self) -> bool:
+        """Whether it failed through other tests, and so says nothing about this one."""
+        return self.cause in ("oom", "teardown") or (self.cause == "suspected" and not self.final)
+
+    @property
     def own_seconds(self) -> float:
         return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTest:
+    """One entry of the disabled lists, as a shard found it."""
+
+    test: str
+    matched: bool = False
+    """Whether it names a test that this shard collected."""
+    applies: bool = False
+    """Whether it is in force on this machine."""
+    action: str = "skip"
+    reason: str = ""
+    issue: str = ""
+    added: str = ""
 
 
 @dataclass(frozen=True)
@@ -118,6 +145,7 @@ class Receipt:
     closing: Closing | None = None
     source: str = ""
     """Where it was read from, for messages."""
+    listed: Sequence[ListedTest] = ()
 
     @property
     def seconds(self) -> float:

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pytest_gpushard.keys import is_under
 
 DEFAULT_CONFIG = "default"
+RERUN_DISABLED = "rerun-disabled-tests"
 
 
 @dataclass(frozen=True)

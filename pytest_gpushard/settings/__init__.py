@@ -70,6 +70,25 @@ class Settings(SettingsBase):
     heartbeat = Setting(
         kinds.number, 60.0, "SECONDS", "Name a running test in the log this often; 0 for never."
     )
+    disabled = Setting(
+        kinds.sources, (), "PATH|URL", "A list of disabled tests.", repeatable=True
+    )
+    platform = Setting(
+        kinds.texts, (), "LABEL", "A platform label that holds on this machine.", repeatable=True
+    )
+    fail_on_flaky = Setting(
+        kinds.switch, False, "", "Fail the job when a test passes only on a retry."
+    )
+    mode = Setting(
+        kinds.choice("normal", "rerun-disabled-tests"),
+        "normal",
+        "MODE",
+        "normal, or for nightly jobs rerun-disabled-tests.",
+    )
+    repeats = Setting(kinds.count, 50, "N", "How often rerun-disabled-tests runs each test.")
+    time_budget = Setting(
+        kinds.number, 3600.0, "SECONDS", "How long rerun-disabled-tests may take on a shard."
+    )
     tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."

@@ -46,6 +46,25 @@ def path(value: object, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(given.replace("\\", "/"))))
 
 
+def source(value: object, base: Path) -> Path | str:
+    """A URL stays text."""
+    given = text(value, base)
+    if "://" in given and not given.lower().startswith(("http://", "https://")):
+        raise ValueError("must be a path, or a URL that starts with https:// or http://")
+    return given if "://" in given else path(given, base)
+
+
+def sources(value: object, base: Path) -> tuple[Path | str, ...]:
+    """As ``texts``, but a URL keeps its commas unless a space or another URL follows."""
+    entries: list[str] = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(each, str):
+            raise ValueError("must be text or a list of texts")
+        for part in re.split(r"\n|,\s+|,(?=https?://)", each):
+            entries += [part] if "://" in part else texts(part, base)
+    return tuple(source(entry, base) for entry in entries)
+
+
 def count(value: object, base: Path) -> int:
     if isinstance(value, bool) or not re.fullmatch(r"0*[1-9][0-9]{0,8}", str(value).strip()):
         raise ValueError("must be a whole number from 1")

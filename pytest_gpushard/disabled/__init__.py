@@ -1,0 +1,1 @@
+"""Lists of disabled tests: reading, matching, and keeping them up to date."""

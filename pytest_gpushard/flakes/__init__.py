@@ -1,0 +1,1 @@
+"""Tell flaky tests from broken and healthy ones. Nothing here does I/O."""

@@ -1,0 +1,28 @@
+"""Find the tests that both failed and passed among attempts on one commit and config."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_gpushard.model import Attempt
+
+
+@dataclass(frozen=True)
+class Flake:
+    first_failure: Attempt
+    failures: int
+    passes: int
+
+    @property
+    def key(self) -> str:
+        return self.first_failure.key
+
+
+def find_flakes(attempts: Sequence[Attempt]) -> list[Flake]:
+    """``attempts`` are in the order in which they ran. A test that never passed is broken."""
+    failures: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        if attempt.failed and not attempt.is_victim:
+            failures.setdefault(attempt.key, []).append(attempt)
+    passes = Counter(a.key for a in attempts if a.key in failures and a.outcome == "passed")
+    return [Flake(each[0], len(each), passes[key]) for key, each in failures.items() if passes[key]]
