@@ -1,0 +1,78 @@
+"""What GitHub answered, and what that means."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_gpushard import sources
+from pytest_gpushard.errors import GpushardError
+
+TRY_LATER = "Check GITHUB_API_URL, or try again later."
+
+_SECONDARY_LIMIT_SECONDS = 60.0
+_CURES = {
+    401: "Set GITHUB_TOKEN to a valid token.",
+    403: "Give GITHUB_TOKEN the permission for this, such as `issues: write`.",
+    404: "Check the repository's name, and that GITHUB_TOKEN may read it.",
+    410: "It has expired, or is turned off in the repository's settings.",
+    422: "Check the repository's name, and that GITHUB_TOKEN may read it.",
+}
+
+
+class GitHubError(GpushardError):
+    """A call that failed. ``status`` is the HTTP status, or None where there is none to blame."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Reply:
+    call: str
+    """The method and the address without its query, which may hold a signature."""
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    next_url: str | None
+
+    def json(self) -> Any:
+        source = f"the answer to {self.call}"
+        try:
+            return sources.parse_json(sources.decode(self.body, source), source, TRY_LATER)
+        except GpushardError as error:
+            raise GitHubError(str(error), self.status) from None
+
+    @property
+    def message(self) -> str:
+        """GitHub's own words for a failure, or nothing."""
+        try:
+            data = self.json()
+        except GitHubError:
+            return ""
+        return str(data.get("message", "")) if isinstance(data, dict) else ""
+
+    @property
+    def cure(self) -> str:
+        return _CURES.get(self.status, TRY_LATER)
+
+    def rate_limit_wait(self, now: float, earlier_waits: int) -> float | None:
+        """The seconds that a rate limit asks us to wait, or None if this is no rate limit."""
+        if self.status not in (403, 429):
+            return None
+        if (seconds := self._number("retry-after")) is not None:
+            return max(seconds, 0.0)
+        reset = self._number("x-ratelimit-reset")
+        if reset is not None and self._number("x-ratelimit-remaining") == 0:
+            return max(reset - now, 0.0) + 1  # Our clock may be a little ahead of GitHub's.
+        if self.status == 429 or "rate limit" in self.message.lower():
+            return _SECONDARY_LIMIT_SECONDS * 2.0**earlier_waits
+        return None
+
+    def _number(self, header: str) -> float | None:
+        try:
+            number = float(self.headers.get(header, ""))
+        except ValueError:
+            return None
+        return number if math.isfinite(number) else None
