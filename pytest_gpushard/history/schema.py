@@ -13,6 +13,9 @@ APPLICATION_ID = int.from_bytes(b"gpus", "big")
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "xfailed", "xpassed", "failed", "error")
 """An outcome is stored as its place here. Failures come last, so that one index holds them."""
 
+LEAK_CHECK = "mem-leak-check"
+"""The mode whose outcomes say nothing about flakiness."""
+
 MIGRATIONS: list[tuple[str, ...]] = [
     (
         f"PRAGMA application_id = {APPLICATION_ID}",
@@ -22,6 +25,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             header_id TEXT NOT NULL UNIQUE,
             config TEXT NOT NULL,
             mode TEXT NOT NULL,
+            tags TEXT NOT NULL, -- JSON
             group_name TEXT NOT NULL,
             shard INTEGER NOT NULL,
             num_shards INTEGER NOT NULL,
@@ -43,12 +47,22 @@ MIGRATIONS: list[tuple[str, ...]] = [
             outcome INTEGER NOT NULL,
             number INTEGER NOT NULL,
             final INTEGER NOT NULL,
+            victim INTEGER NOT NULL, -- it failed through other tests
+            listed INTEGER NOT NULL, -- a list disabled the test in this job
             elapsed_us INTEGER, -- NULL when impossible
             own_us INTEGER,
             message TEXT, -- failures only
             PRIMARY KEY (receipt, test, position)
         ) WITHOUT ROWID""",
         "CREATE INDEX failures ON attempts (receipt, test) WHERE outcome >= 4",
+        "CREATE INDEX listed ON attempts (receipt, test) WHERE listed",
+        # A running sum, so that a rate needs no walk through millions of passes.
+        """CREATE TABLE passes (
+            config TEXT NOT NULL,
+            test INTEGER NOT NULL REFERENCES tests (id),
+            count INTEGER NOT NULL,
+            PRIMARY KEY (config, test)
+        ) WITHOUT ROWID""",
         """CREATE TABLE horizons (
             config TEXT NOT NULL,
             mode TEXT NOT NULL,

@@ -1,5 +1,6 @@
 """Add receipts to the history, prune it, and ask it for durations."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpushard.history.connection import connect, transaction
+from pytest_gpushard.history.listed import listed_keys
 from pytest_gpushard.history.retention import StoredReceipt, runs_of
 from pytest_gpushard.history.schema import (
+    LEAK_CHECK,
     OUTCOMES,
     StoredText,
     pack_count,
@@ -41,7 +44,7 @@ def open_history(path: Path) -> Iterator["History"]:
 
 class History:
     def __init__(self, database: "Database") -> None:
-        self._database = database
+        self.database = database
 
     def add(self, receipts: Iterable[Receipt]) -> int:
         """Store the receipts, all or none, and return how many changed the history.
@@ -49,10 +52,10 @@ class History:
         One that is known is passed over, unless this copy is fuller. So is one already pruned.
         """
         added = replaced = 0
-        with transaction(self._database):
+        with transaction(self.database):
             tests = self._test_ids()
             for receipt in self._within_horizon(list(receipts)):
-                stored = self._database.execute(
+                stored = self.database.execute(
                     "SELECT id, attempt_count, stop_reason NOT NULL FROM receipts "
                     "WHERE header_id = ?",
                     [pack_text(receipt.header.id)],
@@ -71,20 +74,20 @@ class History:
 
     def prune(self, keep_runs: int) -> None:
         """Keep the newest CI runs of each config and mode. Later merges reuse the freed pages."""
-        with transaction(self._database):
-            every = self._database.execute("SELECT DISTINCT config, mode FROM receipts").fetchall()
+        with transaction(self.database):
+            every = self.database.execute("SELECT DISTINCT config, mode FROM receipts").fetchall()
             if sum(self._prune_series(series, keep_runs) for series in every):
                 self._delete_orphans()
 
     def recent_seconds(self, config: str, limit: int = 5) -> dict[str, list[float]]:
         """Each test's own seconds in its latest normal runs that passed at once, newest first."""
-        receipts = self._database.execute(
+        receipts = self.database.execute(
             f"SELECT id FROM receipts WHERE config = ? AND mode = 'normal' {_NEWEST_FIRST}",
             [pack_text(config)],
         ).fetchall()
         samples: dict[int, list[float]] = {}
         for (receipt,) in receipts:
-            for test, microseconds in self._database.execute(
+            for test, microseconds in self.database.execute(
                 "SELECT test, own_us FROM attempts WHERE receipt = ? AND outcome = ? "
                 "AND final AND number = 1 AND own_us NOT NULL ORDER BY test DESC, position DESC",
                 [receipt, _CODES["passed"]],
@@ -92,16 +95,18 @@ class History:
                 seconds = samples.setdefault(test, [])
                 if len(seconds) < limit:
                     seconds.append(unpack_seconds(microseconds))
-        tests = self._database.execute("SELECT id, key FROM tests")
-        return {unpack_text(key): samples[test] for test, key in tests if samples.get(test)}
+        return {key: samples[test] for test, key in self.keys_by_id().items() if samples.get(test)}
+
+    def keys_by_id(self) -> dict[int, str]:
+        rows = self.database.execute("SELECT id, key FROM tests")
+        return {test: unpack_text(key) for test, key in rows}
 
     def _test_ids(self) -> dict[str, int]:
-        rows = self._database.execute("SELECT id, key FROM tests")
-        return {unpack_text(key): test for test, key in rows}
+        return {key: test for test, key in self.keys_by_id().items()}
 
     def _within_horizon(self, receipts: list[Receipt]) -> list[Receipt]:
         """The receipts that are newer than all pruned ones, or part of a run that stays."""
-        rows = self._database.execute("SELECT config, mode, started FROM horizons")
+        rows = self.database.execute("SELECT config, mode, started FROM horizons")
         horizons: dict[_Series, float] = {(config, mode): time for config, mode, time in rows}
 
         def is_recent(header: Header) -> bool:
@@ -110,7 +115,7 @@ class History:
         def run_of(header: Header) -> tuple[StoredText, ...]:
             return (*_series_of(header), pack_text(header.origin.run))
 
-        runs = set(self._database.execute("SELECT config, mode, run FROM receipts"))
+        runs = set(self.database.execute("SELECT config, mode, run FROM receipts"))
         runs.update(run_of(each.header) for each in receipts if is_recent(each.header))
         return [
             each
@@ -124,6 +129,7 @@ class History:
             "header_id": pack_text(header.id),
             "config": pack_text(group.config),
             "mode": pack_text(group.mode),
+            "tags": json.dumps(sorted(group.tags)),
             "group_name": pack_text(group.describe()),
             "shard": pack_count(header.shard),
             "num_shards": pack_count(group.num_shards),
@@ -138,16 +144,17 @@ class History:
         }
         # Table.insert() of sqlite-utils 3 would commit the transaction that we are in.
         sql = f"INSERT INTO receipts ({', '.join(row)}) VALUES (:{', :'.join(row)})"
-        return self._database.execute(sql, row).lastrowid
+        return self.database.execute(sql, row).lastrowid
 
     def _insert_attempts(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
         """Store a receipt's attempts, and enter their new keys in ``tests``."""
-        (highest,) = self._database.execute("SELECT ifnull(max(id), 0) FROM tests").fetchone()
+        (highest,) = self.database.execute("SELECT ifnull(max(id), 0) FROM tests").fetchone()
         keys = dict.fromkeys(each.key for each in receipt.attempts if each.key not in tests)
         new = {key: test for test, key in enumerate(keys, highest + 1)}
         tests.update(new)
-        insert = self._database.conn.executemany
+        insert = self.database.conn.executemany
         insert("INSERT INTO tests VALUES (?, ?)", ((new[key], pack_text(key)) for key in new))
+        listed = listed_keys(receipt)
         rows = (
             (
                 row,
@@ -156,16 +163,27 @@ class History:
                 _CODES[attempt.outcome],
                 pack_count(attempt.number),
                 int(attempt.final),
+                int(attempt.is_victim),
+                int(attempt.key in listed),
                 pack_seconds(attempt.elapsed),
                 pack_seconds(attempt.own_seconds),
                 pack_text(attempt.message[:MAX_MESSAGE]) if attempt.failed else None,
             )
             for position, attempt in enumerate(receipt.attempts)
         )
-        insert("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", sorted(rows))
+        insert("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", sorted(rows))
+        self._count_passes(row, 1)
+
+    def _count_passes(self, receipt: int | None, sign: int) -> None:
+        self.database.execute(
+            "INSERT INTO passes SELECT config, test, ? FROM receipts JOIN attempts ON receipt = id "
+            "WHERE id = ? AND mode != ? AND outcome = ? "
+            "ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count",
+            [sign, receipt, LEAK_CHECK, _CODES["passed"]],
+        )
 
     def _prune_series(self, series: _Series, keep_runs: int) -> int:
-        rows = self._database.execute(
+        rows = self.database.execute(
             f"SELECT {', '.join(StoredReceipt._fields)} FROM receipts "
             f"WHERE config = ? AND mode = ? {_NEWEST_FIRST}",
             series,
@@ -175,22 +193,24 @@ class History:
         for receipt in expired:
             self._delete(receipt.id)
         if expired:
-            self._database.execute(
+            self.database.execute(
                 "INSERT INTO horizons VALUES (?, ?, ?) ON CONFLICT (config, mode) "
                 "DO UPDATE SET started = max(started, excluded.started)",
                 [*series, max(receipt.started for receipt in expired)],
             )
         elif len(runs) < keep_runs:
             # The limit was raised, so there is room for older runs again.
-            self._database.execute("DELETE FROM horizons WHERE config = ? AND mode = ?", series)
+            self.database.execute("DELETE FROM horizons WHERE config = ? AND mode = ?", series)
         return len(expired)
 
     def _delete(self, receipt: int) -> None:
-        self._database.execute("DELETE FROM attempts WHERE receipt = ?", [receipt])
-        self._database.execute("DELETE FROM receipts WHERE id = ?", [receipt])
+        self._count_passes(receipt, -1)
+        self.database.execute("DELETE FROM attempts WHERE receipt = ?", [receipt])
+        self.database.execute("DELETE FROM receipts WHERE id = ?", [receipt])
 
     def _delete_orphans(self) -> None:
-        self._database.execute("DELETE FROM tests WHERE id NOT IN (SELECT test FROM attempts)")
+        self.database.execute("DELETE FROM passes WHERE count = 0")
+        self.database.execute("DELETE FROM tests WHERE id NOT IN (SELECT test FROM attempts)")
 
 
 def _series_of(header: Header) -> _Series:
