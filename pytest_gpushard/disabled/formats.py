@@ -1,0 +1,160 @@
+"""Recognise a list of disabled tests by its content, and read other tools' forms of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pytest_gpushard.disabled import native
+from pytest_gpushard.disabled.entries import Entry
+from pytest_gpushard.disabled.targets import BadEntry, parse_target
+from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.sources import parse_json
+
+_Rows = Iterable[tuple[str, object]]
+"""Places, each with what ``native.entry_from`` takes."""
+
+_JSON_SCALAR = re.compile(r'null|true|false|-?[0-9.]+|".*"')
+_AGGREGATE_PHRASE = re.compile("disable the following tests:", re.IGNORECASE)
+_AGGREGATE_LINE = re.compile(r"(.*[^:]):([\w\s,.+-]*)")
+
+
+def parse_list(text: str, source: str, warn: Warn) -> list[Entry]:
+    """The entries of a list in any format. Each bad one goes to ``warn``, with its place."""
+    content = text.strip()
+    if "\n<<<<<<< " in "\n" + text:
+        raise GpushardError(f"{source} holds an unresolved merge conflict. Resolve it.")
+    if "\0" in text or _JSON_SCALAR.fullmatch(content):
+        raise _not_a_list(source)
+    if not content.startswith(("{", "[", "<")):
+        return _read_lines(text, source, warn)
+    document = parse_json(text, source, native.CURE)
+    if isinstance(document, list):
+        return native.read_array(document, source, warn)
+    if native.is_native(document):
+        return native.read_entries(document, source, warn)
+    if "items" in document:
+        return _read_search(document, source, warn)
+    return _read_condensed(document, source, warn)
+
+
+def parse_issue(title: str, body: str | None, url: str, warn: Warn) -> list[Entry]:
+    """The entries of a ``DISABLED ...`` issue, single or aggregate. Other issues have none."""
+    if not title.startswith("DISABLED "):
+        return []
+    subject = title.removeprefix("DISABLED ").strip()
+    if subject.startswith("MULTIPLE "):
+        tests = list(_aggregate_lines(body or ""))
+        if not tests:
+            warn(f"{url}: no code block follows 'disable the following tests:'. Add one.")
+    elif " / " in subject and "::" not in subject:
+        return []  # PyTorch disables whole jobs this way.
+    else:
+        tests = [(subject, _platform_lines(body or ""))]
+    rows = []
+    for test, labels in tests:
+        if _is_specific(test):
+            rows.append((url, {"test": test, "issue": url, "platforms": labels}))
+        else:
+            warn(f"{url}: {test[:200]!r} is no test. Give a node id or `test_x (module.Class)`.")
+    return _entries(rows, warn)
+
+
+def _entries(rows: _Rows, warn: Warn) -> list[Entry]:
+    entries = []
+    for place, row in rows:
+        try:
+            entries.append(native.entry_from(row, place))
+        except BadEntry as error:
+            warn(f"{place}: {error}.")
+    return entries
+
+
+def _not_a_list(source: str, detail: str = "") -> GpushardError:
+    return GpushardError(
+        f"{source} is not a list of disabled tests. {detail or 'Check that it is the right file.'}"
+    )
+
+
+def _read_lines(text: str, source: str, warn: Warn) -> list[Entry]:
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    rows = [(f"{source}, line {n}", line) for n, line in lines if line and line[0] != "#"]
+    problems: list[str] = []
+    entries = _entries(rows, problems.append)
+    # Any text has a line or two that could be a name, so a list has to be mostly good.
+    if len(problems) > len(entries):
+        raise _not_a_list(source, problems[0])
+    for problem in problems:
+        warn(problem)
+    return entries
+
+
+def _read_condensed(document: dict[str, Any], source: str, warn: Warn) -> list[Entry]:
+    """PyTorch's ``test: [number, url, platforms]``. Its cached form lacks the number."""
+    rows = []
+    misshapen = []
+    for number, (test, value) in enumerate(document.items(), 1):
+        place = f"{source}, entry {number}"
+        match value:
+            case [issue, labels] | [_, issue, labels]:
+                rows.append(
+                    (place, {"test": test, "issue": issue or value[0], "platforms": labels})
+                )
+            case _:
+                misshapen.append(place)
+    if misshapen and not rows:
+        raise _not_a_list(source)
+    for place in misshapen:
+        warn(f"{place}: its value has the wrong shape. Write [number, url, platforms].")
+    return _entries(rows, warn)
+
+
+def _read_search(document: dict[str, Any], source: str, warn: Warn) -> list[Entry]:
+    """A reply of GitHub's issue search."""
+    items, total = document["items"], document.get("total_count")
+    if not isinstance(items, list):
+        raise _not_a_list(source)
+    if document.get("incomplete_results") or (isinstance(total, int) and total > len(items)):
+        raise GpushardError(
+            f"{source} holds only a part of a search's results. "
+            "Build the list with `gpushard disabled sync`."
+        )
+    entries = []
+    for number, item in enumerate(items, 1):
+        match item:
+            case {"state": "closed"} | {"pull_request": dict()}:
+                pass
+            case {"title": str(title)} if isinstance(item.get("body"), str | None):
+                issue = item.get("html_url") or item.get("number") or ""
+                entries += parse_issue(title, item.get("body"), str(issue), warn)
+            case _:
+                warn(f"{source}, entry {number}: it is not an issue. Remove it.")
+    return entries
+
+
+def _is_specific(test: str) -> bool:
+    """A stray word in an issue must not pass for a folder or a bare name."""
+    try:
+        target = parse_target(test)
+    except BadEntry:
+        return True  # It is reported with its own cause when the entry is built.
+    return bool(target.suite or (target.path and target.function) or target.path.endswith(".py"))
+
+
+def _platform_lines(body: str) -> list[str]:
+    lines = (line.strip().lower().partition(":") for line in body.splitlines())
+    return [label for key, _, rest in lines if key == "platforms" for label in _split_labels(rest)]
+
+
+def _aggregate_lines(body: str) -> Iterator[tuple[str, list[str]]]:
+    phrase = _AGGREGATE_PHRASE.search(body)
+    parts = body[phrase.end() :].split("```", 2) if phrase else []
+    if len(parts) < 3:
+        return
+    # The fence's own line can only name a language.
+    for line in filter(None, map(str.strip, parts[1].splitlines()[1:])):
+        match = _AGGREGATE_LINE.fullmatch(line)
+        yield (match[1].strip(), _split_labels(match[2])) if match else (line, [])
+
+
+def _split_labels(text: str) -> list[str]:
+    return [label for label in text.split(",") if label.strip()]

@@ -1,0 +1,91 @@
+"""What the ``test`` of an entry names. Every format shares this grammar."""
+
+import re
+from typing import NamedTuple
+
+from pytest_gpushard.keys import normalize_key, split_key
+
+MAX_LENGTH = 10_000
+MAX_WILDCARDS = 6
+MAX_CHOICES = 12
+
+_PYTORCH = re.compile(r"(?!\S*::)(\S+)\s+\((?:[\w.-]*\.)?([\w-]+)\)")
+_BARE_NAME = re.compile(r"\w+(?:\[.*\])?", re.DOTALL)
+
+
+class BadEntry(ValueError):
+    """One entry cannot be used. The message gives the cause and the cure, but not the place."""
+
+
+class Target(NamedTuple):
+    path: str = ""
+    """A file or folder. Without one, ``function`` is looked for in every file."""
+    function: str = ""
+    """``Class::function``, or its start. Without one, all that lies under ``path``."""
+    parameters: str = ""
+    """With their brackets. Without them or a pattern, every set of parameters."""
+    pattern: re.Pattern[str] | None = None
+    suite: str = ""
+    """In PyTorch's form, what the name of the test's class starts with."""
+
+
+def parse_target(test: str) -> Target:
+    """Raises ``BadEntry``."""
+    if len(test) > MAX_LENGTH:
+        raise BadEntry(f"it is longer than {MAX_LENGTH:,} characters. Name its function instead")
+    if test.endswith("@regexp"):
+        return _with_pattern(test)
+    if test.endswith(")") and (match := _PYTORCH.fullmatch(test)):
+        return _named("", match[1])._replace(suite=match[2])
+    if _BARE_NAME.fullmatch(test):
+        return _named("", test)
+    path, name = split_key(normalize_key(test))
+    is_prose = not name and " " in path and not path.endswith((".py", "/"))
+    path = path.rstrip("/")
+    if path in ("", ".") or is_prose or not path.isprintable() or test.endswith("::"):
+        raise _no_test(test)
+    if path.endswith(".py") and "[" not in name and " " in name:
+        raise _no_test(test)
+    if "[" in name and not name.endswith("]"):
+        raise _no_test(test)
+    return _named(path, name)
+
+
+def _named(path: str, name: str) -> Target:
+    function, bracket, rest = name.partition("[")
+    return Target(path, function, bracket + rest)
+
+
+def _no_test(test: str) -> BadEntry:
+    return BadEntry(
+        f"{test[:200]!r} names no test. Give a node id, a path or `test_x (module.Class)`, "
+        "with nothing after it"
+    )
+
+
+def _with_pattern(test: str) -> Target:
+    head, opening, rest = test.partition('[r"')
+    if not opening or not rest.endswith('"]@regexp') or head.endswith("@regexp"):
+        raise BadEntry(f'{test[:200]!r} is malformed. Write it as `id[r"PATTERN"]@regexp`')
+    target = parse_target(head)
+    if not target.function or target.parameters:
+        raise _no_test(test)
+    return target._replace(pattern=_compile(rest.removesuffix('"]@regexp')))
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """``re`` has no timeout, so the shapes that backtrack without end are refused."""
+    operators = re.sub(r"\\.|\[(?:\\.|[^\\\[\]])+\]|(?<=\()\?", "x", pattern)
+    if (
+        re.search(r"\)[*+{]", operators)
+        or sum(map(operators.count, "*+{")) > MAX_WILDCARDS
+        or sum(map(operators.count, "?(")) > MAX_CHOICES
+    ):
+        raise BadEntry(
+            f"the pattern {pattern[:200]!r} could take very long to match. Repeat no group, and "
+            f"use at most {MAX_WILDCARDS} repeats and {MAX_CHOICES} groups or optional parts"
+        )
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise BadEntry(f"the pattern {pattern[:200]!r} is invalid ({error}). Correct it") from None
