@@ -1,0 +1,96 @@
+"""Write issues that ``parse_issue`` reads back, and in which ids and messages stay text."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_gpushard.disabled.entries import Entry
+from pytest_gpushard.disabled.formats import parse_issue
+
+SIGNATURE = "Opened by `gpushard disabled triage`. Close this issue to enable what it names."
+
+_MAX_TITLE = 256
+_MAX_BODY = 65_536
+_MAX_EVIDENCE = 20_000
+_PHRASE = "disable the following tests:"
+
+
+@dataclass(frozen=True)
+class Draft:
+    title: str
+    body: str
+    entries: Sequence[Entry]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether GitHub will take it, and a sync read from it exactly what was meant."""
+        read = _parse(self.title, self.body)
+        return (
+            len(self.title) <= _MAX_TITLE
+            and len(self.body) <= _MAX_BODY
+            and self.title == " ".join(self.title.split())
+            and all(entry.test.isprintable() for entry in self.entries)
+            and _meaning(read) == _meaning(self.entries)
+        )
+
+
+def single(entry: Entry) -> Draft:
+    body = f"{_platforms_line(entry)}\n\n{evidence({entry.test: entry.reason})}\n\n{SIGNATURE}"
+    return Draft(f"DISABLED {entry.test}", body.lstrip(), [entry])
+
+
+def aggregate(file: str, entries: Sequence[Entry]) -> Draft:
+    lines = (
+        f"{each.test}: {', '.join(each.platforms)}" if each.platforms else each.test
+        for each in entries
+    )
+    reasons = evidence({each.test: each.reason for each in entries})
+    body = f"These are flaky, so {_PHRASE}\n{_fenced(lines)}\n\n{reasons}\n\n{SIGNATURE}"
+    title = f"DISABLED MULTIPLE flaky tests in {' '.join(file.split())}"
+    return Draft(title[:_MAX_TITLE].rstrip(), body, entries)
+
+
+def evidence(sentences: Mapping[str, str]) -> str:
+    """A code block in which no line can pass for a ``Platforms:`` line or a fence."""
+    lines = "\n".join(f"- {_one_line(f'{test}: {why}')}" for test, why in sentences.items())
+    return _fenced([lines[:_MAX_EVIDENCE]])
+
+
+def with_platforms_of(entry: Entry, body: str) -> str:
+    """A single issue's body, with its ``Platforms:`` lines replaced."""
+    rest = [line for line in body.split("\n") if not line.strip().lower().startswith("platforms:")]
+    return f"{_platforms_line(entry)}\n\n{chr(10).join(rest).strip()}".lstrip()
+
+
+def without_tests(title: str, body: str, tests: Iterable[str]) -> str:
+    """An aggregate issue's body, less the lines of its list that name these tests."""
+    cured = set(tests)
+    start = re.search(_PHRASE, body, re.IGNORECASE)
+    offset = start.end() if start else 0
+
+    def is_cured(line: str) -> bool:
+        return any(each.test in cured for each in _parse(title, f"{_PHRASE}\n{_fenced([line])}"))
+
+    kept = (line for line in body[offset:].split("\n") if not is_cured(line))
+    return body[:offset] + "\n".join(kept)
+
+
+def _platforms_line(entry: Entry) -> str:
+    return f"Platforms: {', '.join(entry.platforms)}" if entry.platforms else ""
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    # Only a line of nothing but backticks ends the block, and no id or list item is one.
+    return "\n".join(["```", *lines, "```"])
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _parse(title: str, body: str) -> list[Entry]:
+    return parse_issue(title, body, "", lambda message: None)
+
+
+def _meaning(entries: Iterable[Entry]) -> set[tuple[str, frozenset[str]]]:
+    return {(entry.test, frozenset(entry.platforms)) for entry in entries}

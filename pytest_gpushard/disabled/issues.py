@@ -1,0 +1,110 @@
+"""A repository's ``DISABLED ...`` issues, and which of them count."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from pytest_gpushard.disabled.entries import Entry
+from pytest_gpushard.disabled.formats import parse_issue
+from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.github import GitHub, GitHubError
+
+DEFAULT_LABEL = "disabled-test"
+
+_TRUSTED_AUTHORS = ("OWNER", "MEMBER", "COLLABORATOR")
+
+
+@dataclass(frozen=True)
+class Issue:
+    number: int
+    title: str
+    body: str
+    url: str
+    is_open: bool
+    counts: bool
+    """Whether someone with a say in the repository wrote or labelled it."""
+    created: datetime | None
+    updated: datetime | None
+
+    @property
+    def is_aggregate(self) -> bool:
+        return self.title.startswith("DISABLED MULTIPLE ")
+
+    def entries(self, warn: Warn) -> list[Entry]:
+        added = self.created.date() if self.created else None
+        parsed = parse_issue(self.title, self.body, self.url, warn)
+        return [replace(entry, added=added) for entry in parsed]
+
+
+class Tracker:
+    """The issues of one repository. The first of ``labels`` goes on those that we open."""
+
+    def __init__(self, github: GitHub, repo: str, labels: Sequence[str]) -> None:
+        if not re.fullmatch(r"[\w-]+/(?!\.\.?$)[\w.-]+", repo, re.ASCII):
+            raise GpushardError(f"{repo!r} is not a repository. Give --repo OWNER/NAME.")
+        self.repo = repo
+        self.label = labels[0]
+        self._github = github
+        self._labels = {label.casefold() for label in labels}
+        self._path = f"/repos/{repo}/issues"
+
+    def open_issues(self) -> list[Issue]:
+        query = f"repo:{self.repo} is:issue is:open in:title DISABLED"
+        return [each for each in self._read(self._github.search_issues(query)) if each.is_open]
+
+    def known_issues(self) -> list[Issue]:
+        """The open issues, and all that carry our label: the search learns of changes late."""
+        found = {issue.number: issue for issue in self.open_issues()}
+        labelled = self._read(self._github.items(self._path, labels=self.label, state="all"))
+        found.update((issue.number, issue) for issue in labelled)
+        return [found[number] for number in sorted(found)]
+
+    def open(self, title: str, body: str) -> Issue:
+        fields = {"title": title, "body": body, "labels": [self.label]}
+        issue = self._issue(self._github.call("POST", self._path, fields))
+        if not issue.counts:
+            raise GpushardError(
+                f"GitHub dropped the label {self.label} from {issue.url}, so it disables nothing. "
+                "Add the label there, and use a token that may set labels."
+            )
+        return issue
+
+    def edit(self, issue: Issue, comment: str, **fields: str) -> None:
+        """Change the issue before commenting, so that a retry never repeats the comment."""
+        self._github.call("PATCH", f"{self._path}/{issue.number}", fields)
+        self._github.call("POST", f"{self._path}/{issue.number}/comments", {"body": comment})
+
+    def _read(self, items: Iterable[Any]) -> list[Issue]:
+        issues = {
+            issue.number: issue
+            for item in items
+            if (issue := self._issue(item)).title.startswith("DISABLED ")
+            and "pull_request" not in item
+        }
+        return [issues[number] for number in sorted(issues)]
+
+    def _issue(self, item: Any) -> Issue:
+        try:
+            labels = {label["name"].casefold() for label in item.get("labels") or ()}
+            return Issue(
+                number=int(item["number"]),
+                title=item["title"].strip(),
+                body=(item.get("body") or "").replace("\r\n", "\n"),
+                url=item["html_url"].strip(),
+                is_open=item.get("state", "open") == "open",
+                counts=item.get("author_association") in _TRUSTED_AUTHORS
+                or bool(labels & self._labels),
+                created=_time(item.get("created_at")),
+                updated=_time(item.get("updated_at")),
+            )
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            raise GitHubError(
+                f"the answer for {self.repo} holds something that is not an issue. "
+                "Check GITHUB_API_URL, or try again later."
+            ) from None
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")) if text else None
