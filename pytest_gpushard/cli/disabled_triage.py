@@ -18,8 +18,8 @@ from pytest_gpushard.cli.common import (
     warn,
 )
 from pytest_gpushard.cli.disabled_sync import open_tracker, tracker_options
+from pytest_gpushard.disabled.applying import IssueTarget, ListTarget, Target
 from pytest_gpushard.disabled.reviewing import review
-from pytest_gpushard.disabled.targets import IssueTarget, ListTarget, Target
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flakes.evidence import Evidence
 from pytest_gpushard.flakes.triage import Proposals, Thresholds
