@@ -13,8 +13,8 @@ from pytest_gpushard.reports.junit import write_junit
 
 @pytest.fixture
 def report(tmp_path):
-    def write(*groups, problems=()):
-        write_junit(tmp_path / "merged.xml", groups, problems)
+    def write(*groups, problems=(), earlier=()):
+        write_junit(tmp_path / "merged.xml", groups, problems, earlier)
         return ElementTree.parse(tmp_path / "merged.xml").getroot()
 
     return write
@@ -71,7 +71,7 @@ def test_cases_and_counts_match_pytests_own_report(pytester, report):
 def test_a_retried_test_is_one_case(report):
     attempts = [Attempt("a.py::t", "failed", final=False), Attempt("a.py::t", "passed", 0, 1.5)]
     root = report([receipt([FileRecord("a.py", owned=("t",))], attempts)])
-    assert results(root) == [("t",)]
+    assert results(root) == [("t", "flakyFailure")]
     assert root[0].get("time") == root[0][0].get("time") == "1.500"
 
 
@@ -82,9 +82,9 @@ def test_each_owned_test_without_a_verdict_is_an_error(report):
         Attempt("a.py::retrying", "failed", final=False, details="first try"),
     ]
     root = report([receipt(files, attempts)])
-    assert results(root) == [("twice",), ("twice", "error"), ("retrying", "error")]
-    assert "shard 2 of 2" in root[0][2][0].get("message")
-    assert root[0][2][0].text == "first try"
+    assert results(root) == [("twice",), ("twice", "error"), ("retrying", "rerunFailure", "error")]
+    assert "shard 2 of 2" in root[0][2][1].get("message")
+    assert root[0][2][1].text == "first try"
     assert root[0].get("time") == "0.000"
 
 
@@ -107,7 +107,50 @@ def test_groups_and_problems_have_suites_of_their_own(report):
 @given(st.lists(st.sampled_from([*"<&>\"'\t\n\ré😀\0\x1b\ud800\uffff", "]]>"])).map("".join))
 def test_any_text_stays_text(report, text):
     attempt = Attempt(f"a.py::t[{text}]", "failed", message=text, details=text)
-    ((case,),) = report([receipt([], [attempt], config=text)])
+    ((case,),) = report([receipt([], [attempt._replace(final=False), attempt], config=text)])
     expected = text.translate({0: "#x00", 0x1B: "#x1B", 0xD800: "#xD800", 0xFFFF: "#xFFFF"})
     assert case.get("name") == f"t[{expected}]"
     assert case[0].get("message") == (case[0].text or "") == expected
+    assert case[1].get("message") == case[1].findtext("stackTrace") == expected
+
+
+@pytest.mark.parametrize(
+    ("last", "children", "failures"),
+    [
+        ("passed", ("flakyFailure", "flakyError"), "0"),
+        ("failed", ("failure", "rerunFailure", "rerunError"), "1"),
+    ],
+)
+def test_earlier_failures_take_surefires_form(report, last, children, failures):
+    attempts = [
+        Attempt("a.py::t", "error", final=False, message="OSError: busy", details="trace"),
+        Attempt("a.py::t", "failed", final=False, cause="oom"),
+        Attempt("a.py::t", "failed", final=False),
+        Attempt("a.py::t", last),
+    ]
+    root = report([receipt([], attempts)])
+    assert results(root) == [("t", *children)]
+    assert (root[0].get("failures"), root[0].get("errors")) == (failures, "0")
+    assert root[0][0][-1].attrib == {"message": "OSError: busy", "type": "OSError"}
+    assert root[0][0][-1].findtext("stackTrace") == "trace"
+
+
+def test_a_replaced_job_adds_its_failures_to_its_own_group_only(report):
+    first = receipt([], [Attempt("a.py::t", "failed"), Attempt("a.py::gone", "failed")])
+    groups = [[receipt([], [Attempt("a.py::t", "passed")], name)] for name in ("default", "h100")]
+    assert results(report(*groups, earlier=[first])) == [("t", "flakyFailure"), ("t",)]
+
+
+def test_a_retry_stays_with_its_own_copy_of_a_repeated_name(report):
+    passed = Attempt("a.py::t", "passed")
+    attempts = [passed, Attempt("a.py::t", "failed", final=False), passed]
+    root = report([receipt([FileRecord("a.py", owned=("t", "t"))], attempts)])
+    assert results(root) == [("t",), ("t", "flakyFailure")]
+
+
+def test_an_excused_failure_is_a_skip(report):
+    excused = Attempt("a.py::t", "failed", message="assert 0", excused=True)
+    root = report([receipt([], [excused._replace(final=False), excused])])
+    assert results(root) == [("t", "skipped")]
+    assert root[0][0][0].get("message") == "assert 0"
+    assert (root[0].get("failures"), root[0].get("skipped")) == ("0", "1")

@@ -1,10 +1,10 @@
 """Read the failures back, and tell the flaky ones from those of broken tests."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.schema import LEAK_CHECK, StoredText
+from pytest_gpushard.history.schema import LEAK_CHECK, StoredText, pack_text
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -30,8 +30,8 @@ class Job(NamedTuple):
         return (self.config, self.tags, "run", self.run) if self.run else self.id
 
 
-class FlakyFailures(NamedTuple):
-    """One test's failures in one job, when it also passed on the same code."""
+class Failures(NamedTuple):
+    """One test's failures in one job."""
 
     job: Job
     test: int
@@ -41,39 +41,56 @@ class FlakyFailures(NamedTuple):
     """Of the first of them."""
 
 
-def read_jobs(database: "Database") -> list[Job]:
+def read_jobs(database: "Database", config: str | None = None) -> list[Job]:
     """Oldest first. A leak check fails tests that are sound otherwise, so it is left out."""
     rows = database.execute(
-        f"SELECT {', '.join(Job._fields)} FROM receipts WHERE mode != ? "
-        "ORDER BY started, header_id",
-        [LEAK_CHECK],
+        f"SELECT {', '.join(Job._fields)} FROM receipts "
+        "WHERE mode != ? AND config = ifnull(?, config) ORDER BY started, header_id",
+        [LEAK_CHECK, None if config is None else pack_text(config)],
     )
     return list(map(Job._make, rows))
 
 
 def flaky_failures(
     database: "Database", jobs: list[Job], since: float = float("-inf")
-) -> Iterator[FlakyFailures]:
-    """In the order of ``jobs``. A pass counts even when it is older than ``since``."""
-    peers: dict[Hashable, list[str]] = defaultdict(list)
+) -> list[Failures]:
+    """The failures of tests that also passed on the same code, oldest first.
+
+    A pass counts even when it is older than ``since``.
+    """
+    peers: dict[Hashable, list[Job]] = defaultdict(list)
     for job in jobs:
-        peers[job.code].append(str(job.id))
-    for job in jobs:
-        if job.started < since:
-            continue
-        # Most flakes pass in their own job, which spares the search of its peers. With min(),
-        # SQLite takes the bare column `message` from the row that holds the minimum.
-        rows = database.execute(
-            f"""SELECT test, count(*), ifnull(sum(elapsed_us), 0), message, min(position)
-            FROM attempts AS failure INDEXED BY failures
-            WHERE receipt = :job AND outcome >= 4 AND NOT victim
-            GROUP BY test HAVING EXISTS (
-                SELECT 1 FROM attempts WHERE receipt = :job AND test = failure.test AND outcome = 0
-            ) OR EXISTS (
-                SELECT 1 FROM attempts WHERE receipt IN ({",".join(peers[job.code])})
-                AND test = failure.test AND outcome = 0
-            )""",
-            {"job": job.id},
-        )
-        for test, failures, microseconds, message, _ in rows:
-            yield FlakyFailures(job, test, failures, microseconds, message)
+        peers[job.code].append(job)
+    flaky: list[Failures] = []
+    for same_code in peers.values():
+        recent = (job for job in same_code if job.started >= since)
+        failures = [each for job in recent for each in _failures_in(database, job)]
+        passed = _passed_in(database, same_code, {each.test for each in failures})
+        flaky += (each for each in failures if each.test in passed)
+    return sorted(flaky, key=lambda each: each.job.started)
+
+
+def number_list(numbers: Iterable[int]) -> str:
+    """For ``IN``. Bound parameters would run into SQLite's limit on their number."""
+    return f"({','.join(map(str, numbers))})"
+
+
+def _failures_in(database: "Database", job: Job) -> list[Failures]:
+    # With min(), SQLite takes the bare column `message` from the row that holds the minimum.
+    rows = database.execute(
+        "SELECT test, count(*), ifnull(sum(elapsed_us), 0), message, min(position) "
+        "FROM attempts INDEXED BY failures "
+        "WHERE receipt = ? AND outcome >= 4 AND NOT victim GROUP BY test",
+        [job.id],
+    )
+    return [Failures(job, *row[:-1]) for row in rows]
+
+
+def _passed_in(database: "Database", jobs: list[Job], tests: set[int]) -> set[int]:
+    if not tests:
+        return set()
+    rows = database.execute(
+        f"SELECT test FROM attempts WHERE receipt IN {number_list(job.id for job in jobs)} "
+        f"AND test IN {number_list(tests)} AND outcome = 0"
+    )
+    return {test for (test,) in rows}

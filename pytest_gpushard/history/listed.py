@@ -2,8 +2,7 @@
 
 import re
 
-from pytest_gpushard.model import Receipt
-from pytest_gpushard.model.selection import RERUN_DISABLED
+from pytest_gpushard.model import RERUN_DISABLED, Receipt
 
 _BOUNDARY = re.compile(r"/|::|\[|$")
 

@@ -1,11 +1,12 @@
 """One JUnit report for a whole merge, with one case for each test."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpushard.history.schema import LEAK_CHECK
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Outcome, Receipt
 from pytest_gpushard.sources import replacing
@@ -18,6 +19,12 @@ _SEVERITY: dict[Outcome, int] = {
     "error": 3,
     "failed": 4,
 }
+_ELEMENT_ORDER = (
+    *("failure", "rerunFailure", "flakyFailure", "skipped"),
+    *("error", "rerunError", "flakyError"),
+)
+"""Surefire's schema fixes the order of a case's children."""
+_EXCEPTION = re.compile(r"[\w.]+(?=:)")
 _ILLEGAL = "\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff"
 _UNSAFE_IN_TEXT = re.compile(f"[&<>\r{_ILLEGAL}]")
 _UNSAFE_IN_ATTRIBUTE = re.compile(f'[&<>"\t\n\r{_ILLEGAL}]')
@@ -36,27 +43,35 @@ class _Case(NamedTuple):
     classname: str
     name: str
     verdict: Attempt
+    earlier_failures: Sequence[Attempt] = ()
 
 
 def write_junit(
-    path: Path, groups: Sequence[Sequence[Receipt]], problems: Sequence[tuple[str, str]] = ()
+    path: Path,
+    groups: Sequence[Sequence[Receipt]],
+    problems: Sequence[tuple[str, str]] = (),
+    earlier: Sequence[Receipt] = (),
 ) -> None:
     """Write one suite for each group of receipts.
 
     Each of ``problems``, a name and a message, becomes an error in a last suite. So does each
     test that never finished, in its own suite: what the merge rejects never looks green here.
+    ``earlier`` are receipts that re-run jobs replaced. They add failed attempts, never verdicts.
     """
     with replacing(path) as file:
-        file.writelines(line.encode() for line in _report(groups, problems))
+        file.writelines(line.encode() for line in _report(groups, problems, earlier))
 
 
 def _report(
-    groups: Sequence[Sequence[Receipt]], problems: Sequence[tuple[str, str]]
+    groups: Sequence[Sequence[Receipt]],
+    problems: Sequence[tuple[str, str]],
+    earlier: Sequence[Receipt],
 ) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="utf-8"?>\n<testsuites name="pytest tests">\n'
     for receipts in filter(None, groups):
-        cases = [_Case(*_names_of(each.key), each) for each in _verdicts(receipts)]
-        yield from _suite(receipts[0].header.group.describe(), cases)
+        group = receipts[0].header.group
+        replaced = [each for each in earlier if each.header.group == group]
+        yield from _suite(group.describe(), _cases(receipts, replaced))
     if problems:
         cases = [
             _Case("gpushard", name, Attempt(name, "error", message=message, details=message))
@@ -66,15 +81,51 @@ def _report(
     yield "</testsuites>\n"
 
 
-def _verdicts(receipts: Sequence[Receipt]) -> Collection[Attempt]:
-    """One verdict for each test. Where a test has several, the worst counts."""
+def _cases(receipts: Sequence[Receipt], replaced: Sequence[Receipt]) -> list[_Case]:
+    """One case for each test. Where a test has several verdicts, the worst counts."""
     worst: dict[tuple[str, int], Attempt] = {}
     for receipt in receipts:
-        for copy, verdict in _verdicts_in(receipt):
+        for copy, attempt in _verdicts_in(receipt):
+            verdict = _excuse(attempt)
             known = worst.get((verdict.key, copy))
             if known is None or _SEVERITY[verdict.outcome] > _SEVERITY[known.outcome]:
                 worst[verdict.key, copy] = verdict
-    return worst.values()
+
+    failures: dict[tuple[str, int], list[Attempt]] = defaultdict(list)
+    for receipt in sorted(replaced, key=lambda each: each.header.started):
+        for copy, attempt in _failures_in(receipt):
+            failures[attempt.key, copy].append(attempt)
+    for receipt in receipts:
+        for copy, attempt in _failures_in(receipt):
+            if not attempt.final:
+                failures[attempt.key, copy].append(attempt)
+    return [
+        _Case(*_names_of(verdict.key), verdict, failures.get(test, ()))
+        for test, verdict in worst.items()
+    ]
+
+
+def _excuse(verdict: Attempt) -> Attempt:
+    """A failure that cannot fail the job must not fail whatever reads this report, either."""
+    return verdict._replace(outcome="skipped") if verdict.excused and verdict.failed else verdict
+
+
+def _failures_in(receipt: Receipt) -> Iterator[tuple[int, Attempt]]:
+    """Each failure that could be a flake, numbered as in ``_verdicts_in``."""
+    failed = {each.key for each in receipt.attempts if each.failed}
+    if not failed or receipt.header.group.mode == LEAK_CHECK:
+        return
+    owned = _owned_by(receipt)
+    finished: Counter[str] = Counter()
+    for attempt in receipt.attempts:
+        if attempt.key in failed:
+            if attempt.failed and not attempt.is_victim:
+                yield min(finished[attempt.key] + 1, owned[attempt.key] or 1), attempt
+            finished[attempt.key] += attempt.final
+
+
+def _owned_by(receipt: Receipt) -> Counter[str]:
+    return Counter(join_key(file.path, name) for file in receipt.files for name in file.owned)
 
 
 def _verdicts_in(receipt: Receipt) -> Iterator[tuple[int, Attempt]]:
@@ -85,7 +136,7 @@ def _verdicts_in(receipt: Receipt) -> Iterator[tuple[int, Attempt]]:
         elif file.status == "error":
             yield 0, Attempt(file.path, "error", message="collection failure", details=file.message)
 
-    owned = Counter(join_key(file.path, name) for file in receipt.files for name in file.owned)
+    owned = _owned_by(receipt)
     finished: Counter[str] = Counter()
     retried: dict[str, Attempt] = {}
     for attempt in receipt.attempts:
@@ -124,25 +175,41 @@ def _suite(name: str, cases: Sequence[_Case]) -> Iterator[str]:
             f"<testcase classname={_quote(case.classname)} name={_quote(case.name)} "
             f'time="{_seconds_of(case.verdict):.3f}"'
         )
-        result = _result(case.verdict)
+        children = sorted(_children(case), key=lambda child: _ELEMENT_ORDER.index(child[0]))
+        result = "".join(
+            f"<{tag} {attributes}>{body}</{tag}>" for tag, attributes, body in children
+        )
         yield f"{start}>{result}</testcase>\n" if result else f"{start}/>\n"
     yield "</testsuite>\n"
 
 
-def _result(verdict: Attempt) -> str:
-    """The element that says how a test ended. A pass has none."""
+def _children(case: _Case) -> Iterator[tuple[str, str, str]]:
+    """The tag, attributes and body of each element within a case. A plain pass has none."""
+    verdict = case.verdict
     if verdict.failed:
         tag = "failure" if verdict.outcome == "failed" else "error"
-        details = _UNSAFE_IN_TEXT.sub(_escape, verdict.details)
-        return f"<{tag} message={_quote(verdict.message)}>{details}</{tag}>"
-    if verdict.outcome in ("skipped", "xfailed"):
-        kind = "skip" if verdict.outcome == "skipped" else "xfail"
-        return f'<skipped type="pytest.{kind}" message={_quote(verdict.message)}/>'
-    return ""
+        yield tag, f"message={_quote(verdict.message)}", _text(verdict.details)
+    elif verdict.outcome in ("skipped", "xfailed"):
+        kind = "pytest.skip" if verdict.outcome == "skipped" else "pytest.xfail"
+        yield "skipped", f'type="{kind}" message={_quote(verdict.message)}', _text(verdict.details)
+        return
+    prefix = "rerun" if verdict.failed else "flaky"
+    for attempt in case.earlier_failures:
+        exception = _EXCEPTION.match(attempt.message)
+        kind = exception[0] if exception else attempt.outcome
+        yield (
+            prefix + ("Failure" if attempt.outcome == "failed" else "Error"),
+            f"message={_quote(attempt.message)} type={_quote(kind)}",
+            f"<stackTrace>{_text(attempt.details)}</stackTrace>",
+        )
 
 
 def _seconds_of(verdict: Attempt) -> float:
     return verdict.elapsed if 0 <= verdict.elapsed <= MAX_SECONDS else 0.0
+
+
+def _text(text: str) -> str:
+    return _UNSAFE_IN_TEXT.sub(_escape, text)
 
 
 def _quote(text: str) -> str:
