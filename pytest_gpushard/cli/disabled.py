@@ -17,6 +17,8 @@ from pytest_gpushard.cli.common import (
     settings_from,
     warn,
 )
+from pytest_gpushard.cli.disabled_sync import sync
+from pytest_gpushard.cli.disabled_triage import triage
 from pytest_gpushard.disabled import loading, native
 from pytest_gpushard.disabled.entries import Entry
 from pytest_gpushard.disabled.matching import file_of
@@ -36,6 +38,10 @@ def disabled() -> None:
     Example:
         gpushard disabled list --disabled=disabled-tests.json
     """
+
+
+disabled.add_command(sync)
+disabled.add_command(triage)
 
 
 @disabled.command("list")
@@ -66,7 +72,7 @@ def list_(here: bool, as_json: bool, **flags: Any) -> None:
         echo_json({"labels": labels, "tests": tests})
         return
     for each, status in shown:
-        facts = [",".join(each.platforms), each.expires and f"until {each.expires}"]
+        facts = [",".join(each.platforms), f"until {each.expires}" if each.expires else ""]
         details = "  ".join(filter(None, [each.test, *facts, each.reason, each.issue]))
         click.echo(one_line(f"{status:<10}  {details}"))
     click.echo(f"{_count(len(rows))}, {len(active):,} in force here ({', '.join(labels)}).")

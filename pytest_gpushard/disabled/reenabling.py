@@ -31,11 +31,12 @@ class Reenabled:
         number = entry.issue_number if self.numbers or self.closed else None
         if number is None:
             return False
-        url = _ISSUE_URL.match(entry.issue)
-        repository = url[1].lower() if url else self.repository
-        return number in self.numbers or not self.closed.isdisjoint(
-            {(repository, number), ("", number)}
-        )
+        if number in self.numbers:
+            return True
+        if url := _ISSUE_URL.match(entry.issue):
+            # Where our repository is unknown, a plain "#N" may mean any.
+            return (url[1].lower(), number) in self.closed or ("", number) in self.closed
+        return "://" not in entry.issue and (self.repository, number) in self.closed
 
 
 def reenabled_issues(environ: Mapping[str, str], warn: Warn | None = None) -> Reenabled:
