@@ -45,6 +45,25 @@ def tear_down_for(session: pytest.Session, following: pytest.Item | None) -> Non
     session._setupstate.teardown_exact(following)
 
 
+def tear_down_quietly(session: pytest.Session, following: pytest.Item | None) -> None:
+    """As ``tear_down_for``, after a test whose failures are excused."""
+    pytest.CallInfo.from_call(lambda: tear_down_for(session, following), "teardown")
+
+
+def run_once(item: pytest.Item, following: Any, *, log: bool) -> list[pytest.TestReport]:
+    """Set up, call and tear down a test that may have run before.
+
+    Give its parent as ``following`` to keep every fixture but the test's own.
+    """
+    from _pytest.runner import runtestprotocol
+
+    item._report_sections.clear()
+    if vars(item).pop("_instance", None) is not None:
+        # A method gets a new instance of its class each time.
+        vars(item)["_obj"] = None
+    return runtestprotocol(item, log=log, nextitem=following)
+
+
 def process_of(gateway: Any) -> "subprocess.Popen[bytes]":
     popen: subprocess.Popen[bytes] = gateway._io.popen
     return popen

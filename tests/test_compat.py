@@ -10,6 +10,7 @@ import pytest
     "name",
     [
         "_pytest.config.findpaths:determine_setup",
+        "_pytest.runner:runtestprotocol",
         "_pytest.runner:SetupState.teardown_exact",
         "xdist.dsession:DSession.loop_once",
         "xdist.dsession:DSession.triggershutdown",
@@ -28,7 +29,7 @@ def test_private_name_exists(name):
 
 
 @pytest.mark.parametrize(
-    "path", ["config._parser._groups", "config._parser._anonymous", "session._setupstate"]
+    "path", ["config._parser._groups", "config._parser._anonymous", "session._setupstate", "node._report_sections"]
 )
 def test_private_attribute_exists(request, path):
     assert attrgetter(path)(request) is not None

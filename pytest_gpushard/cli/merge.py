@@ -12,7 +12,7 @@ import click
 from pytest_gpushard.cli.common import echo_json, json_option, setting_options, settings_from, warn
 from pytest_gpushard.environment import ci_run
 from pytest_gpushard.history import open_history
-from pytest_gpushard.model import Receipt
+from pytest_gpushard.model import RERUN_DISABLED, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.reports.junit import write_junit
@@ -21,7 +21,7 @@ from pytest_gpushard.reports.verdict import headline, verdict_data, verdict_line
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table
 from pytest_gpushard.timings.updating import update_timings
-from pytest_gpushard.verify import Problem, Status, Verdict, unseen_tests, verify
+from pytest_gpushard.verify import Problem, Status, Verdict, failing_on_flakes, unseen_tests, verify
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -35,7 +35,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="ID",
     help="The CI run to judge, or 'newest'. Without it: the current one, else the newest.",
 )
-@setting_options("timings", "dir")
+@setting_options("timings", "dir", "fail-on-flaky")
 @json_option
 def merge(
     paths: tuple[Path, ...],
@@ -57,6 +57,7 @@ def merge(
     settings_for = cache(lambda config: settings_from(flags | {"config": config}))
     receipts, unreadable = _read(paths or [settings.runs_dir] * settings.runs_dir.exists())
     verdict = verify(receipts, "" if run == "newest" else run or ci_run(os.environ), unreadable)
+    verdict = failing_on_flakes(verdict, lambda config: settings_for(config).fail_on_flaky)
     unseen = _unseen(verdict, settings_for)
     if not as_json:
         for line in verdict_lines(verdict):
@@ -102,7 +103,8 @@ def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[s
     for each in verdict.groups:
         settings = settings_for(each.group.config)
         is_new = settings.timings is not None and not settings.timings.exists()
-        if each.is_complete and not each.group.partial and not is_new:
+        is_narrowed = each.group.partial or each.group.mode == RERUN_DISABLED
+        if each.is_complete and not is_narrowed and not is_new:
             table = load_table(settings, lambda _: None).table
             unseen += unseen_tests(each.receipts, table, each.group.selection)
     return list(dict.fromkeys(unseen))
@@ -114,6 +116,7 @@ def _write_junit(path: Path, verdict: Verdict) -> None:
         path,
         [group.receipts for group in verdict.groups],
         [(each.kind, f"{each.message} {each.cure}") for each in problems if each.kind != "not-run"],
+        earlier=[receipt for group in verdict.groups for receipt in group.earlier],
     )
 
 

@@ -15,13 +15,20 @@ from pytest_gpushard.model.receipt import (
     Receipt,
     StopReason,
 )
-from pytest_gpushard.model.selection import DEFAULT_CONFIG, RERUN_DISABLED, Filters, Group, Selection
+from pytest_gpushard.model.selection import (
+    DEFAULT_CONFIG,
+    RERUN_DISABLED,
+    Filters,
+    Group,
+    Selection,
+)
 from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable
 
 __all__ = [
     "DEFAULT_CONFIG",
     "MAX_SECONDS",
     "PARALLEL",
+    "RERUN_DISABLED",
     "SERIAL",
     "Attempt",
     "Cause",
@@ -33,7 +40,6 @@ __all__ = [
     "Group",
     "Header",
     "ListedTest",
-    "RERUN_DISABLED",
     "Manifest",
     "Origin",
     "Outcome",

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pytest_gpushard.model.receipt import FileRecord, PlanRecord
+from pytest_gpushard.model.receipt import FileRecord, ListedTest, PlanRecord
 
 
 class Phase(NamedTuple):
@@ -30,6 +30,9 @@ class Manifest:
     """By place in ``keys``, for the tests that are not parallel."""
     groups: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By place in ``keys``, the names in ``xdist_group`` marks."""
+    excuses: Mapping[int, str] = field(default_factory=dict)
+    """By place in ``keys``, why a test cannot fail the job."""
+    listed: Sequence[ListedTest] = ()
 
     @property
     def others_have_tests(self) -> bool:

@@ -6,18 +6,23 @@ controller keeps the books.
 
 import pytest
 
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.model import RERUN_DISABLED
 from pytest_gpushard.plugin.attempts import AttemptObserver
+from pytest_gpushard.plugin.flaky import FlakySummary
 from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
 from pytest_gpushard.plugin.heartbeat import Heartbeat
 from pytest_gpushard.plugin.kernel_caches import kernel_caches
 from pytest_gpushard.plugin.ledger import Ledger
 from pytest_gpushard.plugin.phases import PhaseSorter, PhaseWalker
 from pytest_gpushard.plugin.receipt import ReceiptKeeper
+from pytest_gpushard.plugin.repeats import Repeater, RepeatSummary
 from pytest_gpushard.plugin.sharding import PlanGuard, Sharding
 from pytest_gpushard.plugin.signals import interrupt_on_sigterm
 from pytest_gpushard.plugin.switch import as_usage_error, mark_as_outer_run
 from pytest_gpushard.plugin.terminal import Terminal
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.workers.excuses import Excuser
 from pytest_gpushard.workers.run import Run
 
 _LISTING_OPTIONS = (
@@ -49,8 +54,13 @@ def _in_main_process(run: Run) -> list[object]:
     config, settings = run.config, run.settings
     mark_as_outer_run(config)
     features: list[object] = [Terminal(run), PlanGuard(run)]
+    if _uses_lists(run):
+        from pytest_gpushard.plugin.disabled import read_lists
+
+        read_lists(run)
     if not any(config.getoption(name, False) for name in _LISTING_OPTIONS):
         features += [Ledger(run), ReceiptKeeper(run)]
+        features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
         features += [Heartbeat(run)] if settings.heartbeat else []
         interrupt_on_sigterm(config)
         if caches := kernel_caches(config, settings):
@@ -65,4 +75,20 @@ def _in_main_process(run: Run) -> list[object]:
 
 
 def _where_tests_run(run: Run) -> list[object]:
-    return [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]
+    features = [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]
+    if _uses_lists(run):
+        from pytest_gpushard.plugin.disabled import DisabledTests
+
+        features += [DisabledTests(run), Excuser(run)]
+    if run.settings.mode == RERUN_DISABLED:
+        features += [Repeater(run)]
+    return features
+
+
+def _uses_lists(run: Run) -> bool:
+    if run.settings.mode == RERUN_DISABLED and not run.settings.disabled:
+        raise GpushardError(
+            f"the mode {RERUN_DISABLED} has no list to take its tests from. "
+            "Give --gpushard-disabled=PATH_OR_URL."
+        )
+    return bool(run.settings.disabled)

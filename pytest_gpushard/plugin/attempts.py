@@ -9,6 +9,7 @@ from pytest_gpushard import clock
 from pytest_gpushard.model import Attempt, Outcome
 from pytest_gpushard.plugin.fixture_times import SharedFixtureTimer
 from pytest_gpushard.workers import failures
+from pytest_gpushard.workers.excuses import is_excused
 from pytest_gpushard.workers.run import Run
 
 
@@ -17,14 +18,13 @@ class AttemptObserver:
         self._run = run
         self._fixtures = SharedFixtureTimer()
         run.config.pluginmanager.register(self._fixtures, "gpushard-SharedFixtureTimer")
-        self._item: pytest.Item | None = None
         self._reports: list[pytest.TestReport] = []
         self._started = 0.0
         self._number = 0
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        self._item, self._number, self._started = item, 0, clock.now()
+        self._run.item, self._number, self._started = item, 0, clock.now()
         self._reports.clear()
         result = yield
         # A plugin with a protocol of its own may not announce the end.
@@ -32,8 +32,8 @@ class AttemptObserver:
         return result
 
     def pytest_runtest_logstart(self) -> None:
-        if self._item:
-            self._run.starting(self._run.key(self._item), self._run.worker_id)
+        if self._run.item:
+            self._run.starting(self._run.key(self._run.item), self._run.worker_id)
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -44,7 +44,7 @@ class AttemptObserver:
         self._finish_attempt()
 
     def _finish_attempt(self) -> None:
-        item, reports = self._item, self._reports
+        item, reports = self._run.item, self._reports
         if item is None or not reports:
             return
         now = clock.now()
@@ -58,6 +58,7 @@ class AttemptObserver:
             self._run.worker_id,
             number=self._number,
             phase=self._run.phase.name,
+            excused=item in self._run.excuses,
         )
         if any(report.outcome != "passed" or hasattr(report, "wasxfail") for report in reports):
             attempt = _with_outcome(attempt, item, reports)
@@ -69,12 +70,12 @@ class AttemptObserver:
 
 
 def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:
-    if failed := [report for report in reports if report.outcome in ("failed", "rerun")]:
+    if failed := [report for report in reports if _is_failure(report)]:
         first = failed[0]
         details = "\n\n".join(map(failures.failure_text, failed[:10]))
         return attempt._replace(
             outcome="failed" if first.when == "call" else "error",
-            final=all(report.outcome == "failed" for report in failed),
+            final=all(str(report.outcome) != "rerun" for report in failed),
             message=failures.failure_message(first),
             details=failures.storable(details, failures.MAX_DETAILS),
             line=failures.failure_line(first, item),
@@ -86,6 +87,10 @@ def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.Test
                 outcome=_marked_outcome(report), message=failures.skip_reason(report)
             )
     return attempt
+
+
+def _is_failure(report: pytest.TestReport) -> bool:
+    return report.outcome in ("failed", "rerun") or is_excused(report)
 
 
 def _marked_outcome(report: pytest.TestReport) -> Outcome:

@@ -22,6 +22,7 @@ def prepare(config: pytest.Config, args: list[str]) -> None:
         with as_usage_error():
             kernel_caches(config, settings)
         undecided = getattr(known, "numprocesses", 0) is None and not known.tx
-        if settings.timeout and undecided and not known.usepdb:
+        needs_recovery = settings.timeout or settings.mode == "rerun-disabled-tests"
+        if needs_recovery and undecided and not known.usepdb:
             known.numprocesses = 1
             args.insert(0, "-n1")

@@ -19,7 +19,8 @@ class HealthCheck:
         self._run = run
         self._driver = CudaDriver()
         self._has_company = run.worker_input.get("gpushard_has_company", False)
-        run.attempted.listen(self._release_frames)
+        self._is_first = True
+        run.attempted.listen(self._after_attempt)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -30,7 +31,10 @@ class HealthCheck:
         # Kernels fail after their launch, so a test can pass and leave a dead context behind.
         if run.is_poisoned or not (error or call.when == "call"):
             return report
-        if reason := self._poison(item, report, error):
+        reason, is_certain = self._poison(item, report, error)
+        if reason:
+            # Words alone may come from what an earlier test did to the context.
+            run.notes["cause"] = "poisoned" if is_certain or self._is_first else "suspected"
             self._blame(item, report, reason)
         elif error and report.failed and self._has_company and is_out_of_memory(error):
             run.notes["cause"] = "oom"
@@ -39,15 +43,16 @@ class HealthCheck:
 
     def _poison(
         self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None
-    ) -> str:
+    ) -> tuple[str, bool]:
+        """Why the context is dead, if it is, and whether it was alive before this test."""
         hook = item.config.hook.pytest_gpushard_dead_context
         if hook.get_hookimpls() and (reason := hook(item=item, report=report)):
-            return reason if isinstance(reason, str) else "a plugin says so"
+            return reason if isinstance(reason, str) else "a plugin says so", True
         code = self._driver.sticky_error(thorough=error is not None or self._run.is_worker)
         if code:
-            return f"the CUDA driver answers with error {code}"
+            return f"the CUDA driver answers with error {code}", True
         words = tells_of_dead_context(error) if error and code is None and report.failed else ""
-        return f"the error says {words!r}" if words else ""
+        return words and f"the error says {words!r}", False
 
     def _blame(self, item: pytest.Item, report: pytest.TestReport, reason: str) -> None:
         run = self._run
@@ -57,7 +62,6 @@ class HealthCheck:
         else:
             report.sections.append(("gpushard", message))
         run.is_poisoned = True
-        run.notes["cause"] = "poisoned"
         _compat.forbid_reruns_here(item)
         run.poisoned()
         if not run.is_worker:
@@ -66,8 +70,9 @@ class HealthCheck:
                 "fail. Run with -n 1 or more to go on in a fresh process."
             )
 
-    def _release_frames(self, attempt: Attempt) -> None:
-        """A failure's traceback holds its tensors, and the retry may need the room."""
+    def _after_attempt(self, attempt: Attempt) -> None:
+        self._is_first = False
+        # A failure's traceback holds its tensors, and the retry may need the room.
         if attempt.failed and (not attempt.final or attempt.cause == "oom"):
             forget_last_error()
             gc.collect()

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pytest_gpushard.model import Attempt, Manifest
+from pytest_gpushard.model import RERUN_DISABLED, Attempt, Manifest
 from pytest_gpushard.reports.text import listing, one_line, plural
 from pytest_gpushard.workers.run import Run
 
@@ -14,6 +14,7 @@ _HARMLESS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 class Ledger:
     def __init__(self, run: Run) -> None:
         self._manifest: Manifest | None = None
+        self._may_be_empty = run.settings.mode == RERUN_DISABLED
         # Counted, since two items can have the same id.
         self._awaited: Counter[str] = Counter()
         self._lost: list[str] = []
@@ -33,7 +34,8 @@ class Ledger:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         manifest, status = self._manifest, session.exitstatus
-        if status == pytest.ExitCode.NO_TESTS_COLLECTED and manifest and manifest.others_have_tests:
+        may_be_empty = manifest and (manifest.others_have_tests or self._may_be_empty)
+        if status == pytest.ExitCode.NO_TESTS_COLLECTED and may_be_empty:
             status = session.exitstatus = pytest.ExitCode.OK
         unearned = manifest is None or +self._awaited
         if (status == pytest.ExitCode.OK and unearned) or (status in _HARMLESS and self._faults):

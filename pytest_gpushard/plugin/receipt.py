@@ -12,7 +12,7 @@ from pytest_gpushard import clock
 from pytest_gpushard.environment import detect_origin
 from pytest_gpushard.model import Closing, Header, Manifest, StopReason
 from pytest_gpushard.receipts import ReceiptWriter
-from pytest_gpushard.receipts.codec import Record
+from pytest_gpushard.receipts.codec import Listing, Record
 from pytest_gpushard.workers.run import Run
 
 
@@ -65,6 +65,8 @@ class ReceiptKeeper:
     def _record_manifest(self, manifest: Manifest) -> None:
         self._collection_failed = any(file.status == "error" for file in manifest.files)
         self._record([manifest.plan, *manifest.files])
+        if manifest.listed:
+            self._record([Listing(tuple(manifest.listed))])
 
     def _reason(self, session: pytest.Session) -> StopReason:
         status, maxfail = session.exitstatus, session.config.getoption("maxfail")

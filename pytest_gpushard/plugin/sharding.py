@@ -66,7 +66,7 @@ class Sharding:
         self._run = run
         self._plan = plan_from_timings(run)
         self._timed = self._plan is not None
-        self._skips_files = self._plan is not None and run.settings.collect == "own"
+        self._skips_files = run.settings.collect == "own" and run.settings.mode == "normal"
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
         self._census = Census(run)
         run.config.pluginmanager.register(self._census, "gpushard-Census")
@@ -97,17 +97,22 @@ class Sharding:
         tests = [self._census.describe(item) for item in items]
         plan = self._plan = self._plan or self._plan_from_tests(tests)
         self._warn_if_barely_timed(tests)
-        if run.group.num_shards == 1:
+        if run.group.num_shards == 1 and run.wanted is None:
             return
         owned: list[pytest.Item] = []
         others: list[pytest.Item] = []
+        unwanted: list[pytest.Item] = []
         for item, test in zip(items, tests, strict=True):
-            mine = plan.owner(test.file, test.name, uncut=test.uncut) == run.shard
-            (owned if mine else others).append(item)
+            if run.wanted and not run.wanted(item):
+                unwanted.append(item)
+            elif plan.owner(test.file, test.name, uncut=test.uncut) == run.shard:
+                owned.append(item)
+            else:
+                others.append(item)
         items[:] = owned
-        if others:
-            self._census.note_others(others)
-            config.hook.pytest_deselected(items=others)
+        self._census.note_others(others)
+        if others or unwanted:
+            config.hook.pytest_deselected(items=others + unwanted)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -115,16 +120,19 @@ class Sharding:
             return
         run = self._run
         tests = [self._census.describe(item) for item in session.items]
+        foretells = self._timed and run.wanted is None
         record = PlanRecord(
             self._plan.digest,
-            expected_seconds=self._plan.loads[run.shard - 1].seconds if self._timed else None,
+            expected_seconds=self._plan.loads[run.shard - 1].seconds if foretells else None,
             timed=self._count_timed(tests),
         )
         keys = [run.key(item) for item in session.items]
         places = list(enumerate(session.items))
         phases = {place: run.phases[item] for place, item in places if item in run.phases}
         groups = {place: g for place, item in places if run.is_worker and (g := _groups_of(item))}
-        run.collected(Manifest(record, self._census.records(tests), keys, phases, groups))
+        excuses = {place: run.excuses[item] for place, item in places if item in run.excuses}
+        files = self._census.records(tests)
+        run.collected(Manifest(record, files, keys, phases, groups, excuses, run.listed))
 
     def _is_foreign(self, path: Path) -> bool:
         if not self._skips_files or self._plan is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, PlanRecord
+from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, ListedTest, PlanRecord
 
 VERSION = 1
 
@@ -19,12 +19,18 @@ class ForeignFiles:
     paths: tuple[str, ...]
 
 
-Record = Header | PlanRecord | FileRecord | ForeignFiles | Attempt | Closing
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    tests: tuple[ListedTest, ...]
+
+
+Record = Header | PlanRecord | FileRecord | ForeignFiles | Listing | Attempt | Closing
 RECORD_TYPES: dict[str, type[Record]] = {
     "header": Header,
     "plan": PlanRecord,
     "file": FileRecord,
     "foreign": ForeignFiles,
+    "disabled": Listing,
     "attempt": Attempt,
     "closing": Closing,
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, PlanRecord, Receipt
-from pytest_gpushard.receipts.codec import VERSION, ForeignFiles, Record, decode
+from pytest_gpushard.receipts.codec import VERSION, ForeignFiles, Listing, Record, decode
 from pytest_gpushard.sources import check_version, read_text
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")
@@ -43,7 +44,7 @@ def read_receipt(path: Path, warn: Warn) -> Receipt:
     text = read_text(path, lenient=True)
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     header = _header(path, *next(lines, (1, "")))
-    records: dict[type, list[Any]] = {PlanRecord: [], FileRecord: [], Attempt: [], Closing: []}
+    records: defaultdict[type, list[Any]] = defaultdict(list)
     for number, line in lines:
         try:
             record = _record(line)
@@ -66,6 +67,7 @@ def read_receipt(path: Path, warn: Warn) -> Receipt:
         attempts=records[Attempt],
         closing=next(iter(records[Closing]), None),
         source=str(path),
+        listed=[test for listing in records[Listing] for test in listing.tests],
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pytest_gpushard.flakes.detection import Flake
 from pytest_gpushard.model import Receipt
 from pytest_gpushard.reports.text import duration, listing, one_line, plural
 from pytest_gpushard.verify import GroupVerdict, Problem, Status, Verdict
@@ -29,11 +30,19 @@ def outcome_counts(group: GroupVerdict) -> str:
     return ", ".join(counts) or "no tests ran"
 
 
+def flake_line(flake: Flake) -> str:
+    tally = f"failed {flake.failures:,} of {plural(flake.failures + flake.passes, 'attempt')}"
+    return f"FLAKY {flake.key} - {tally}, first with: {flake.first_failure.message}"
+
+
 def verdict_lines(verdict: Verdict) -> Iterator[str]:
     for group in verdict.groups:
         yield from _group_lines(group)
     for problem in verdict.problems:
         yield from _problem_lines(problem)
+    if unmatched := verdict.unmatched_entries:
+        yield f"{plural(len(unmatched), 'disabled entry', 'disabled entries')} matched no test:"
+        yield from listing(unmatched, limit=20)
     if verdict.set_aside:
         yield f"Set aside: {plural(len(verdict.set_aside), 'receipt')} of other runs or commits."
 
@@ -47,6 +56,7 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     failures = [f"ERROR {file.path} - could not be collected" for file in group.broken_files]
     failures += [f"{each.outcome.upper()} {each.key} - {each.message}" for each in group.failures]
     yield from listing(failures, _MOST_FAILURES)
+    yield from listing(map(flake_line, group.flakes), _MOST_FAILURES)
     for problem in group.problems:
         yield from _problem_lines(problem)
 
@@ -72,6 +82,7 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
         "exit_code": int(verdict.status),
         "groups": [_group_data(group) for group in verdict.groups],
         "problems": [_problem_data(problem) for problem in verdict.problems],
+        "unmatched": verdict.unmatched_entries,
         "set_aside": [receipt.source for receipt in verdict.set_aside],
     }
 
@@ -89,6 +100,15 @@ def _group_data(group: GroupVerdict) -> dict[str, Any]:
         "outcomes": dict(group.outcomes),
         "shards": [_shard_data(receipt) for receipt in group.receipts],
         "failures": [{"test": each.key, "message": each.message} for each in group.failures],
+        "flaky": [
+            {
+                "test": f.key,
+                "failures": f.failures,
+                "passes": f.passes,
+                "message": f.first_failure.message,
+            }
+            for f in group.flakes
+        ],
         "collection_errors": [file.path for file in group.broken_files],
         "problems": [_problem_data(problem) for problem in group.problems],
     }

@@ -2,6 +2,14 @@
 
 from pytest_gpushard.verify.coverage import unseen_tests
 from pytest_gpushard.verify.problems import Problem, Status
-from pytest_gpushard.verify.verdicts import GroupVerdict, Verdict, verify
+from pytest_gpushard.verify.verdicts import GroupVerdict, Verdict, failing_on_flakes, verify
 
-__all__ = ["GroupVerdict", "Problem", "Status", "Verdict", "unseen_tests", "verify"]
+__all__ = [
+    "GroupVerdict",
+    "Problem",
+    "Status",
+    "Verdict",
+    "failing_on_flakes",
+    "unseen_tests",
+    "verify",
+]

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.model import RERUN_DISABLED, Group, Receipt
 from pytest_gpushard.verify.choosing import Chosen
 from pytest_gpushard.verify.coverage import Coverage, check_coverage
 from pytest_gpushard.verify.problems import Problem, Status, count_tests, name_shards
@@ -30,8 +30,13 @@ def find_problems(group: Group, chosen: Chosen) -> list[Problem]:
     for shard in sorted(chosen.latest):
         problems += _unfinished(chosen.latest[shard])
     problems += _other_plans(group, planned, coverage, whole) or _other_tests(coverage, whole)
-    if not problems and not any(
-        file.owned or file.status in ("skipped", "error") for r in listed for file in r.files
+    needs_tests = group.mode != RERUN_DISABLED
+    if (
+        needs_tests
+        and not problems
+        and not any(
+            file.owned or file.status in ("skipped", "error") for r in listed for file in r.files
+        )
     ):
         message, cure = "no test was selected.", "Check the paths and filters."
         problems.append(Problem("no-tests", message, cure, status=Status.FAILED))
@@ -80,7 +85,7 @@ def _unfinished(receipt: Receipt) -> Iterator[Problem]:
         yield Problem("teardown-error", message, cure, (shard,), tests, Status.FAILED)
     elif closing and closing.exit_status not in (0, _NO_TESTS_COLLECTED) and not _failed(receipt):
         message = f"{name} exited with status {closing.exit_status}, though no test failed."
-        cure = "Read its log: another plugin may have failed the run."
+        cure = "Read its log: fail-on-flaky or another plugin may have failed the run."
         yield Problem("exit-status", message, cure, (shard,), status=Status.FAILED)
     if extra := tuple(key for key, count in awaited.items() if count < 0):
         message = f"{name} ran {count_tests(len(extra))} more often than it owned them."
@@ -89,7 +94,7 @@ def _unfinished(receipt: Receipt) -> Iterator[Problem]:
 
 
 def _failed(receipt: Receipt) -> bool:
-    return any(attempt.final and attempt.failed for attempt in receipt.attempts) or any(
+    return any(attempt.fails_the_job for attempt in receipt.attempts) or any(
         file.status == "error" for file in receipt.files
     )
 

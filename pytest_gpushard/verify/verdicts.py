@@ -1,16 +1,17 @@
 """The verdict on each group, and on the whole."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from pytest_gpushard.flakes.detection import Flake, find_flakes
 from pytest_gpushard.model import Attempt, FileRecord, Group, Receipt
 from pytest_gpushard.verify.checks import find_problems
 from pytest_gpushard.verify.choosing import by_group, of_one_run, without_copies
-from pytest_gpushard.verify.problems import Problem, Status
+from pytest_gpushard.verify.problems import Problem, Status, count_tests
 
-_AFTER_THE_TESTS = ("exit-status", "teardown-error")
+_AFTER_THE_TESTS = ("exit-status", "teardown-error", "flaky")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,13 @@ class GroupVerdict:
 
     @cached_property
     def failures(self) -> list[Attempt]:
-        return [attempt for attempt in self.finals if attempt.failed]
+        return [attempt for attempt in self.finals if attempt.fails_the_job]
+
+    @cached_property
+    def flakes(self) -> list[Flake]:
+        """Within a run, or across the attempts of a job that was run again."""
+        jobs = (*self.earlier, *self.receipts)
+        return find_flakes([attempt for receipt in jobs for attempt in receipt.attempts])
 
     @cached_property
     def broken_files(self) -> list[FileRecord]:
@@ -37,7 +44,7 @@ class GroupVerdict:
 
     @property
     def outcomes(self) -> Counter[str]:
-        return Counter(attempt.outcome for attempt in self.finals)
+        return Counter("excused" if a.failed and a.excused else a.outcome for a in self.finals)
 
     @property
     def planned(self) -> int:
@@ -63,6 +70,14 @@ class Verdict:
     """Receipts of other runs or commits."""
     problems: Sequence[Problem]
     """Those that belong to no group."""
+
+    @property
+    def unmatched_entries(self) -> list[str]:
+        """Entries of the disabled lists that name no test on any shard."""
+        if any(each.status is Status.INCOMPLETE for each in self.groups):
+            return []
+        listed = [test for each in self.groups for r in each.receipts for test in r.listed]
+        return sorted({each.test for each in listed} - {e.test for e in listed if e.matched})
 
     @property
     def status(self) -> Status:
@@ -91,3 +106,18 @@ def verify(receipts: Iterable[Receipt], run: str = "", problems: Sequence[Proble
         problems = [*problems, Problem("no-receipts", message, cure)]
     judged = {receipt.header.id for receipt in current}
     return Verdict(groups, [each for each in every if each.header.id not in judged], problems)
+
+
+def failing_on_flakes(verdict: Verdict, is_strict: Callable[[str], bool]) -> Verdict:
+    """The verdict with a problem added to each flaky group whose config ``is_strict``."""
+
+    def judge(group: GroupVerdict) -> GroupVerdict:
+        keys = tuple(flake.key for flake in group.flakes if not flake.first_failure.excused)
+        if not keys or not is_strict(group.group.config):
+            return group
+        message = f"fail-on-flaky is set, and {count_tests(len(keys))} both failed and passed."
+        problem = Problem("flaky", message, "Mend or quarantine them.", (), keys, Status.FAILED)
+        others = [each for each in group.problems if each.kind != "exit-status"]
+        return replace(group, problems=[*others, problem])
+
+    return replace(verdict, groups=[judge(group) for group in verdict.groups])

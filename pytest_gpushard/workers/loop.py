@@ -164,7 +164,7 @@ class WorkerLoop:
         if (attempt := self._attempt) is None:
             return
         self._has_verdict |= attempt.final
-        waits = self._awaits_answer = self._stops_at_failures and attempt.failed and attempt.final
+        waits = self._awaits_answer = self._stops_at_failures and attempt.fails_the_job
         self._send(Ended(self._index, attempt, self._reports, waits))
         self._attempt, self._reports = None, []
 

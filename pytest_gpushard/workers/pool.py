@@ -95,7 +95,9 @@ class Pool:
         channel.setcallback(lambda data: self.xdist.post(partial(self._receive, worker, data)))
         node.workerinput["gpushard_channel"] = channel
         node.workerinput["gpushard_settings"] = pickle.dumps(self._run.settings)
-        node.workerinput["gpushard_devices"] = pickle.dumps(self._run.devices)
+        node.workerinput["gpushard_handover"] = pickle.dumps(
+            self._run.handover | {"devices": self._run.devices}
+        )
         node.workerinput["gpushard_has_company"] = len(self.slots) > 1
         node.workerinput["gpushard_stacks"] = str(worker.process.stacks_file)
 

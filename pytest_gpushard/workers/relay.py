@@ -2,14 +2,15 @@
 
 import marshal
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import pytest
 
 from pytest_gpushard import _compat, clock
-from pytest_gpushard.model import Attempt, Cause
+from pytest_gpushard.model import RERUN_DISABLED, Attempt, Cause, Manifest
 from pytest_gpushard.workers import failures
+from pytest_gpushard.workers.excuses import excuse
 from pytest_gpushard.workers.messages import Ended, Started, TeardownFailed
 from pytest_gpushard.workers.pool import Pool
 from pytest_gpushard.workers.run import Run
@@ -34,8 +35,13 @@ class Relay:
         self._run = run
         self._pool = pool
         self._hook = run.config.hook
+        self._excuses: Mapping[int, str] = {}
         self._attempts: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
+        run.collected.listen(self._note_excuses)
+
+    def _note_excuses(self, manifest: Manifest) -> None:
+        self._excuses = manifest.excuses
 
     def started(self, worker: Worker, message: Started) -> None:
         self._hook.pytest_runtest_logstart(nodeid=message.nodeid, location=message.location)
@@ -99,6 +105,8 @@ class Relay:
             for report in reports:
                 report.outcome = "rerun"  # type: ignore[assignment]
         for report in reports:
+            if report.failed and test in self._excuses:
+                excuse(report, self._excuses[test])
             if hasattr(report, "rerun"):
                 vars(report)["rerun"] = self._attempts[test]
             self._pool.xdist.log_report(worker.node, report)
@@ -111,6 +119,7 @@ class Relay:
             attempt._replace(
                 final=fate == "settled",
                 number=self._attempts[test],
+                excused=test in self._excuses,
                 phase=self._pool.phase.name,
             )
         )
@@ -121,6 +130,8 @@ class Relay:
             return "retrying"
         failed = next((report for report in reports if report.failed), None)
         if failed is None or not attempt.cause or self._pool.xdist.is_stopping:
+            return "settled"
+        if self._run.settings.mode == RERUN_DISABLED:
             return "settled"
         if attempt.cause == "oom":
             return "retry-alone"

@@ -11,7 +11,7 @@ import pytest
 from pytest_gpushard import clock
 from pytest_gpushard.gpu import Device, declared_devices, visible_devices
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import PARALLEL, Attempt, Group, Manifest, Phase
+from pytest_gpushard.model import PARALLEL, Attempt, Group, ListedTest, Manifest, Phase
 from pytest_gpushard.project import FileKeys, select
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import LoadedTable, load_table
@@ -40,11 +40,15 @@ class Run:
 
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.config = config
-        self.started = clock.now()
         self.settings = settings
         self.is_worker = hasattr(config, "workerinput")
         self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self.worker_id: str = self.worker_input.get("workerid", "")
+        self.handover: dict[str, Any] = (
+            pickle.loads(self.worker_input["gpushard_handover"]) if self.is_worker else {}
+        )
+        """What the main process finds out once, for itself and for every worker."""
+        self.started: float = self.handover.setdefault("started", clock.now())
         self.file_keys = FileKeys(config.rootpath)
         self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
         self.group = self._group(num_shards)
@@ -66,6 +70,13 @@ class Run:
         self.phases: dict[pytest.Item, Phase] = {}
         """Of the tests that are not parallel."""
         self.phase_environments: list[Callable[[Phase], dict[str, str]]] = []
+        self.wanted: Callable[[pytest.Item], bool] | None = None
+        """Narrows the tests after they are shared out, so that the plan does not change."""
+        self.excuses: dict[pytest.Item, str] = {}
+        """Why each of these tests cannot fail the job."""
+        self.listed: list[ListedTest] = []
+        self.item: pytest.Item | None = None
+        """The test that is running."""
         self.is_poisoned = False
         self.notes: dict[str, Any] = {}
         """Fields for the attempt that is under way."""
@@ -75,12 +86,12 @@ class Run:
             name: value for each in self.phase_environments for name, value in each(phase).items()
         }
 
-    @cached_property
+    @property
     def devices(self) -> list[Device]:
         """The GPUs that the caller made visible. A worker has been given only some of them."""
-        if self.is_worker:
-            return list(pickle.loads(self.worker_input["gpushard_devices"]))
-        return visible_devices(os.environ) or declared_devices(os.environ)
+        if "devices" not in self.handover:
+            self.handover["devices"] = visible_devices(os.environ) or declared_devices(os.environ)
+        return list(self.handover["devices"])
 
     @cached_property
     def timings(self) -> LoadedTable:
@@ -125,6 +136,7 @@ class Run:
         )
         return Group(
             config=self.settings.config,
+            mode=self.settings.mode,
             tags=(*self.settings.tag, *_other_splitters(config, num_shards)),
             selection=selection,
             num_shards=num_shards,
