@@ -78,7 +78,7 @@ def sync(
         with open_tracker(repo, labels, max_wait) as tracker:
             entries = entries_from_issues(tracker, warn)
     elif url and not repo:
-        entries = parse_list(downloads.fetch(url), "the published list", warn)
+        entries = parse_list(downloads.fetch(url), downloads.printable(url), warn)
     else:
         raise click.UsageError("Give either --repo or --url.")
     changes = replace_list(output, entries, force=force)

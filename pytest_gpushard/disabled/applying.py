@@ -11,6 +11,7 @@ from pytest_gpushard.disabled.entries import Entry
 from pytest_gpushard.disabled.formats import parse_list
 from pytest_gpushard.disabled.issue_text import Draft
 from pytest_gpushard.disabled.issues import Issue, Tracker
+from pytest_gpushard.disabled.matching import Matcher
 from pytest_gpushard.disabled.native import editing
 from pytest_gpushard.disabled.reviewing import Standing, widened
 from pytest_gpushard.errors import GpushardError, Warn
@@ -47,12 +48,19 @@ class ListTarget:
         with editing(self._path) as entries:
             entries[:] = [entry for entry in entries if entry.test not in enable]
             lasting = {each.test: at for at, each in enumerate(entries) if each.expires is None}
-            for new in disable:
+            for new in filter(self._can_name, disable):
                 if (at := lasting.get(new.test)) is None:
                     entries.append(new)
                 else:
                     entries[at] = widened(entries[at], new)
         yield f"Updated {self._path}."
+
+    def _can_name(self, entry: Entry) -> bool:
+        """Custom collectors make ids that the grammar of lists lacks."""
+        if Matcher([entry], ()).match(*split_key(entry.test)):
+            return True
+        self._warn(f"no entry can name {entry.test!r}. Disable its file, or rename it.")
+        return False
 
 
 class IssueTarget:
@@ -137,7 +145,7 @@ class IssueTarget:
             if sound := [draft for draft in drafts if draft.is_sound]:
                 yield sound[0]
             else:
-                self._warn(f"no issue can name {entry.test!r}. Use `gpushard disabled add`.")
+                self._warn(f"no issue can name {entry.test!r}. Disable its function by hand.")
 
     def _open(self, draft: Draft) -> str:
         for title, url in self._unlabelled:

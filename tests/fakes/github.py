@@ -8,6 +8,9 @@ from datetime import datetime, timedelta, timezone
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+# pytester unloads what a test imports, and requests does not survive being imported twice.
+import requests  # noqa: F401
+
 REPO = "acme/kernels"
 TOKEN = "ghs_lookalike0123456789"
 PREFIX = "/api/v3"
