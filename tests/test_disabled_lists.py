@@ -69,6 +69,8 @@ class TestFormats:
             '{"version": 1, "tests": [',
             "404: Not Found",
             "null",
+            '# exported\n[\n"a.py",\n"b.py"\n]',
+            "```json\n{}\n```",
             "a.py\n<<<<<<< HEAD\nb.py\n=======\nc.py",
             {"message": "Not Found"},
             {"version": 2, "tests": []},

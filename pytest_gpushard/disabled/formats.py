@@ -13,6 +13,7 @@ from pytest_gpushard.sources import parse_json
 _Rows = Iterable[tuple[str, object]]
 """Places, each with what ``native.entry_from`` takes."""
 
+_MARKUP = ("{", "[", "<")
 _JSON_SCALAR = re.compile(r'null|true|false|-?[0-9.]+|".*"')
 _AGGREGATE_PHRASE = re.compile("disable the following tests:", re.IGNORECASE)
 _AGGREGATE_LINE = re.compile(r"(.*[^:]):([\w\s,.+-]*)")
@@ -23,9 +24,11 @@ def parse_list(text: str, source: str, warn: Warn) -> list[Entry]:
     content = text.strip()
     if "\n<<<<<<< " in "\n" + text:
         raise GpushardError(f"{source} holds an unresolved merge conflict. Resolve it.")
-    if "\0" in text or _JSON_SCALAR.fullmatch(content):
+    if "\0" in text:
+        raise _not_a_list(source, "It holds a NUL byte. Save it as plain text.")
+    if _JSON_SCALAR.fullmatch(content):
         raise _not_a_list(source)
-    if not content.startswith(("{", "[", "<")):
+    if not content.startswith(_MARKUP):
         return _read_lines(text, source, warn)
     document = parse_json(text, source, native.CURE)
     if isinstance(document, list):
@@ -78,6 +81,11 @@ def _not_a_list(source: str, detail: str = "") -> GpushardError:
 def _read_lines(text: str, source: str, warn: Warn) -> list[Entry]:
     lines = enumerate(map(str.strip, text.split("\n")), 1)
     rows = [(f"{source}, line {n}", line) for n, line in lines if line and line[0] != "#"]
+    for place, line in rows:
+        if line.startswith(_MARKUP):
+            raise GpushardError(
+                f"{place}: JSON or HTML starts here, after other text. Remove one or the other."
+            )
     problems: list[str] = []
     entries = _entries(rows, problems.append)
     # Any text has a line or two that could be a name, so a list has to be mostly good.
