@@ -5,12 +5,16 @@
 
 import copy
 import inspect
+import socket
 import subprocess
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.runner import runtestprotocol as _runtestprotocol
 
 
 def has_option(parser: pytest.Parser, flag: str) -> bool:
@@ -40,14 +44,15 @@ def collect_in_full_under_last_failed(config: pytest.Config) -> None:
         config.pluginmanager.unregister(name="lfplugin-collwrapper")
 
 
-def tear_down_for(session: pytest.Session, following: pytest.Item | None) -> None:
-    """End the fixtures that ``following`` does not share."""
-    session._setupstate.teardown_exact(following)
-
-
-def tear_down_quietly(session: pytest.Session, following: pytest.Item | None) -> None:
-    """As ``tear_down_for``, after a test whose failures are excused."""
-    pytest.CallInfo.from_call(lambda: tear_down_for(session, following), "teardown")
+def finish_teardown(item: pytest.Item, following: pytest.Item | None) -> pytest.TestReport | None:
+    """End the fixtures of ``item`` that ``following`` does not share. A failure gives a report."""
+    state = item.session._setupstate
+    if following is not None and following.parent is item.parent:
+        return None
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else nullcontext():
+        call = pytest.CallInfo.from_call(lambda: state.teardown_exact(following), "teardown")
+    return pytest.TestReport.from_item_and_call(item, call) if call.excinfo else None
 
 
 def run_once(item: pytest.Item, following: Any, *, log: bool) -> list[pytest.TestReport]:
@@ -55,13 +60,43 @@ def run_once(item: pytest.Item, following: Any, *, log: bool) -> list[pytest.Tes
 
     Give its parent as ``following`` to keep every fixture but the test's own.
     """
-    from _pytest.runner import runtestprotocol
-
     item._report_sections.clear()
+    forget_instance(item)
+    return _runtestprotocol(item, log=log, nextitem=following)
+
+
+def forget_instance(item: pytest.Item) -> None:
+    """Let go of a method's ``self``, which pytest would keep, and use again."""
     if vars(item).pop("_instance", None) is not None:
-        # A method gets a new instance of its class each time.
         vars(item)["_obj"] = None
-    return runtestprotocol(item, log=log, nextitem=following)
+
+
+def route_attempts(config: pytest.Config, attempt: Callable[..., list[pytest.TestReport]]) -> None:
+    """Have pytest and pytest-rerunfailures call ``attempt`` in place of ``runtestprotocol``."""
+
+    def route(item: pytest.Item, *args: Any, **kwargs: Any) -> list[pytest.TestReport]:
+        # A test may run a pytest of its own in this process.
+        return (attempt if item.config is config else _runtestprotocol)(item, *args, **kwargs)
+
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    for module in filter(None, map(sys.modules.get, ("_pytest.runner", "pytest_rerunfailures"))):
+        patch.setattr(module, "runtestprotocol", route)
+
+
+@contextmanager
+def unreported(item: pytest.Item) -> Iterator[None]:
+    """Keep from every plugin what a test logs by itself, as subtests do."""
+    manager = item.config.pluginmanager
+    call_hook = manager._inner_hookexec
+
+    def quiet(name: str, *args: Any) -> Any:
+        is_news = name in ("pytest_runtest_logreport", "pytest_exception_interact")
+        return [] if is_news else call_hook(name, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manager, "_inner_hookexec", quiet)
+        yield
 
 
 def process_of(gateway: Any) -> "subprocess.Popen[bytes]":
@@ -163,7 +198,25 @@ def count_earlier_failures(config: pytest.Config, nodeid: str, failures: int) ->
 
 def hasten_rerun_counts(config: pytest.Config) -> None:
     """Its workers send small packets for each test, which TCP would hold back for 40 ms."""
-    import socket
-
     if connection := getattr(getattr(config, "failures_db", None), "sock", None):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def end_rerun_connections_with_workers(config: pytest.Config) -> None:
+    """In pytest-rerunfailures 16.1, a thread spins for ever on each worker that has left."""
+    database = getattr(config, "failures_db", None)
+    if (serve := getattr(database, "run_connection", None)) is None:
+        return
+
+    def serve_until_closed(connection: socket.socket) -> None:
+        with suppress(ConnectionError):
+            serve(_StrictSocket(fileno=connection.detach()))
+
+    vars(database)["run_connection"] = serve_until_closed
+
+
+class _StrictSocket(socket.socket):
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        if not (data := super().recv(size, flags)):
+            raise ConnectionError
+        return data

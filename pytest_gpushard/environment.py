@@ -51,7 +51,10 @@ _RUN_VARIABLES = (
 )
 
 
-_MODE_VARIABLES = {"PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests"}
+_MODE_VARIABLES = {
+    "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": "mem-leak-check",
+    "PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests",
+}
 
 
 def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:

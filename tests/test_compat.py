@@ -11,6 +11,8 @@ import pytest
     [
         "_pytest.config.findpaths:determine_setup",
         "_pytest.runner:runtestprotocol",
+        "_pytest.capture:CaptureManager.item_capture",
+        "pytest_rerunfailures:runtestprotocol",
         "_pytest.runner:SetupState.teardown_exact",
         "xdist.dsession:DSession.loop_once",
         "xdist.dsession:DSession.triggershutdown",
@@ -29,7 +31,14 @@ def test_private_name_exists(name):
 
 
 @pytest.mark.parametrize(
-    "path", ["config._parser._groups", "config._parser._anonymous", "session._setupstate", "node._report_sections"]
+    "path",
+    [
+        "config._parser._groups",
+        "config._parser._anonymous",
+        "session._setupstate",
+        "config.pluginmanager._inner_hookexec",
+        "node._report_sections",
+    ],
 )
 def test_private_attribute_exists(request, path):
     assert attrgetter(path)(request) is not None

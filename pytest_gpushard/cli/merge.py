@@ -10,17 +10,17 @@ from typing import Any
 import click
 
 from pytest_gpushard.cli.common import echo_json, json_option, setting_options, settings_from, warn
+from pytest_gpushard.cli.remembering import remember
 from pytest_gpushard.environment import ci_run
-from pytest_gpushard.history import open_history
-from pytest_gpushard.model import RERUN_DISABLED, Receipt
+from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.reports.junit import write_junit
+from pytest_gpushard.reports.leaks import growth_lines
 from pytest_gpushard.reports.text import listing, plural
 from pytest_gpushard.reports.verdict import headline, verdict_data, verdict_lines
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table
-from pytest_gpushard.timings.updating import update_timings
 from pytest_gpushard.verify import Problem, Status, Verdict, failing_on_flakes, unseen_tests, verify
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -64,10 +64,14 @@ def merge(
             click.echo(line)
     if junit:
         _write_junit(junit, verdict)
-    notes = _remember(settings, settings_for, receipts, verdict, update=update)
+    memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
+    notes = memory.notes
     if as_json:
-        echo_json(verdict_data(verdict) | {"unseen": unseen, "notes": notes})
+        echo_json(verdict_data(verdict, memory.new_leaks) | {"unseen": unseen, "notes": notes})
     else:
+        for each in verdict.groups:
+            if each.group.mode == LEAK_CHECK:
+                notes[:0] = growth_lines(each.finals, new=memory.new_leaks.get(each.group, ()))
         if unseen:
             title = f"The timings know {plural(len(unseen), 'test')} that no shard saw"
             notes[:0] = [f"{title}. Unless deleted, try --gpushard-collect=all.", *listing(unseen)]
@@ -118,44 +122,3 @@ def _write_junit(path: Path, verdict: Verdict) -> None:
         [(each.kind, f"{each.message} {each.cure}") for each in problems if each.kind != "not-run"],
         earlier=[receipt for group in verdict.groups for receipt in group.earlier],
     )
-
-
-def _remember(
-    settings: Settings,
-    settings_for: Callable[[str], Settings],
-    receipts: Sequence[Receipt],
-    verdict: Verdict,
-    *,
-    update: bool,
-) -> list[str]:
-    """Add the receipts to the history and, if asked, refresh the timings. Returns what to say."""
-    if not receipts:
-        return []
-    if not update and not _can_write(settings.state_dir):
-        warn(f"cannot write to {settings.state_dir}, so no history is kept. Set --dir=FOLDER.")
-        return []
-    with open_history(settings.history_path) as history:
-        history.add(receipts)
-        history.prune(settings.history_runs)
-        if not update:
-            return []
-        usable, notes = [], []
-        for each in verdict.groups:
-            if each.is_complete and each.group.mode == "normal" and not each.group.partial:
-                usable.append(each.receipts)
-            else:
-                notes.append(
-                    f"Timings not taken from {each.group.describe()}: "
-                    "only complete runs of the normal mode count."
-                )
-        updates = update_timings(settings_for, usable, history.recent_seconds, warn)
-    return notes + [
-        f"{os.path.relpath(each.path)}: "
-        f"{each.added:,} added, {each.changed:,} changed, {each.dropped:,} dropped."
-        for each in updates
-    ]
-
-
-def _can_write(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)

@@ -22,7 +22,7 @@ def find_flakes(attempts: Sequence[Attempt]) -> list[Flake]:
     """``attempts`` are in the order in which they ran. A test that never passed is broken."""
     failures: dict[str, list[Attempt]] = {}
     for attempt in attempts:
-        if attempt.failed and not attempt.is_victim:
+        if attempt.failed and not attempt.is_victim and not attempt.leaked:
             failures.setdefault(attempt.key, []).append(attempt)
     passes = Counter(a.key for a in attempts if a.key in failures and a.outcome == "passed")
     return [Flake(each[0], len(each), passes[key]) for key, each in failures.items() if passes[key]]

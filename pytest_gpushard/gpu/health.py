@@ -71,6 +71,10 @@ class CudaDriver:
             status = library.cuCtxSynchronize()
         return status if status == 0 or status in _STICKY_CODES else None
 
+    def has_context(self) -> bool:
+        library, context = self._loaded(), ctypes.c_void_p()
+        return bool(library and not library.cuCtxGetCurrent(ctypes.byref(context)) and context)
+
     def _loaded(self) -> ctypes.CDLL | None:
         if self._library is None and sys.platform == "linux":
             try:

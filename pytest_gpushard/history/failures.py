@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.schema import LEAK_CHECK, StoredText, pack_text
+from pytest_gpushard.history.schema import StoredText, pack_text
+from pytest_gpushard.model import LEAK_CHECK
 
 if TYPE_CHECKING:
     from sqlite_utils import Database

@@ -13,9 +13,6 @@ APPLICATION_ID = int.from_bytes(b"gpus", "big")
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "xfailed", "xpassed", "failed", "error")
 """An outcome is stored as its place here. Failures come last, so that one index holds them."""
 
-LEAK_CHECK = "mem-leak-check"
-"""The mode whose outcomes say nothing about flakiness."""
-
 MIGRATIONS: list[tuple[str, ...]] = [
     (
         f"PRAGMA application_id = {APPLICATION_ID}",
@@ -63,6 +60,13 @@ MIGRATIONS: list[tuple[str, ...]] = [
             count INTEGER NOT NULL,
             PRIMARY KEY (config, test)
         ) WITHOUT ROWID""",
+        """CREATE TABLE leaks (
+            receipt INTEGER NOT NULL REFERENCES receipts (id),
+            test INTEGER NOT NULL REFERENCES tests (id),
+            probe TEXT NOT NULL,
+            device TEXT NOT NULL,
+            bytes INTEGER NOT NULL -- for each run
+        )""",
         """CREATE TABLE horizons (
             config TEXT NOT NULL,
             mode TEXT NOT NULL,

@@ -11,7 +11,6 @@ from pytest_gpushard.history.connection import connect, transaction
 from pytest_gpushard.history.listed import listed_keys
 from pytest_gpushard.history.retention import StoredReceipt, runs_of
 from pytest_gpushard.history.schema import (
-    LEAK_CHECK,
     OUTCOMES,
     StoredText,
     pack_count,
@@ -20,7 +19,7 @@ from pytest_gpushard.history.schema import (
     unpack_seconds,
     unpack_text,
 )
-from pytest_gpushard.model import Header, Receipt
+from pytest_gpushard.model import LEAK_CHECK, Header, Receipt
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -67,7 +66,9 @@ class History:
                     replaced += 1
                 else:
                     continue
-                self._insert_attempts(self._insert_header(receipt), receipt, tests)
+                row = self._insert_header(receipt)
+                self._insert_attempts(row, receipt, tests)
+                self._insert_leaks(row, receipt, tests)
             if replaced:
                 self._delete_orphans()
         return added + replaced
@@ -182,6 +183,15 @@ class History:
             [sign, receipt, LEAK_CHECK, _CODES["passed"]],
         )
 
+    def _insert_leaks(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
+        leaks = (
+            (row, tests[a.key], pack_text(g.probe), pack_text(g.device), pack_count(g.size))
+            for a in receipt.attempts
+            if a.leaked
+            for g in a.growth
+        )
+        self.database.conn.executemany("INSERT INTO leaks VALUES (?, ?, ?, ?, ?)", leaks)
+
     def _prune_series(self, series: _Series, keep_runs: int) -> int:
         rows = self.database.execute(
             f"SELECT {', '.join(StoredReceipt._fields)} FROM receipts "
@@ -206,6 +216,7 @@ class History:
     def _delete(self, receipt: int) -> None:
         self._count_passes(receipt, -1)
         self.database.execute("DELETE FROM attempts WHERE receipt = ?", [receipt])
+        self.database.execute("DELETE FROM leaks WHERE receipt = ?", [receipt])
         self.database.execute("DELETE FROM receipts WHERE id = ?", [receipt])
 
     def _delete_orphans(self) -> None:

@@ -7,6 +7,8 @@ from pytest_gpushard.model.receipt import (
     Closing,
     FileRecord,
     FileStatus,
+    Growth,
+    GrowthVerdict,
     Header,
     ListedTest,
     Origin,
@@ -17,6 +19,7 @@ from pytest_gpushard.model.receipt import (
 )
 from pytest_gpushard.model.selection import (
     DEFAULT_CONFIG,
+    LEAK_CHECK,
     RERUN_DISABLED,
     Filters,
     Group,
@@ -26,6 +29,7 @@ from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable
 
 __all__ = [
     "DEFAULT_CONFIG",
+    "LEAK_CHECK",
     "MAX_SECONDS",
     "PARALLEL",
     "RERUN_DISABLED",
@@ -38,6 +42,8 @@ __all__ = [
     "FileTimings",
     "Filters",
     "Group",
+    "Growth",
+    "GrowthVerdict",
     "Header",
     "ListedTest",
     "Manifest",

@@ -11,6 +11,7 @@ Cause = Literal["", "crash", "timeout", "poisoned", "suspected", "oom", "teardow
 """What made a failure special. ``suspected``: it met a dead context that an earlier test may have
 left. ``oom``: out of GPU memory beside other tests. ``teardown``: a shared fixture failed to end,
 after the verdict on its worker's last test."""
+GrowthVerdict = Literal["leak", "once", "unconfirmed"]
 FileStatus = Literal["collected", "foreign", "skipped", "error"]
 StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
 
@@ -68,6 +69,21 @@ class FileRecord:
     """Why the file was skipped or could not be collected."""
 
 
+@dataclass(frozen=True)
+class Growth:
+    """One memory counter that a test left higher."""
+
+    probe: str
+    device: str
+    sizes: tuple[int, ...]
+    """Bytes gained in each confirming run of a leak, else in the first run."""
+    verdict: GrowthVerdict
+
+    @property
+    def size(self) -> int:
+        return min(self.sizes, default=0)
+
+
 class Attempt(NamedTuple):
     """One run of one test. It is a tuple because a merge holds millions."""
 
@@ -93,10 +109,15 @@ class Attempt(NamedTuple):
     cause: Cause = ""
     excused: bool = False
     """A failure that cannot fail the job: the test is quarantined, or this is a nightly rerun."""
+    growth: tuple[Growth, ...] = ()
 
     @property
     def failed(self) -> bool:
         return self.outcome in ("failed", "error")
+
+    @property
+    def leaked(self) -> bool:
+        return bool(self.growth) and self.growth[0].verdict == "leak"
 
     @property
     def fails_the_job(self) -> bool:

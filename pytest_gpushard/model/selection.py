@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pytest_gpushard.keys import is_under
 
 DEFAULT_CONFIG = "default"
+LEAK_CHECK = "mem-leak-check"
 RERUN_DISABLED = "rerun-disabled-tests"
 
 

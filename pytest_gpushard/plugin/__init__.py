@@ -17,6 +17,7 @@ __all__ = ["fresh_kernel_cache"]
 _MARKERS = (
     "serial: run the test alone, after the parallel ones (gpushard).",
     "gpus(n): run the test alone with n GPUs, or skip it where there are fewer (gpushard).",
+    "no_leak_check: exempt the test from mem-leak-check (gpushard).",
 )
 
 

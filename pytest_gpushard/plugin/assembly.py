@@ -7,7 +7,7 @@ controller keeps the books.
 import pytest
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import RERUN_DISABLED
+from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.attempts import AttemptObserver
 from pytest_gpushard.plugin.flaky import FlakySummary
 from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
@@ -61,6 +61,10 @@ def _in_main_process(run: Run) -> list[object]:
     if not any(config.getoption(name, False) for name in _LISTING_OPTIONS):
         features += [Ledger(run), ReceiptKeeper(run)]
         features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
+        if settings.mode == LEAK_CHECK:
+            from pytest_gpushard.plugin.leaks import LeakSummary
+
+            features += [LeakSummary(run)]
         features += [Heartbeat(run)] if settings.heartbeat else []
         interrupt_on_sigterm(config)
         if caches := kernel_caches(config, settings):
@@ -82,6 +86,10 @@ def _where_tests_run(run: Run) -> list[object]:
         features += [DisabledTests(run), Excuser(run)]
     if run.settings.mode == RERUN_DISABLED:
         features += [Repeater(run)]
+    if run.settings.mode == LEAK_CHECK:
+        from pytest_gpushard.plugin.leaks import LeakCheck
+
+        features += [LeakCheck(run)]
     return features
 
 

@@ -30,7 +30,7 @@ def read_lists(run: Run) -> None:
         run.devices, os.environ, settings.config, settings.platform, settings.configs
     )
     today = datetime.now(timezone.utc).date()
-    applying = in_force(entries, platform, reenabled_issues(os.environ), today, run.warn)
+    applying = in_force(entries, platform, reenabled_issues(os.environ, run.warn), today, run.warn)
     run.handover["disabled"] = _Lists(entries, applying, frozenset(platform.device_types))
 
 

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import pytest
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from pytest_gpushard.leaks import Probe
 
 
 @pytest.hookspec(firstresult=True)
@@ -12,3 +19,9 @@ def pytest_gpushard_dead_context(item: pytest.Item, report: pytest.TestReport) -
     Called in the process that ran the test, after each call and each failed set-up or teardown.
     Return the reason to fail that test and replace the process, or ``None`` when all is well.
     """
+
+
+@pytest.hookspec
+def pytest_gpushard_leak_probes(config: pytest.Config) -> Iterable[Probe]:
+    """Return more probes for ``mem-leak-check``. Called once in each process that runs tests."""
+    raise NotImplementedError

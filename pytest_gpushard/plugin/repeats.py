@@ -37,7 +37,7 @@ class Repeater:
             ends_early = not is_last and (never_ran or run.is_poisoned or _is_stopping(item))
             run.notes["final"] = is_last or ends_early
             if ends_early:
-                _compat.tear_down_quietly(item.session, nextitem)
+                _compat.finish_teardown(item, nextitem)
             item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
             if is_last or ends_early:
                 break

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_gpushard.history.schema import LEAK_CHECK
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import MAX_SECONDS, Attempt, Outcome, Receipt
+from pytest_gpushard.model import LEAK_CHECK, MAX_SECONDS, Attempt, Outcome, Receipt
 from pytest_gpushard.sources import replacing
 
 _SEVERITY: dict[Outcome, int] = {

@@ -1,11 +1,12 @@
 """A merge's verdict, as lines for a terminal and as data for programs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from pytest_gpushard.flakes.detection import Flake
-from pytest_gpushard.model import Receipt
+from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.reports.leaks import by_size
 from pytest_gpushard.reports.text import duration, listing, one_line, plural
 from pytest_gpushard.verify import GroupVerdict, Problem, Status, Verdict
 
@@ -75,19 +76,19 @@ def _problem_lines(problem: Problem) -> Iterator[str]:
     yield f"  {problem.cure}"
 
 
-def verdict_data(verdict: Verdict) -> dict[str, Any]:
+def verdict_data(verdict: Verdict, new_leaks: Mapping[Group, Collection[str]]) -> dict[str, Any]:
     return {
         "version": 1,
         "status": verdict.status.name.lower(),
         "exit_code": int(verdict.status),
-        "groups": [_group_data(group) for group in verdict.groups],
+        "groups": [_group_data(group, new_leaks.get(group.group, ())) for group in verdict.groups],
         "problems": [_problem_data(problem) for problem in verdict.problems],
         "unmatched": verdict.unmatched_entries,
         "set_aside": [receipt.source for receipt in verdict.set_aside],
     }
 
 
-def _group_data(group: GroupVerdict) -> dict[str, Any]:
+def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, Any]:
     return {
         "name": group.group.describe(),
         "config": group.group.config,
@@ -108,6 +109,14 @@ def _group_data(group: GroupVerdict) -> dict[str, Any]:
                 "message": f.first_failure.message,
             }
             for f in group.flakes
+        ],
+        "leaks": [
+            {
+                "test": each.key,
+                "new": each.key in new_leaks,
+                "growth": list(map(asdict, each.growth)),
+            }
+            for each in by_size(group.leaks, "leak")
         ],
         "collection_errors": [file.path for file in group.broken_files],
         "problems": [_problem_data(problem) for problem in group.problems],

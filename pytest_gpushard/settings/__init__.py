@@ -70,9 +70,7 @@ class Settings(SettingsBase):
     heartbeat = Setting(
         kinds.number, 60.0, "SECONDS", "Name a running test in the log this often; 0 for never."
     )
-    disabled = Setting(
-        kinds.sources, (), "PATH|URL", "A list of disabled tests.", repeatable=True
-    )
+    disabled = Setting(kinds.sources, (), "PATH|URL", "A list of disabled tests.", repeatable=True)
     platform = Setting(
         kinds.texts, (), "LABEL", "A platform label that holds on this machine.", repeatable=True
     )
@@ -80,10 +78,17 @@ class Settings(SettingsBase):
         kinds.switch, False, "", "Fail the job when a test passes only on a retry."
     )
     mode = Setting(
-        kinds.choice("normal", "rerun-disabled-tests"),
+        kinds.choice("normal", "mem-leak-check", "rerun-disabled-tests"),
         "normal",
         "MODE",
-        "normal, or for nightly jobs rerun-disabled-tests.",
+        "normal, or for nightly jobs mem-leak-check or rerun-disabled-tests.",
+    )
+    leak_threshold = Setting(
+        kinds.sizes,
+        (),
+        "PROBE=SIZE",
+        "The least growth that counts for a probe of mem-leak-check, such as malloc=16MiB.",
+        repeatable=True,
     )
     repeats = Setting(kinds.count, 50, "N", "How often rerun-disabled-tests runs each test.")
     time_budget = Setting(

@@ -37,6 +37,15 @@ def tags(value: object, base: Path) -> tuple[tuple[str, str], ...]:
     return tuple(sorted({name.strip(): label.strip() for name, _, label in pairs}.items()))
 
 
+def sizes(value: object, base: Path) -> tuple[tuple[str, int], ...]:
+    from pytest_gpushard.sizes import parse_size
+
+    try:
+        return tuple((name, parse_size(size)) for name, size in tags(value, base))
+    except ValueError:
+        raise ValueError("must be PROBE=SIZE, such as malloc=16MiB") from None
+
+
 def path(value: object, base: Path) -> Path:
     given = text(value, base)
     if "://" in given:

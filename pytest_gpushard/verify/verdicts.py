@@ -32,6 +32,10 @@ class GroupVerdict:
         return [attempt for attempt in self.finals if attempt.fails_the_job]
 
     @cached_property
+    def leaks(self) -> list[Attempt]:
+        return [attempt for attempt in self.finals if attempt.leaked]
+
+    @cached_property
     def flakes(self) -> list[Flake]:
         """Within a run, or across the attempts of a job that was run again."""
         jobs = (*self.earlier, *self.receipts)

@@ -16,6 +16,7 @@ from pytest_gpushard.workers.messages import (
     Ended,
     GaveUp,
     Message,
+    Progressed,
     Refused,
     Resting,
     Retiring,
@@ -181,6 +182,8 @@ class Dispatcher:
                 self.advance()
             case Abandoned():
                 self._settle(worker, message.item, "settled")
+            case Progressed():
+                worker.begin("test")
             case Resting():
                 worker.begin("")
             case TearingDown():

@@ -25,6 +25,7 @@ from pytest_gpushard.workers.messages import (
     GaveUp,
     Location,
     Message,
+    Progressed,
     Refused,
     Resting,
     Retiring,
@@ -62,6 +63,7 @@ class WorkerLoop:
         run.collected.listen(lambda manifest: self._send(Collected(manifest)))
         run.warn.listen(lambda message: self._send(Warned(message)))
         run.attempted.listen(self._end_attempt)
+        run.progressed.listen(lambda: self._send(Progressed()))
         run.poisoned.listen(self._retire)
 
     def pytest_sessionstart(self) -> None:
@@ -131,12 +133,9 @@ class WorkerLoop:
         """End the fixtures that were kept for a test that has not come."""
         self._send(TearingDown())
         started = clock.now()
-        call = pytest.CallInfo.from_call(
-            lambda: _compat.tear_down_for(previous.session, following), "teardown"
-        )
+        report = _compat.finish_teardown(previous, following)
         # In a poisoned process every teardown may fail, and the culprit is already named.
-        if call.excinfo and not self._run.is_poisoned:
-            report = pytest.TestReport.from_item_and_call(previous, call)
+        if report and not self._run.is_poisoned:
             attempt = Attempt(
                 self._run.key(previous),
                 "error",

@@ -28,6 +28,10 @@ class Started(NamedTuple):
     location: Location
 
 
+class Progressed(NamedTuple):
+    """We have begun another run of the test, or a wait, so its timeout starts anew."""
+
+
 class Resting(NamedTuple):
     """The test's code has stopped running. What follows, a rerun's delay say, is no hang."""
 
@@ -72,6 +76,7 @@ Message = (
     | Warned
     | Refused
     | Started
+    | Progressed
     | Resting
     | Ended
     | Abandoned

@@ -75,6 +75,7 @@ class Pool:
 
     def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
         self.xdist = _compat.XdistController(config, self._crashed)
+        _compat.end_rerun_connections_with_workers(config)
         threading.Thread(target=self._tick, name="gpushard-watch", daemon=True).start()
 
     @pytest.hookimpl(tryfirst=True)

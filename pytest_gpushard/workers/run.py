@@ -60,6 +60,8 @@ class Run:
         """The tests that the filters left, before they are shared out."""
         self.starting: Event[[str, str]] = Event()
         """An attempt begins: the test's key and the worker."""
+        self.progressed: Event[[]] = Event()
+        """The attempt under way is not hung, however long it has taken."""
         self.poisoned: Event[[]] = Event()
         self.failed: Event[[str, str]] = Event()
         """The run fails, though no test is to blame: a message and its details."""

@@ -6,8 +6,11 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, MAX_DEVICES = 64 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
+       DRIVER_NOT_LOADED = 9, MAX_DEVICES = 64 };
 
 typedef struct {
     int parent, status, major, minor;
@@ -81,4 +84,23 @@ int nvmlDeviceGetMaxMigDeviceCount(Device *d, unsigned *count) { *count = 7; ret
 
 int nvmlDeviceGetMigDeviceHandleByIndex(Device *d, unsigned slot, Device **instance) {
     return child(d - devices, slot, instance);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device **handle) {
+    for (*handle = devices; *handle < devices + total; ++*handle)
+        if (!strcmp((*handle)->uuid, uuid)) return SUCCESS;
+    return NOT_FOUND;
+}
+
+/* Lists a neighbour whose figure swings, and this process once it has set FAKE_NVML_OWN_BYTES. */
+typedef struct { unsigned pid; unsigned long long bytes; unsigned instance, compute; } Process;
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device *d, unsigned *count, Process *processes) {
+    static unsigned long long neighbour;
+    const char *own = getenv("FAKE_NVML_OWN_BYTES");
+    *count = own ? 2 : 1;
+    if (!processes) return INSUFFICIENT_SIZE;
+    processes[0] = (Process){1, neighbour += 64 << 20, 0, 0};
+    if (own) processes[1] = (Process){getpid(), strtoull(own, NULL, 10), 0, 0};
+    return SUCCESS;
 }

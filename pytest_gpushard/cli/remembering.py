@@ -1,0 +1,72 @@
+"""The part of a merge that needs the history."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_gpushard.cli.common import warn
+from pytest_gpushard.history import History, open_history
+from pytest_gpushard.history.leaks import known_leaks
+from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.timings.updating import update_timings
+from pytest_gpushard.verify import Verdict
+
+
+@dataclass
+class Memory:
+    """What the history adds to a verdict."""
+
+    new_leaks: dict[Group, set[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def remember(
+    settings: Settings,
+    settings_for: Callable[[str], Settings],
+    receipts: Sequence[Receipt],
+    verdict: Verdict,
+    *,
+    refresh_timings: bool,
+) -> Memory:
+    memory = Memory()
+    if not receipts:
+        return memory
+    if not refresh_timings and not _can_write(settings.state_dir):
+        warn(f"cannot write to {settings.state_dir}, so no history is kept. Set --dir=FOLDER.")
+        return memory
+    with open_history(settings.history_path) as history:
+        history.add(receipts)
+        history.prune(settings.history_runs)
+        for each in verdict.groups:
+            if leaks := {attempt.key for attempt in each.leaks}:
+                known = known_leaks(history, each.receipts)
+                memory.new_leaks[each.group] = leaks - known
+        if refresh_timings:
+            memory.notes += _refresh_timings(history, settings_for, verdict)
+    return memory
+
+
+def _refresh_timings(
+    history: History, settings_for: Callable[[str], Settings], verdict: Verdict
+) -> list[str]:
+    usable, notes = [], []
+    for each in verdict.groups:
+        if each.is_complete and each.group.mode == "normal" and not each.group.partial:
+            usable.append(each.receipts)
+        else:
+            notes.append(
+                f"Timings not taken from {each.group.describe()}: "
+                "only complete runs of the normal mode count."
+            )
+    return notes + [
+        f"{os.path.relpath(each.path)}: "
+        f"{each.added:,} added, {each.changed:,} changed, {each.dropped:,} dropped."
+        for each in update_timings(settings_for, usable, history.recent_seconds, warn)
+    ]
+
+
+def _can_write(folder: Path) -> bool:
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)

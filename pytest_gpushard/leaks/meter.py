@@ -1,0 +1,73 @@
+"""Read all probes at once, and compare readings."""
+
+import gc
+import os
+from collections.abc import Iterable, Mapping
+
+from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.gpu import visible_devices
+from pytest_gpushard.gpu.health import CudaDriver
+from pytest_gpushard.leaks.driver import DriverProbe
+from pytest_gpushard.leaks.frameworks import CupyProbe, JaxProbe, TorchProbe
+from pytest_gpushard.leaks.host import MallocProbe, PythonProbe
+from pytest_gpushard.leaks.probe import Probe, ProbeOffError
+
+Reading = dict[tuple[str, str], int]
+"""Bytes by probe and device."""
+
+
+def built_in_probes() -> list[Probe]:
+    driver = CudaDriver()
+    nvidia = [device for device in visible_devices(os.environ) if device.vendor == "nvidia"]
+    frameworks: list[Probe] = [TorchProbe(), CupyProbe(driver if nvidia else None), JaxProbe()]
+    return [*frameworks, DriverProbe(nvidia, driver), PythonProbe(), MallocProbe()]
+
+
+class Meter:
+    def __init__(self, probes: Iterable[Probe], thresholds: Mapping[str, int], warn: Warn) -> None:
+        self._probes = list(probes)
+        self._warn = warn
+        self._thresholds = {probe.name: max(probe.threshold, 1) for probe in self._probes}
+        if unknown := thresholds.keys() - self._thresholds.keys():
+            raise GpushardError(
+                f"leak-threshold names {min(unknown)!r}, which is no probe. "
+                f"The probes are: {', '.join(self._thresholds)}."
+            )
+        self._thresholds |= {name: max(size, 1) for name, size in thresholds.items()}
+
+    def read(self) -> Reading:
+        reading = {}
+        for probe in self._probes:
+            try:
+                for device, size in probe.read().items():
+                    reading[probe.name, device] = size
+            except Exception as error:
+                self._turn_off(probe, error)
+        return reading
+
+    def read_collected(self) -> Reading:
+        gc.collect()
+        return self.read()
+
+    def read_released(self) -> Reading:
+        """Without garbage, and without what libraries cache."""
+        gc.collect()
+        for probe in self._probes:
+            try:
+                getattr(probe, "release", lambda: None)()
+            except Exception as error:
+                self._turn_off(probe, error)
+        return self.read()
+
+    def growth(self, before: Reading, after: Reading) -> Reading:
+        """The counters that grew by their threshold or more, and by how much."""
+        return {
+            counter: grown
+            for counter, size in after.items()
+            if (grown := size - before.get(counter, 0)) >= self._thresholds[counter[0]]
+        }
+
+    def _turn_off(self, probe: Probe, error: Exception) -> None:
+        self._probes = [each for each in self._probes if each is not probe]
+        reason = str(error) if isinstance(error, ProbeOffError) else f"it raised {error!r}"
+        self._warn(f"the {probe.name} probe is off: {reason}.")

@@ -1,0 +1,71 @@
+"""A leak is growth that repeats. Each step costs more than the last, and most tests need none."""
+
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pytest_gpushard.leaks.leftovers import Leftover
+from pytest_gpushard.leaks.meter import Meter, Reading
+from pytest_gpushard.model import Growth, GrowthVerdict
+
+CONFIRMING_RUNS = 3
+_TRACED_FRAMES = 10
+
+
+@dataclass(frozen=True)
+class Finding:
+    growth: tuple[Growth, ...] = ()
+    leftovers: Sequence[Leftover] = ()
+
+
+def judge(
+    meter: Meter,
+    before: Reading,
+    run_again: Callable[[], bool],
+    explain: Callable[[], list[Leftover]],
+) -> Finding:
+    """Judge a test that has just passed. ``run_again`` returns whether it passed once more.
+
+    ``explain`` is called for a leak only, while its allocations are still traced.
+    """
+    if not meter.growth(before, meter.read()):
+        return Finding()
+    after = meter.read_collected()
+    if not (first := meter.growth(before, after)):
+        return Finding()
+    if not run_again():
+        return _noted(first, "unconfirmed")
+    if not meter.growth(after, meter.read_collected()):
+        return _noted(first, "once")
+
+    # Emptying caches makes later tests fill them again, so it waits until growth has repeated.
+    with _tracing():
+        repeats: list[Reading] = []
+        reading = meter.read_released()
+        while len(repeats) < CONFIRMING_RUNS:
+            if not run_again():
+                return _noted(first, "unconfirmed")
+            previous, reading = reading, meter.read_released()
+            repeats.append(meter.growth(previous, reading))
+            steady = [counter for counter in repeats[0] if all(counter in r for r in repeats)]
+            if not steady:
+                return _noted(first, "once")
+        leaks = (Growth(*each, tuple(r[each] for r in repeats), "leak") for each in steady)
+        return Finding(tuple(leaks), explain())
+
+
+def _noted(grown: Reading, verdict: GrowthVerdict) -> Finding:
+    return Finding(tuple(Growth(*counter, (size,), verdict) for counter, size in grown.items()))
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    if tracemalloc.is_tracing():
+        yield
+        return
+    tracemalloc.start(_TRACED_FRAMES)
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
