@@ -1,6 +1,7 @@
 """Immutable values that the layers hand to each other."""
 
-from pytest_gpushard.model.manifest import PARALLEL, SERIAL, Manifest, Phase
+from pytest_gpushard.model.manifest import PARALLEL, REGRESSION, SERIAL, Manifest, Phase
+from pytest_gpushard.model.measurement import ClockState, Comparison, Measurement, Timing
 from pytest_gpushard.model.receipt import (
     Attempt,
     Cause,
@@ -32,11 +33,14 @@ __all__ = [
     "LEAK_CHECK",
     "MAX_SECONDS",
     "PARALLEL",
+    "REGRESSION",
     "RERUN_DISABLED",
     "SERIAL",
     "Attempt",
     "Cause",
+    "ClockState",
     "Closing",
+    "Comparison",
     "FileRecord",
     "FileStatus",
     "FileTimings",
@@ -47,6 +51,7 @@ __all__ = [
     "Header",
     "ListedTest",
     "Manifest",
+    "Measurement",
     "Origin",
     "Outcome",
     "Phase",
@@ -54,5 +59,6 @@ __all__ = [
     "Receipt",
     "Selection",
     "StopReason",
+    "Timing",
     "TimingTable",
 ]

@@ -18,6 +18,7 @@ class Phase(NamedTuple):
 
 PARALLEL = Phase(0, "parallel")
 SERIAL = Phase(1, "serial")
+REGRESSION = Phase(2, "regression")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Manifest:
     keys: Sequence[str]
     """The tests to run, in the order of pytest's items."""
     phases: Mapping[int, Phase] = field(default_factory=dict)
-    """By place in ``keys``, for the tests that are not parallel."""
+    """By place in ``keys``, where a test may not be parallel."""
     groups: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     """By place in ``keys``, the names in ``xdist_group`` marks."""
     excuses: Mapping[int, str] = field(default_factory=dict)

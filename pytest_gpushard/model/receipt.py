@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from pytest_gpushard.model.measurement import Measurement
 from pytest_gpushard.model.selection import Group
 
 Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
@@ -110,6 +111,7 @@ class Attempt(NamedTuple):
     excused: bool = False
     """A failure that cannot fail the job: the test is quarantined, or this is a nightly rerun."""
     growth: tuple[Growth, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
 
     @property
     def failed(self) -> bool:

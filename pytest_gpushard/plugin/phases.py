@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from pytest_gpushard.keys import Globs
-from pytest_gpushard.model import PARALLEL, SERIAL, Phase
+from pytest_gpushard.model import PARALLEL, REGRESSION, SERIAL, Phase
 from pytest_gpushard.reports.text import plural
 from pytest_gpushard.workers.run import Run
 
@@ -15,6 +15,7 @@ class PhaseSorter:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._serial = Globs(run.settings.serial)
+        self._regression = Globs(run.settings.regression)
         self._together = Globs(run.settings.together)
         run.selected.listen(self._sort)
 
@@ -35,21 +36,26 @@ class PhaseSorter:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
         """By now no plugin shuffles any more."""
-        if phases := self._run.phases:
-            session.items.sort(key=lambda item: phases.get(item, PARALLEL))
+        if self._run.phases:
+            session.items.sort(key=self._run.phase_of)
         return (yield)
 
     def _phase_of(self, item: pytest.Item) -> Phase:
         marks = {mark.name for mark in item.iter_markers()}
+        phase = PARALLEL
         if "gpus" in marks:
             wanted, present = _gpus_wanted(item), len(self._run.devices)
-            if wanted <= present:
-                return SERIAL._replace(gpus=wanted if wanted < present else 0)
-            reason = f"needs {plural(wanted, 'GPU')}, and {present} can be seen"
-            item.add_marker(pytest.mark.skip(reason=reason))
-            return PARALLEL
-        is_serial = "serial" in marks or (self._serial and self._serial.covers(self._run.key(item)))
-        return SERIAL if is_serial else PARALLEL
+            if wanted > present:
+                reason = f"needs {plural(wanted, 'GPU')}, and {present} can be seen"
+                item.add_marker(pytest.mark.skip(reason=reason))
+            phase = SERIAL._replace(gpus=wanted if wanted < present else 0)
+        elif "serial" in marks or self._covers(self._serial, item):
+            phase = SERIAL
+        is_regression = "gpu_regression" in marks or self._covers(self._regression, item)
+        return REGRESSION if is_regression else phase
+
+    def _covers(self, globs: Globs, item: pytest.Item) -> bool:
+        return bool(globs) and globs.covers(self._run.key(item))
 
 
 def _gpus_wanted(item: pytest.Item) -> int:
@@ -74,7 +80,7 @@ class PhaseWalker:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         run = self._run
         # One process cannot change its devices, so here gpus(n) is no phase of its own.
-        if run.phases and (phase := run.phases.get(item, PARALLEL)).name != run.phase.name:
+        if run.phases and (phase := run.phase_of(item)).name != run.phase.name:
             run.phase_ended(run.phase)
             run.phase = phase
             for name, value in run.environment_of(phase).items():

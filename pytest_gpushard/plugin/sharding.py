@@ -128,7 +128,7 @@ class Sharding:
         )
         keys = [run.key(item) for item in session.items]
         places = list(enumerate(session.items))
-        phases = {place: run.phases[item] for place, item in places if item in run.phases}
+        phases = {place: run.phase_of(item) for place, item in places if item in run.phases}
         groups = {place: g for place, item in places if run.is_worker and (g := _groups_of(item))}
         excuses = {place: run.excuses[item] for place, item in places if item in run.excuses}
         files = self._census.records(tests)

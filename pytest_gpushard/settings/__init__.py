@@ -94,6 +94,34 @@ class Settings(SettingsBase):
     time_budget = Setting(
         kinds.number, 3600.0, "SECONDS", "How long rerun-disabled-tests may take on a shard."
     )
+    regression = Setting(
+        kinds.texts,
+        (),
+        "GLOB",
+        "Tests that measure speed. They run last and alone.",
+        repeatable=True,
+    )
+    clocks = Setting(
+        kinds.clock, None, "MHZ|auto", "Lock the GPUs' clocks while the regression tests run."
+    )
+    allow_unlocked = Setting(
+        kinds.switch, False, "", "Run the regression tests even if the clocks cannot be locked."
+    )
+    lock_dir = Setting(
+        kinds.path,
+        None,
+        "PATH",
+        "Where this machine's jobs keep GPU leases and lock records. All must name the same one.",
+    )
+    baseline = Setting(
+        kinds.path, None, "PATH", "The reference timings. Without it: gpushard-baseline.json."
+    )
+    tolerance = Setting(
+        kinds.share, 0.05, "SHARE", "How much slower than its baseline a kernel may be: 0.05 or 5%."
+    )
+    problems = Setting(
+        kinds.source, None, "PATH|URL", "Benchmark problems for the tests that take gpu_problem."
+    )
     tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."
@@ -105,4 +133,4 @@ class Settings(SettingsBase):
     @property
     def alone(self) -> tuple[str, ...]:
         """Globs of all the tests that overlap no other."""
-        return self.serial
+        return (*self.serial, *self.regression)

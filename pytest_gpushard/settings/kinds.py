@@ -86,6 +86,21 @@ def number(value: object, base: Path) -> float:
     return float(str(value))
 
 
+def share(value: object, base: Path) -> float:
+    given = str(value).strip()
+    fraction = number(given.removesuffix("%").strip(), base) / (100 if given.endswith("%") else 1)
+    if fraction > 1 and not given.endswith("%"):
+        raise ValueError(f"must be a share such as 0.05. For per cent, write {given}%")
+    return fraction
+
+
+def clock(value: object, base: Path) -> int | str:
+    given = str(value).strip().lower().removesuffix("mhz").strip()
+    if given != "auto" and not re.fullmatch(r"[1-9][0-9]{1,4}", given):
+        raise ValueError("must be a clock in MHz, such as 1280, or auto")
+    return given if given == "auto" else int(given)
+
+
 def switch(value: object, base: Path) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):

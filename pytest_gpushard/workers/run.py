@@ -83,6 +83,11 @@ class Run:
         self.notes: dict[str, Any] = {}
         """Fields for the attempt that is under way."""
 
+    def phase_of(self, item: pytest.Item) -> Phase:
+        """A test that will only be skipped is worth neither a new process nor a lock."""
+        phase = self.phases.get(item, PARALLEL)
+        return PARALLEL if phase != PARALLEL and item.get_closest_marker("skip") else phase
+
     def environment_of(self, phase: Phase) -> dict[str, str]:
         return {
             name: value for each in self.phase_environments for name, value in each(phase).items()
