@@ -1,0 +1,130 @@
+"""Time a call: warm up, sample in rounds, and repeat the rounds that the GPU's clock spoiled."""
+
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pytest_gpushard.benchmarks.timers import Now, Place, Timer, choose_timer
+from pytest_gpushard.benchmarks.watching import POWER_CAP, Reading, watch
+from pytest_gpushard.gpu.device import Device
+from pytest_gpushard.model.measurement import Timing
+
+WARM_UP_SECONDS = 0.025
+MIN_SAMPLES = 5
+ROUNDS = 10
+MAX_RETAKES = 2
+"""How many more rounds may be taken, for each that was planned."""
+
+_CHEAPEST_SAMPLE = 5e-5  # Bounds the counts, whatever the host's clock says.
+
+
+@dataclass(frozen=True)
+class _Round:
+    """Samples between two readings of the card."""
+
+    seconds: list[float]
+    mhz: int
+    faults: tuple[str, ...]
+    usable: bool
+
+
+def measure(
+    fn: Callable[[], object],
+    devices: Sequence[Device],
+    locked_mhz: int = 0,
+    *,
+    now: Now = time.perf_counter,
+) -> Timing:
+    """Time ``fn``, which is called many times. ``devices`` are those that this process sees."""
+    timer = choose_timer(fn, now)
+    device = _find(timer.place, devices) if timer.place else None
+    watched = device
+    if locked_mhz and not timer.place:  # The call may reach the GPU by means that we do not know.
+        watched = next((each for each in devices if each.vendor == "nvidia"), None)
+
+    with watch(watched) as read:
+        planned, size = _plan(timer.budget / _warm_up(timer, now))
+        rounds = _take_rounds(timer, read, locked_mhz, planned, size)
+
+    kept = [each for each in rounds if each.usable]
+    if len(kept) * 2 < planned or len(kept) * size < MIN_SAMPLES:
+        kept = rounds[:planned]
+    seconds = [sample for each in kept for sample in each.seconds]
+    low, median, high = statistics.quantiles(seconds, method="inclusive")
+    return Timing(
+        median=median,
+        spread=(high - low) / median if median else 0.0,
+        samples=len(seconds),
+        timer=timer.name,
+        device=(device and device.model) or (timer.place.model if timer.place else "cpu"),
+        driver=device.driver if device else "",
+        observed_mhz=statistics.median_low(each.mhz for each in kept),
+        retaken=(len(rounds) - planned) * size,
+        spoiled=_why_spoiled(kept),
+    )
+
+
+def _find(place: Place, devices: Sequence[Device]) -> Device | None:
+    """The device with this UUID. Failing that, the first of this model, or the only one."""
+    same_uuid = [each for each in devices if place.uuid and _bare(each.uuid) == _bare(place.uuid)]
+    same_model = [each for each in devices if each.model == place.model]
+    return next(iter(same_uuid or same_model or (devices if len(devices) == 1 else ())), None)
+
+
+def _bare(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def _warm_up(timer: Timer, now: Now) -> float:
+    """Run until the device is at its working clock. Returns what one sample costs."""
+
+    def cost_of(count: int) -> float:
+        started = now()
+        timer.sample(count)
+        return max((now() - started) / count, _CHEAPEST_SAMPLE)
+
+    cost = cost_of(1)
+    if cost < WARM_UP_SECONDS:
+        # One sample overstates the cost of many, so estimate again before the long stretch.
+        cost = cost_of(min(MIN_SAMPLES, int(WARM_UP_SECONDS / cost)))
+        cost = cost_of(math.ceil(WARM_UP_SECONDS / cost))
+    return cost
+
+
+def _plan(affordable: float) -> tuple[int, int]:
+    """How many rounds to take, and how many samples in each."""
+    samples = max(MIN_SAMPLES, round(affordable))
+    size = max(1, samples // ROUNDS)
+    return samples // size, size
+
+
+def _take_rounds(
+    timer: Timer, read: Callable[[], Reading], locked_mhz: int, planned: int, size: int
+) -> list[_Round]:
+    # Unlocked, a heavy kernel runs at the power cap for as long as it runs. That is its speed,
+    # and more samples would only heat the card.
+    tolerated = set() if locked_mhz else {POWER_CAP}
+    rounds: list[_Round] = []
+    before = read()
+    for _ in range(planned * (1 + MAX_RETAKES)):
+        seconds = timer.sample(size)
+        after = read()
+        faults = tuple(dict.fromkeys(before.faults(locked_mhz) + after.faults(locked_mhz)))
+        rounds.append(_Round(seconds, after.mhz, faults, usable=tolerated.issuperset(faults)))
+        if sum(each.usable for each in rounds) == planned:
+            break
+        before = after
+    return rounds
+
+
+def _why_spoiled(rounds: Sequence[_Round]) -> str:
+    faults = Counter(fault for each in rounds for fault in each.faults)
+    if not faults:
+        return ""
+    spoiled = sum(len(each.seconds) for each in rounds if each.faults)
+    total = sum(len(each.seconds) for each in rounds)
+    causes = " and ".join(fault for fault, _ in faults.most_common(2))
+    return f"{spoiled} of {total} samples were taken under {causes}"

@@ -1,0 +1,166 @@
+"""Time calls by a framework's device events, or by the host's clock.
+
+No framework is imported or started here. Only one that the test has started is used.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+from uuid import UUID
+
+from pytest_gpushard.gpu.health import CudaDriver
+
+Call = Callable[[], object]
+Now = Callable[[], float]
+
+# Several times any L2 cache. Writing it also takes long enough for the host to queue the
+# kernel meanwhile, which keeps the launch out of the sample.
+FLUSH_BYTES = 256 * 2**20
+_SHORTEST_HOST_SAMPLE = 1e-3
+_LARGEST_BATCH = 2**16
+
+
+@dataclass(frozen=True)
+class Place:
+    """The device that the calls run on, as the framework describes it."""
+
+    model: str
+    uuid: str = ""
+
+
+class Timer(Protocol):
+    name: str
+    place: Place | None
+    """None for the CPU."""
+    budget: float
+    """The seconds to spend on samples."""
+
+    def sample(self, count: int) -> list[float]:
+        """Seconds for one call, ``count`` times over. The device is idle afterwards."""
+
+
+def choose_timer(fn: Call, now: Now) -> Timer:
+    """Call ``fn`` once, which may compile it and start a framework, and pick its timer."""
+    if arrays := _jax_arrays(fn()):
+        jax = sys.modules["jax"]
+        jax.block_until_ready(arrays)
+        device = next(iter(arrays[0].devices()))
+        place = None if device.platform == "cpu" else Place(device.device_kind)
+        return HostTimer(lambda: jax.block_until_ready(fn()), now, place)
+    events = _torch_events() or _cupy_events()
+    return EventTimer(fn, events) if events else HostTimer(fn, now)
+
+
+class HostTimer:
+    """Times very short calls in batches, or it would measure the clock itself."""
+
+    name = "host"
+    budget = 0.175
+
+    def __init__(self, fn: Call, now: Now, place: Place | None = None) -> None:
+        self.place = place
+        self._fn = fn
+        self._now = now
+        self._batch = 1
+        while self._batch < _LARGEST_BATCH and self._time_batch() < _SHORTEST_HOST_SAMPLE:
+            self._batch *= 2
+
+    def sample(self, count: int) -> list[float]:
+        return [self._time_batch() / self._batch for _ in range(count)]
+
+    def _time_batch(self) -> float:
+        fn, calls = self._fn, range(self._batch)
+        started = self._now()
+        for _ in calls:
+            fn()
+        return self._now() - started
+
+
+@dataclass(frozen=True)
+class _Events:
+    """What timing needs from a framework, on its current device and stream."""
+
+    library: str
+    place: Place
+    create: Callable[[], Any]
+    milliseconds: Callable[[Any, Any], float]
+    flush: Call
+    synchronize: Call
+
+
+class EventTimer:
+    """Times each call on the device, from a cold L2 cache."""
+
+    budget = 0.1
+
+    def __init__(self, fn: Call, events: _Events) -> None:
+        self.name = events.library
+        self.place: Place | None = events.place
+        self._fn = fn
+        self._events = events
+        events.flush()  # The first one loads a kernel.
+        events.synchronize()
+
+    def sample(self, count: int) -> list[float]:
+        events = self._events
+        pairs = [(events.create(), events.create()) for _ in range(count)]
+        events.flush()  # The queue is empty, so the host needs a head start.
+        for start, end in pairs:
+            events.flush()
+            start.record()
+            self._fn()
+            end.record()
+        events.synchronize()
+        return [events.milliseconds(start, end) / 1000 for start, end in pairs]
+
+
+def _jax_arrays(result: object) -> list[Any]:
+    jax = sys.modules.get("jax")
+    leaves = jax.tree_util.tree_leaves(result) if jax else []
+    return [leaf for leaf in leaves if jax and isinstance(leaf, jax.Array)]
+
+
+def _torch_events() -> _Events | None:
+    torch: Any = sys.modules.get("torch")
+    for kind in ("cuda", "xpu"):  # ROCm answers to "cuda".
+        backend: Any = getattr(torch, kind, None)
+        if backend and backend.is_initialized():
+            break
+    else:
+        return None
+    properties = backend.get_device_properties(backend.current_device())
+    return _Events(
+        "torch",
+        Place(properties.name, str(getattr(properties, "uuid", ""))),
+        create=lambda: backend.Event(enable_timing=True),
+        milliseconds=lambda start, end: start.elapsed_time(end),
+        flush=torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=kind).zero_,
+        synchronize=backend.synchronize,
+    )
+
+
+def _cupy_events() -> _Events | None:
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not _has_started(cupy):
+        return None
+    device = cupy.cuda.Device()
+    properties = cupy.cuda.runtime.getDeviceProperties(device.id)
+    # CuPy reads the UUID as a C string, so it may be cut short or run on.
+    uuid = properties.get("uuid", b"")[:16]
+    scratch = cupy.empty(FLUSH_BYTES // 4, dtype="int32")
+    return _Events(
+        "cupy",
+        Place(properties["name"].decode(), str(UUID(bytes=uuid)) if len(uuid) == 16 else ""),
+        create=cupy.cuda.Event,
+        milliseconds=cupy.cuda.get_elapsed_time,
+        flush=lambda: scratch.fill(0),
+        synchronize=device.synchronize,
+    )
+
+
+def _has_started(cupy: Any) -> bool:
+    try:
+        return CudaDriver().has_context() or cupy.get_default_memory_pool().total_bytes() > 0
+    except cupy.cuda.runtime.CUDARuntimeError:  # No driver, or no device.
+        return False
