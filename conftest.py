@@ -1,6 +1,8 @@
 """Fixtures for the whole test suite."""
 
+import functools
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -27,18 +29,70 @@ JOB_VARIABLES = (
 
 
 @pytest.fixture(autouse=True)
-def _outside_any_job(monkeypatch):
+def _outside_any_job(_gpus_are_hidden, monkeypatch):
     """Hide the CI job that runs our tests from the runs that they start."""
     for name in [name for name in os.environ if name.startswith(JOB_VARIABLES)]:
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _gpus_are_read_only(tmp_path_factory):
+    from tests.fakes import guard
+    from tests.fakes.site import read_only_nvml
+
+    read_only_nvml.install()
+    with pytest.MonkeyPatch.context() as patch:
+        guard.forbid_setting(tmp_path_factory.mktemp("read-only-tools"), patch)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _dead_ends(tmp_path_factory):
+    from tests.fakes import guard
+
+    folder = tmp_path_factory.mktemp("dead-ends")
+    guard.write_dead_ends(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _gpus_are_hidden(request, _gpus_are_read_only, _dead_ends):
+    from tests.fakes import guard
+
+    # A patch of its own, which a test's monkeypatch.undo() leaves in place.
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.path.name.startswith("test_real_gpu"):
+            guard.hide_gpus(_dead_ends, patch)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _lock_dirs(tmp_path_factory):
+    return tmp_path_factory.mktemp("locks")
+
+
+@pytest.fixture(autouse=True)
+def lock_dir(_outside_any_job, _lock_dirs, monkeypatch):
+    """Where this test's runs keep leases and records. The variable turns no plugin on."""
+    folder = _lock_dirs / uuid.uuid4().hex
+    monkeypatch.setenv("GPUSHARD_DEFAULT_LOCK_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def nvml_stand_in(tmp_path_factory):
+    """A function that gives the folder of our libnvidia-ml.so.1, built when first asked for."""
+    from tests.fakes.gpus import build_nvml
+
+    return functools.cache(lambda: build_nvml(tmp_path_factory.mktemp("nvml")))
+
+
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(tmp_path, monkeypatch, nvml_stand_in):
     """A machine whose only GPUs are the fake ones that the test gives it."""
     from tests.fakes.gpus import FakeMachine
 
-    return FakeMachine(tmp_path / "machine", monkeypatch)
+    return FakeMachine(tmp_path / "machine", monkeypatch, nvml_stand_in)
 
 
 @pytest.fixture(scope="session")

@@ -39,8 +39,9 @@ class FakeMachine:
     one. Here, discovery finds no NVML at all.
     """
 
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, nvml_stand_in):
         self.folder = folder
+        self._nvml_stand_in = nvml_stand_in
         self._monkeypatch = monkeypatch
         folder.mkdir(parents=True, exist_ok=True)
         for name in TOOLS:
@@ -65,19 +66,19 @@ class FakeMachine:
         """Show child processes these ``FakeGpu`` objects, or this many. Returns their UUIDs."""
         if isinstance(gpus, int):
             gpus = [FakeGpu(f"GPU-{n:08x}-aaaa-bbbb-cccc-dddddddddddd") for n in range(gpus)]
-        self._build_nvml()
         rows = [f"{g.parent}|{g.status}|{g.memory_bytes}|9|0|{g.uuid}|{g.name}" for g in gpus]
         state = self.folder / "nvml.state"
         state.write_text("\n".join([str(init_status), *rows, ""]), encoding="utf-8")
         self._monkeypatch.setenv("FAKE_NVML_STATE", str(state))
-        self._monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder), prepend=os.pathsep)
+        self._monkeypatch.setenv("LD_LIBRARY_PATH", str(self._nvml_stand_in()), prepend=os.pathsep)
         return [gpu.uuid for gpu in gpus]
 
-    def _build_nvml(self):
-        compiler = shutil.which("cc")
-        if sys.platform != "linux" or compiler is None:
-            pytest.skip("the stand-in for NVML needs Linux and a C compiler")
-        library = self.folder / "libnvidia-ml.so.1"
-        if not library.exists():
-            source = Path(__file__).with_name("nvml.c")
-            subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source], check=True)
+
+def build_nvml(folder, *flags):
+    """Compile the stand-in for NVML into ``folder``, and return that."""
+    compiler = shutil.which("cc")
+    if sys.platform != "linux" or compiler is None:
+        pytest.skip("the stand-in for NVML needs Linux and a C compiler")
+    library, source = folder / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c")
+    subprocess.run([compiler, "-shared", "-fPIC", *flags, "-o", library, source], check=True)
+    return folder

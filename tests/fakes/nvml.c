@@ -1,4 +1,4 @@
-/* A stand-in for libnvidia-ml.so.1. It has no setters, and never calls a real driver.
+/* A stand-in for libnvidia-ml.so.1. It never calls a real driver.
  *
  * nvmlInit reads the file that FAKE_NVML_STATE names. The first line is its own return code.
  * Each further line is a card, or a MIG instance of an earlier card:
@@ -102,5 +102,76 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device *d, unsigned *count, Process 
     if (!processes) return INSUFFICIENT_SIZE;
     processes[0] = (Process){1, neighbour += 64 << 20, 0, 0};
     if (own) processes[1] = (Process){getpid(), strtoull(own, NULL, 10), 0, 0};
+    return SUCCESS;
+}
+
+/* The suite's guard lets pynvml call the setters of no library that lacks this symbol. */
+#ifndef AS_IF_REAL
+int isStandIn(void) { return 1; }
+#endif
+
+/* Each setting is a number in the file $FAKE_GPU_SETTINGS/UUID.NAME, shared with smi.py. */
+enum { NO_PERMISSION = 4, TOP_MHZ = 1980, LOWEST_MHZ = 345, STEP_MHZ = 15 };
+
+static FILE *open_setting(Device *d, const char *name, const char *mode) {
+    const char *folder = getenv("FAKE_GPU_SETTINGS");
+    char path[4096];
+    if (!folder) return NULL;
+    snprintf(path, sizeof path, "%s/%s.%s", folder, d->uuid, name);
+    return fopen(path, mode);
+}
+
+static unsigned get(Device *d, const char *name) {
+    FILE *file = open_setting(d, name, "r");
+    unsigned value = 0;
+    if (!file) return 0;
+    if (fscanf(file, "%u", &value) != 1) value = 0;
+    fclose(file);
+    return value;
+}
+
+static int set(Device *d, const char *name, unsigned value) {
+    FILE *file = get(d, "needs_root") ? NULL : open_setting(d, name, "w");
+    if (!file) return NO_PERMISSION;
+    fprintf(file, "%u", value);
+    fclose(file);
+    return SUCCESS;
+}
+
+int nvmlDeviceSetGpuLockedClocks(Device *d, unsigned low, unsigned high) {
+    if (get(d, "needs_root")) return NO_PERMISSION;
+    if (get(d, "refuses")) return NOT_SUPPORTED;
+    return get(d, "ignores") ? SUCCESS : set(d, "locked", high);
+}
+
+int nvmlDeviceResetGpuLockedClocks(Device *d) { return set(d, "locked", 0); }
+int nvmlDeviceSetPersistenceMode(Device *d, unsigned on) { return set(d, "persistent", on); }
+int nvmlDeviceGetPersistenceMode(Device *d, unsigned *on) { *on = get(d, "persistent"); return SUCCESS; }
+
+int nvmlDeviceGetClockInfo(Device *d, unsigned kind, unsigned *mhz) {
+    *mhz = get(d, "idle") ? LOWEST_MHZ : get(d, "locked") ? get(d, "locked") : TOP_MHZ;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(Device *d, unsigned long long *reasons) {
+    *reasons = get(d, "idle");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device *d, unsigned long long *reasons) {
+    return nvmlDeviceGetCurrentClocksEventReasons(d, reasons);
+}
+
+int nvmlDeviceGetSupportedMemoryClocks(Device *d, unsigned *count, unsigned *mhz) {
+    *count = 1;
+    if (!mhz) return INSUFFICIENT_SIZE;
+    *mhz = 3201;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetSupportedGraphicsClocks(Device *d, unsigned memory, unsigned *count, unsigned *mhz) {
+    *count = (TOP_MHZ - LOWEST_MHZ) / STEP_MHZ + 1;
+    if (!mhz) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) mhz[i] = TOP_MHZ - i * STEP_MHZ;
     return SUCCESS;
 }
