@@ -16,6 +16,7 @@ from pytest_gpushard.errors import GpushardError, NewerVersionError
 MAX_BYTES = 1 << 30
 """The most that one input may hold, after unpacking."""
 
+_LOCK_SECONDS = 600
 _GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -122,6 +123,26 @@ def write_text(path: Path, text: str) -> None:
         return
     with replacing(path) as file:
         file.write(data)
+
+
+@contextmanager
+def locked(lock_file: Path) -> Iterator[None]:
+    """Keep other processes out of a read-modify-write."""
+    import filelock
+
+    lock = filelock.FileLock(lock_file, timeout=_LOCK_SECONDS)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise GpushardError(
+            f"cannot lock {lock_file}: {error.strerror or 'another process holds it'}. "
+            "Try again, or set --dir to a folder that can be written."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _encoding_of(data: bytes) -> str:

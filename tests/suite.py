@@ -1,6 +1,7 @@
 """Write a small suite, run pytest on it, and see what really ran."""
 
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -93,6 +94,8 @@ class Suite:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
+            # A job in a shell's background would pass SIGINT on as ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def shards(self, total, *arguments, **options):

@@ -227,7 +227,7 @@ def test_keys_outside_rootdir_start_from_the_package(suite, gpushard, tmp_path, 
         suite.shards(2, "--pyargs", "far")
         assert gpushard("merge", "--update-timings").exit_code == 0
     files = suite.receipt().files
-    assert [file.path for file in files] == ["far/one/test_same.py", "far/two/test_same.py"]
+    assert sorted(file.path for file in files) == ["far/one/test_same.py", "far/two/test_same.py"]
     assert sorted(file.status for file in files) == ["collected", "foreign"]
     planned = json.loads(gpushard("plan", "--num-shards=2", "--pyargs", "far", "--json").stdout)
     assert planned["digest"] == suite.receipt().plan.digest

@@ -10,12 +10,17 @@ from typing import Any
 import click
 
 from pytest_gpushard.cli.common import echo_json, json_option, setting_options, settings_from, warn
+from pytest_gpushard.cli.exporting import (
+    export_baselines,
+    export_junit,
+    export_pytorch_results,
+    export_results,
+)
 from pytest_gpushard.cli.remembering import remember
 from pytest_gpushard.environment import ci_run
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
-from pytest_gpushard.reports.junit import write_junit
 from pytest_gpushard.reports.leaks import growth_lines
 from pytest_gpushard.reports.text import listing, plural
 from pytest_gpushard.reports.verdict import headline, verdict_data, verdict_lines
@@ -29,18 +34,24 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--junit", type=_FILE, help="Write one JUnit report, with one case for each test.")
+@click.option("--results", type=_FILE, help="Write the benchmark results as JSON.")
+@click.option("--pytorch-results", type=_FILE, help="Write them as PyTorch's records (v3).")
+@click.option("--update-baseline", is_flag=True, help="Make these results the baselines.")
 @click.option("--update-timings", "update", is_flag=True, help="Refresh the timings file.")
 @click.option(
     "--run",
     metavar="ID",
     help="The CI run to judge, or 'newest'. Without it: the current one, else the newest.",
 )
-@setting_options("timings", "dir", "fail-on-flaky")
+@setting_options("timings", "baseline", "dir", "fail-on-flaky")
 @json_option
 def merge(
     paths: tuple[Path, ...],
     junit: Path | None,
+    results: Path | None,
+    pytorch_results: Path | None,
     update: bool,
+    update_baseline: bool,
     run: str | None,
     as_json: bool,
     **flags: Any,
@@ -62,10 +73,16 @@ def merge(
     if not as_json:
         for line in verdict_lines(verdict):
             click.echo(line)
-    if junit:
-        _write_junit(junit, verdict)
+    exports = {
+        export_junit: junit,
+        export_results: results,
+        export_pytorch_results: pytorch_results,
+    }
+    for export, path in exports.items():
+        if path:
+            export(path, verdict)
     memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
-    notes = memory.notes
+    notes = memory.notes + (export_baselines(settings_for, verdict) if update_baseline else [])
     if as_json:
         echo_json(verdict_data(verdict, memory.new_leaks) | {"unseen": unseen, "notes": notes})
     else:
@@ -112,13 +129,3 @@ def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[s
             table = load_table(settings, lambda _: None).table
             unseen += unseen_tests(each.receipts, table, each.group.selection)
     return list(dict.fromkeys(unseen))
-
-
-def _write_junit(path: Path, verdict: Verdict) -> None:
-    problems = [*verdict.problems, *(each for group in verdict.groups for each in group.problems)]
-    write_junit(
-        path,
-        [group.receipts for group in verdict.groups],
-        [(each.kind, f"{each.message} {each.cure}") for each in problems if each.kind != "not-run"],
-        earlier=[receipt for group in verdict.groups for receipt in group.earlier],
-    )

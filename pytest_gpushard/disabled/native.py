@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,6 @@ from pytest_gpushard.downloads import MAX_BYTES
 from pytest_gpushard.errors import GpushardError, Warn
 
 VERSION = 1
-LOCK_TIMEOUT_SECONDS = 600
 CURE = "Correct the list, or restore it."
 _FIELDS = ("test", "reason", "issue", "platforms", "expires", "action", "added")
 
@@ -107,7 +106,7 @@ def write_list(path: Path, entries: Iterable[Entry]) -> None:
 @contextmanager
 def editing(path: Path) -> Iterator[list[Entry]]:
     """Lend out a list's entries under a lock, and write them back if they have changed."""
-    with _locked(path):
+    with locked(_lock_file(path)):
         before = _stored_entries(path) if os.path.exists(path) else []
         entries = list(before)
         yield entries
@@ -133,26 +132,10 @@ def _stored_entries(path: Path) -> list[Entry]:
     return read_entries(document, str(path), refuse)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    import filelock
-
-    # A lock file beside the list would end up in a commit.
+def _lock_file(path: Path) -> Path:
+    """One beside the list would end up in a commit."""
     digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
-    lock_path = Path(tempfile.gettempdir(), f"gpushard-list-{digest}.lock")
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(lock_path, timeout=LOCK_TIMEOUT_SECONDS))
-        except filelock.Timeout:
-            raise GpushardError(
-                f"another gpushard command has been editing {path} for {LOCK_TIMEOUT_SECONDS} s. "
-                "Let it finish, then try again."
-            ) from None
-        except OSError as error:
-            raise GpushardError(
-                f"cannot lock {lock_path}: {error.strerror}. Set TMPDIR to a folder of your own."
-            ) from None
-        yield
+    return Path(tempfile.gettempdir(), f"gpushard-list-{digest}.lock")
 
 
 def _text(row: dict[str, Any], key: str) -> str:

@@ -8,11 +8,11 @@ from collections.abc import Generator
 import pytest
 
 from pytest_gpushard.plugin import hooks
-from pytest_gpushard.plugin.fixtures import fresh_kernel_cache
+from pytest_gpushard.plugin.fixtures import fresh_kernel_cache, gpu_benchmark, gpu_problem
 from pytest_gpushard.plugin.switch import may_be_used, settings_if_used
 from pytest_gpushard.settings import Settings
 
-__all__ = ["fresh_kernel_cache"]
+__all__ = ["fresh_kernel_cache", "gpu_benchmark", "gpu_problem"]
 
 _MARKERS = (
     "serial: run the test alone, after the parallel ones (gpushard).",

@@ -9,6 +9,7 @@ import pytest
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.attempts import AttemptObserver
+from pytest_gpushard.plugin.fixtures import RUN
 from pytest_gpushard.plugin.flaky import FlakySummary
 from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
 from pytest_gpushard.plugin.heartbeat import Heartbeat
@@ -16,6 +17,7 @@ from pytest_gpushard.plugin.kernel_caches import kernel_caches
 from pytest_gpushard.plugin.ledger import Ledger
 from pytest_gpushard.plugin.phases import PhaseSorter, PhaseWalker
 from pytest_gpushard.plugin.receipt import ReceiptKeeper
+from pytest_gpushard.plugin.regression import RegressionJudge, RegressionSummary
 from pytest_gpushard.plugin.repeats import Repeater, RepeatSummary
 from pytest_gpushard.plugin.sharding import PlanGuard, Sharding
 from pytest_gpushard.plugin.signals import interrupt_on_sigterm
@@ -37,7 +39,7 @@ _LISTING_OPTIONS = (
 def assemble(config: pytest.Config, settings: Settings) -> None:
     if config.option.help or config.option.markers or config.getoption("cacheshow", None):
         return
-    run = Run(config, settings)
+    run = config.stash[RUN] = Run(config, settings)
     with as_usage_error():
         features = _in_worker(run) if run.is_worker else _in_main_process(run)
     for feature in features:
@@ -53,7 +55,11 @@ def _in_worker(run: Run) -> list[object]:
 def _in_main_process(run: Run) -> list[object]:
     config, settings = run.config, run.settings
     mark_as_outer_run(config)
-    features: list[object] = [Terminal(run), PlanGuard(run)]
+    features: list[object] = [Terminal(run), PlanGuard(run), RegressionSummary(run)]
+    if settings.problems:
+        from pytest_gpushard.plugin.problems import read_problems
+
+        read_problems(run)
     if _uses_lists(run):
         from pytest_gpushard.plugin.disabled import read_lists
 
@@ -80,6 +86,11 @@ def _in_main_process(run: Run) -> list[object]:
 
 def _where_tests_run(run: Run) -> list[object]:
     features = [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]
+    features += [RegressionJudge(run)]
+    if run.settings.problems:
+        from pytest_gpushard.plugin.problems import Problems
+
+        features += [Problems(run)]
     if _uses_lists(run):
         from pytest_gpushard.plugin.disabled import DisabledTests
 

@@ -1,9 +1,19 @@
 """The plugin's fixtures. They work whether or not it is turned on."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from pytest_gpushard.benchmarks.problems import Problem
+    from pytest_gpushard.plugin.benchmark import GpuBenchmark
+    from pytest_gpushard.workers.run import Run
+
+RUN: pytest.StashKey[Run] = pytest.StashKey()
 
 
 @pytest.fixture
@@ -17,3 +27,17 @@ def fresh_kernel_cache(
     for name, value in empty_caches(folder, os.environ).items():
         monkeypatch.setenv(name, value)
     return folder
+
+
+@pytest.fixture
+def gpu_benchmark(request: pytest.FixtureRequest) -> GpuBenchmark:
+    """Time a kernel and compare it with its baseline: ``gpu_benchmark(fn, flops=...)``."""
+    from pytest_gpushard.plugin.benchmark import GpuBenchmark
+
+    return GpuBenchmark(request.node, request.config.stash.get(RUN, None))
+
+
+@pytest.fixture
+def gpu_problem() -> Problem:
+    """Each problem of ``--gpushard-problems`` in turn."""
+    pytest.skip("no benchmark problems were given: use --gpushard-problems=PATH_OR_URL")

@@ -7,6 +7,7 @@ from typing import Any
 from pytest_gpushard.flakes.detection import Flake
 from pytest_gpushard.model import Group, Receipt
 from pytest_gpushard.reports.leaks import by_size
+from pytest_gpushard.reports.measurements import measurement_lines
 from pytest_gpushard.reports.text import duration, listing, one_line, plural
 from pytest_gpushard.verify import GroupVerdict, Problem, Status, Verdict
 
@@ -57,6 +58,7 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     failures = [f"ERROR {file.path} - could not be collected" for file in group.broken_files]
     failures += [f"{each.outcome.upper()} {each.key} - {each.message}" for each in group.failures]
     yield from listing(failures, _MOST_FAILURES)
+    yield from (f"  {line}" for line in measurement_lines(group.finals))
     yield from listing(map(flake_line, group.flakes), _MOST_FAILURES)
     for problem in group.problems:
         yield from _problem_lines(problem)

@@ -12,12 +12,10 @@ from pytest_gpushard import clock
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG, TimingTable
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.sources import replacing
+from pytest_gpushard.sources import locked, replacing
 from pytest_gpushard.timings import native, pytest_split
 from pytest_gpushard.timings.loading import read_document
 from pytest_gpushard.timings.seconds import Sieve
-
-LOCK_TIMEOUT_SECONDS = 600
 
 
 def iso_date(timestamp: float) -> str:
@@ -32,7 +30,7 @@ def target_path(settings: Settings) -> Path:
 def editing(settings: Settings, warn: Warn) -> Iterator[dict[str, TimingTable]]:
     """Lend out every config's table under a lock, and write them back if one has changed."""
     path = target_path(settings)
-    with _locked(settings.state_dir / "timings.lock"):
+    with locked(settings.state_dir / "timings.lock"):
         exists = os.path.lexists(path)
         before = _stored_tables(path, warn) if exists else _inherited_tables(settings, warn)
         tables = dict(before)
@@ -77,26 +75,3 @@ def _write(path: Path, tables: Mapping[str, TimingTable]) -> None:
     data = native.render(tables).encode()
     with replacing(path) as file:
         file.write(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    import filelock
-
-    lock = filelock.FileLock(path, timeout=LOCK_TIMEOUT_SECONDS)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise GpushardError(
-            f"another gpushard command has held {path} for {LOCK_TIMEOUT_SECONDS} s. "
-            "Let it finish, then try again."
-        ) from None
-    except OSError as error:
-        raise GpushardError(
-            f"cannot lock {path}: {error.strerror}. Set `dir` to a folder that can be written."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()

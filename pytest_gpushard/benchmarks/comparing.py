@@ -1,0 +1,56 @@
+"""Compare measurements with their baselines, and choose new baselines."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+from pytest_gpushard.model import Attempt, Comparison, Measurement
+
+
+class Subject(NamedTuple):
+    """What a baseline is for. No figure stands in for another device or clock."""
+
+    test: str
+    name: str
+    device: str
+    clock: str
+
+
+class Baseline(NamedTuple):
+    median: float
+    spread: float = 0.0
+
+
+def subject_of(test: str, measurement: Measurement) -> Subject:
+    return Subject(test, measurement.name, measurement.device, measurement.clock)
+
+
+def compare(measurement: Measurement, baseline: Baseline | None, tolerance: float) -> Measurement:
+    """A change counts when it is beyond both the tolerance and the noise."""
+    if baseline is None:
+        return measurement
+    margin = 1 + max(tolerance, (measurement.spread + baseline.spread) / 2)
+    comparison: Comparison = "same"
+    if measurement.median > baseline.median * margin:
+        comparison = "slower"
+    elif measurement.median * margin < baseline.median:
+        comparison = "faster"
+    return replace(measurement, baseline=baseline.median, comparison=comparison)
+
+
+def new_baselines(attempts: Iterable[Attempt]) -> dict[Subject, Baseline]:
+    """The middle of all attempts, since retries stop at a lucky one."""
+    found = defaultdict(list)
+    for attempt in attempts:
+        for each in attempt.measurements:
+            if each.median > 0 and not (each.spoiled and each.locked_mhz):
+                found[subject_of(attempt.key, each)].append(each)
+    return {
+        subject: Baseline(
+            float(f"{median(each.median for each in measurements):.4g}"),
+            round(median(each.spread for each in measurements), 4),
+        )
+        for subject, measurements in found.items()
+    }

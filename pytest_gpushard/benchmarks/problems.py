@@ -1,0 +1,86 @@
+"""Benchmark problems, as Wave lists them."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.sources import parse_json
+
+MAX_PROBLEMS = 200_000
+_MAX_ID = 150
+_CURE = 'Write a JSON list of {"kernelType": "gemm", "problem": {"M": 256, ...}}.'
+
+
+@dataclass(frozen=True)
+class Problem(Mapping[str, Any]):
+    """What ``gpu_problem`` gives. Index it for a parameter: ``gpu_problem["M"]``."""
+
+    id: str
+    kernel_type: str
+    tag: str
+    problem: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.problem[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.problem)
+
+    def __len__(self) -> int:
+        return len(self.problem)
+
+    def labels(self) -> dict[str, str]:
+        values = {name: _text(value) for name, value in self.problem.items()}
+        return values | {"kernelType": self.kernel_type, "tag": self.tag}
+
+
+def parse_problems(text: str, source: str) -> list[Problem]:
+    """Ids come from content alone, so adding or moving a problem renames no other.
+
+    A bad problem is an error, since leaving it out would lose a test.
+    """
+    rows = parse_json(text, source, _CURE)
+    if not isinstance(rows, list) or not rows:
+        raise GpushardError(f"{source} lists no problems. {_CURE}")
+    if len(rows) > MAX_PROBLEMS:
+        raise GpushardError(f"{source} has over {MAX_PROBLEMS:,} problems. Split the list.")
+    problems = (_problem(row, f"{source}, problem {number}") for number, row in enumerate(rows, 1))
+    distinct = {_fingerprint(problem): problem for problem in problems}
+    uses = Counter(problem.id for problem in distinct.values())
+    return [
+        problem
+        if uses[problem.id] == 1 and len(problem.id) <= _MAX_ID
+        else replace(problem, id=f"{problem.id[:_MAX_ID]}-{fingerprint}")
+        for fingerprint, problem in distinct.items()
+    ]
+
+
+def _problem(row: Any, place: str) -> Problem:
+    fields = row if isinstance(row, dict) else {}
+    kernel_type, tag = fields.get("kernelType"), fields.get("tag") or "default"
+    if not (kernel_type and isinstance(kernel_type, str) and isinstance(tag, str)):
+        raise GpushardError(f'{place}: "kernelType" and "tag" must be text. {_CURE}')
+    if not isinstance(parameters := fields.get("problem"), dict):
+        raise GpushardError(f'{place}: "problem" must be an object. {_CURE}')
+    # Only characters that -k accepts in a word.
+    words = (
+        kernel_type,
+        tag,
+        *(f"{name}_{_text(parameters[name])}" for name in sorted(parameters)),
+    )
+    name = "-".join(re.sub(r"[^\w.+-]+", "_", word, flags=re.ASCII) for word in words)
+    return Problem(name, kernel_type, tag, parameters)
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _fingerprint(problem: Problem) -> str:
+    content = _text([problem.kernel_type, problem.tag, problem.problem])
+    return hashlib.sha256(content.encode()).hexdigest()[:12]

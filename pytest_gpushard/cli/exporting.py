@@ -1,0 +1,49 @@
+"""The files that a merge writes."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_gpushard.benchmarks.baselines import update_baselines
+from pytest_gpushard.benchmarks.comparing import new_baselines
+from pytest_gpushard.model import Attempt
+from pytest_gpushard.reports.junit import write_junit
+from pytest_gpushard.reports.results import pytorch_records, results_data
+from pytest_gpushard.reports.text import plural
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.sources import write_text
+from pytest_gpushard.verify import Verdict
+
+
+def export_junit(path: Path, verdict: Verdict) -> None:
+    problems = [*verdict.problems, *(each for group in verdict.groups for each in group.problems)]
+    write_junit(
+        path,
+        [group.receipts for group in verdict.groups],
+        [(each.kind, f"{each.message} {each.cure}") for each in problems if each.kind != "not-run"],
+        earlier=[receipt for group in verdict.groups for receipt in group.earlier],
+    )
+
+
+def export_results(path: Path, verdict: Verdict) -> None:
+    write_text(path, json.dumps(results_data(verdict), indent=2) + "\n")
+
+
+def export_pytorch_results(path: Path, verdict: Verdict) -> None:
+    write_text(path, json.dumps(pytorch_records(verdict, os.environ), indent=2) + "\n")
+
+
+def export_baselines(settings_for: Callable[[str], Settings], verdict: Verdict) -> list[str]:
+    """Returns what to say."""
+    by_config: defaultdict[str, list[Attempt]] = defaultdict(list)
+    for each in verdict.groups:
+        if each.group.mode == "normal":
+            by_config[each.group.config] += (a for r in each.receipts for a in r.attempts)
+    notes = []
+    for config, attempts in by_config.items():
+        if fresh := new_baselines(attempts):
+            path = update_baselines(settings_for(config), fresh)
+            notes.append(f"{os.path.relpath(path)}: {plural(len(fresh), 'baseline')} written.")
+    return notes or ["No baseline written: these runs measured nothing with gpu_benchmark."]

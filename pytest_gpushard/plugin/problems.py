@@ -1,0 +1,26 @@
+"""Parametrize the tests that take ``gpu_problem``."""
+
+import pytest
+
+from pytest_gpushard.benchmarks.problems import Problem, parse_problems
+from pytest_gpushard.downloads import read_source
+from pytest_gpushard.workers.run import Run
+
+
+class Problems:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "gpu_problem" in metafunc.fixturenames:
+            mark = metafunc.definition.get_closest_marker("gpu_problems")
+            every: list[Problem] = self._run.handover["problems"]
+            chosen = [each for each in every if not mark or each.kernel_type in mark.args]
+            metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
+
+
+def read_problems(run: Run) -> None:
+    """Once for the run, so that all its workers collect the same tests."""
+    if source := run.settings.problems:
+        cache = run.settings.state_dir / "downloads"
+        run.handover["problems"] = read_source(source, cache, parse_problems, run.warn)
