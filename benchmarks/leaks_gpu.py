@@ -1,9 +1,11 @@
 """The leak check on a real GPU, beside PyTorch's CudaMemoryLeakCheck."""
 
 import argparse
+import json
 import os
 import re
 import shutil
+import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from pathlib import Path
 from common import OURS, check_targets, measure, print_table, scratch_project
 
 SUITES = Path(__file__).with_name("leak_suites")
-PEER = "PyTorch"
+PEER, UNCHECKED = "PyTorch", "no check"
 CHECKS = {PEER: ["-pno:gpushard", "-ppeer"], OURS: ["--gpushard-mode=mem-leak-check"]}
 VERDICTS = {PEER: "CUDA driver API confirmed a leak", OURS: "Memory leak:"}
 PLANTED, CLEAN = 6, 500
@@ -35,10 +37,25 @@ def run(folder: Path, *options: str) -> str:
     return output
 
 
-def milliseconds_a_test(*options: str) -> float:
+def seconds_a_test(*options: str) -> dict[str, float]:
     with project_with("cost") as folder:
-        run(folder, "-q", *options)
-        return 1000 * float((folder / "seconds").read_text())
+        measure([sys.executable, "-m", "pytest", "-q", *options], folder)
+        return json.loads((folder / "seconds.json").read_text())
+
+
+def added_milliseconds(rounds: int) -> dict[str, dict[str, float]]:
+    """By case and check: the median of interleaved rounds, less that without a check."""
+    ways = {UNCHECKED: ["-pno:gpushard"], **CHECKS}
+    laps = [{way: seconds_a_test(*ways[way]) for way in ways} for _ in range(rounds)]
+    print(laps, file=sys.stderr)
+
+    def median(way: str, case: str) -> float:
+        return 1000 * statistics.median(lap[way][case] for lap in laps)
+
+    return {
+        case: {check: median(check, case) - median(UNCHECKED, case) for check in CHECKS}
+        for case in laps[0][UNCHECKED]
+    }
 
 
 def leaks_failed(check: str) -> list[str]:
@@ -56,23 +73,27 @@ def clean_tests_passed() -> int:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="how often to time a clean test")
+    rounds = parser.parse_args().rounds
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    unchecked = milliseconds_a_test("-pno:gpushard")
-    cost = {check: milliseconds_a_test(*options) - unchecked for check, options in CHECKS.items()}
+    costs = added_milliseconds(rounds)
     failed = {check: leaks_failed(check) for check in CHECKS}
     alarms = CLEAN - clean_tests_passed()
     print_table(
         ["measure", *CHECKS],
         [
-            ["cost on a clean test", *(f"{each:.2f} ms" for each in cost.values())],
+            *(
+                [f"cost on a clean test, {case}", *(f"{each:.2f} ms" for each in cost.values())]
+                for case, cost in costs.items()
+            ),
             [f"of {PLANTED} planted leaks, failed", *(", ".join(each) for each in failed.values())],
             [f"false alarms in {CLEAN} tests at -n 4", "not run", alarms],
         ],
     )
     check_targets(
         {
-            "at most 2 ms on a clean test": cost[OURS] <= 2,
+            "at most 2 ms on a clean test": all(cost[OURS] <= 2 for cost in costs.values()),
             "every planted leak fails": len(failed[OURS]) == PLANTED,
             "no false alarm": alarms == 0,
         }

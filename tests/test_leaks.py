@@ -30,9 +30,9 @@ class cuda:
     is_initialized = lambda: cuda.started
     device_count = lambda: 2
     empty_cache = lambda: None
-    def memory_allocated(index):
+    def memory_stats_as_nested_dict(index):
         assert cuda.started
-        return 512 * len(live) * index
+        return {"allocated_bytes": {"all": {"current": 512 * len(live) * index}}}
 class _C:
     _cuda_clearCublasWorkspaces = workspaces.clear
 """

@@ -14,7 +14,7 @@ class TorchProbe:
 
     def read(self) -> dict[str, int]:
         return {
-            f"{kind}:{index}": backend.memory_allocated(index)
+            f"{kind}:{index}": self._allocated(backend, index)
             for kind, backend in self._started().items()
             for index in range(backend.device_count())
         }
@@ -26,6 +26,10 @@ class TorchProbe:
             if kind == "cuda" and hasattr(internals, "_cuda_clearCublasWorkspaces"):
                 internals._cuda_clearCublasWorkspaces()  # type: ignore[union-attr]
             backend.empty_cache()
+
+    def _allocated(self, backend: Any, index: int) -> int:
+        """What ``memory_allocated`` gives, without flattening and sorting every statistic."""
+        return int(backend.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]["current"])
 
     def _started(self) -> dict[str, Any]:
         torch = sys.modules.get("torch")
