@@ -10,7 +10,9 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.attempts import AttemptObserver
 from pytest_gpushard.plugin.fixtures import RUN
+from pytest_gpushard.plugin.clocks import ClockGuard
 from pytest_gpushard.plugin.flaky import FlakySummary
+from pytest_gpushard.plugin.glob_check import warn_of_idle_globs
 from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
 from pytest_gpushard.plugin.heartbeat import Heartbeat
 from pytest_gpushard.plugin.kernel_caches import kernel_caches
@@ -56,6 +58,7 @@ def _in_main_process(run: Run) -> list[object]:
     config, settings = run.config, run.settings
     mark_as_outer_run(config)
     features: list[object] = [Terminal(run), PlanGuard(run), RegressionSummary(run)]
+    run.collected.listen(lambda manifest: warn_of_idle_globs(run, manifest))
     if settings.problems:
         from pytest_gpushard.plugin.problems import read_problems
 
@@ -65,7 +68,7 @@ def _in_main_process(run: Run) -> list[object]:
 
         read_lists(run)
     if not any(config.getoption(name, False) for name in _LISTING_OPTIONS):
-        features += [Ledger(run), ReceiptKeeper(run)]
+        features += [Ledger(run), ReceiptKeeper(run), ClockGuard(run)]
         features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
         if settings.mode == LEAK_CHECK:
             from pytest_gpushard.plugin.leaks import LeakSummary
@@ -76,7 +79,9 @@ def _in_main_process(run: Run) -> list[object]:
         if caches := kernel_caches(config, settings):
             run.phase_environments.append(caches.environment)
         if settings.timeout and not run.is_distributed:
-            run.warn("the timeout is not enforced, since this run has no worker. Add -n 1.")
+            run.warn("the timeout is not enforced, since this run has no xdist worker (-n 1).")
+        elif settings.timeout and config.getoption("capture", "") == "no":
+            run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
     if not run.is_distributed:
         return [*features, PhaseWalker(run), *_where_tests_run(run)]
     from pytest_gpushard.workers.scheduler import GpushardScheduling

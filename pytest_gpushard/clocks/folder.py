@@ -1,0 +1,128 @@
+"""The folder that all of a machine's jobs share, whichever users they run as.
+
+Each GPU has up to four files there. ``.lease`` is locked by the job whose turn it is, and
+``.holder`` names that job. ``.json`` is the record of a clock lock, and whoever has locked
+``.claim`` may act on it. The kernel frees both file locks when their process dies.
+"""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_gpushard.clocks import records
+from pytest_gpushard.clocks.records import Record
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.sources import decode
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+DEFAULT_VARIABLE = "GPUSHARD_DEFAULT_LOCK_DIR"
+"""For a whole machine. Unlike the setting's own variable, it does not turn the plugin on."""
+
+_MAX_BYTES = 1 << 16
+_POLL_SECONDS = 0.02
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+def lock_folder(settings: Settings, environ: Mapping[str, str]) -> "LockFolder":
+    # Not TMPDIR, which CI systems set for each job.
+    shared = Path("/tmp" if os.name == "posix" else tempfile.gettempdir()) / "gpushard-locks"
+    return LockFolder(Path(settings.lock_dir or environ.get(DEFAULT_VARIABLE) or shared).absolute())
+
+
+class LockFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def create(self) -> None:
+        with self._using(self.path), suppress(FileExistsError):
+            self.path.mkdir(parents=True)
+            # Not sticky: one user's job must be able to clear up after another's.
+            self.path.chmod(0o777)
+
+    def acquire(self, file: str, seconds: float) -> "BaseFileLock | None":
+        """Lock a file, or give None if it stays taken. Negative ``seconds`` mean no limit."""
+        from filelock import FileLock, Timeout
+
+        path = self.path / file
+        with self._using(path):
+            with suppress(FileNotFoundError):
+                _require_plain(path.lstat())
+            lock = FileLock(path, mode=0o666, thread_local=False)
+            try:
+                lock.acquire(timeout=seconds, poll_interval=_POLL_SECONDS)
+            except Timeout:
+                return None
+            return lock
+
+    def read(self, file: str) -> str | None:
+        path = self.path / file
+        with self._using(path), suppress(FileNotFoundError):
+            _require_plain(path.lstat())
+            with open(os.open(path, _READ_FLAGS), "rb") as stream:
+                _require_plain(os.fstat(stream.fileno()))
+                data = stream.read(_MAX_BYTES + 1)
+            if len(data) > _MAX_BYTES:
+                raise OSError(f"it is larger than {_MAX_BYTES} bytes")
+            return decode(data, path, limit=_MAX_BYTES)
+        return None
+
+    def write(self, file: str, text: str) -> None:
+        """Atomically. A link of that name is replaced, never followed."""
+        with self._using(self.path / file):
+            descriptor, draft = tempfile.mkstemp(dir=self.path, prefix=".")
+            try:
+                with open(descriptor, "w", encoding="utf-8") as stream:
+                    stream.write(text)
+                    if hasattr(os, "fchmod"):
+                        os.fchmod(descriptor, 0o644)
+                os.replace(draft, self.path / file)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+
+    def recorded_names(self) -> list[str]:
+        with self._using(self.path), suppress(FileNotFoundError):
+            files = os.listdir(self.path)
+            return sorted(each.removesuffix(".json") for each in files if each.endswith(".json"))
+        return []
+
+    def read_record(self, name: str) -> Record | None:
+        path = self.path / f"{name}.json"
+        if (text := self.read(path.name)) is None:
+            return None
+        record = records.decode(text, path)
+        # The claim that guards it goes by the file's name.
+        if records.name_of(record.card) != name:
+            raise GpushardError(f"{path} is the record of another GPU. Delete the file.")
+        return record
+
+    def write_record(self, record: Record) -> None:
+        self.write(f"{records.name_of(record.card)}.json", records.encode(record))
+
+    def remove_record(self, record: Record) -> None:
+        path = self.path / f"{records.name_of(record.card)}.json"
+        with self._using(path):
+            path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _using(self, path: Path) -> Iterator[None]:
+        try:
+            if self.path.is_symlink():
+                raise OSError("the folder is a link")
+            yield
+        except (OSError, NotImplementedError) as error:
+            raise GpushardError(
+                f"cannot use {path}: {getattr(error, 'strerror', None) or error}. Remove it, or "
+                "give all jobs a --gpushard-lock-dir that they can write to."
+            ) from None
+
+
+def _require_plain(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+        raise OSError("it is a link, or no plain file")
