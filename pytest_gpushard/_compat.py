@@ -175,6 +175,18 @@ class XdistWorker:
         self._interactor.item_index = index
 
 
+def drop_junit_case(config: pytest.Config, report: pytest.TestReport) -> None:
+    """pytest's JUnit writer opens a case for any report, and a retried one would stay nameless."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            writer: Any = plugin
+            case = writer.node_reporter(report)
+            writer.node_reporters_ordered.remove(case)
+            writer.node_reporters = {
+                k: v for k, v in writer.node_reporters.items() if v is not case
+            }
+
+
 def forbid_reruns_here(item: pytest.Item) -> None:
     """Make pytest-rerunfailures take this attempt for the last."""
     if hasattr(item, "execution_count"):

@@ -1,5 +1,6 @@
 """What CI systems and git say about this job."""
 
+import hashlib
 import os
 import subprocess
 from collections.abc import Mapping
@@ -51,6 +52,10 @@ _RUN_VARIABLES = (
 )
 
 
+_JOB_VARIABLES = (
+    *("GITHUB_JOB", "RUNNER_NAME", "RUNNER_TRACKING_ID", "CI_JOB_NAME", "SYSTEM_JOBNAME"),
+    *("SEMAPHORE_JOB_NAME", "CIRCLE_JOB", "BUILDKITE_STEP_ID"),
+)
 _MODE_VARIABLES = {
     "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": "mem-leak-check",
     "PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests",
@@ -103,6 +108,12 @@ def implied_settings(environ: Mapping[str, str], *, auto_shard: bool) -> dict[st
     return implied
 
 
+def ci_job(environ: Mapping[str, str]) -> str:
+    """A token that differs between the jobs of one attempt at a run."""
+    names = "/".join(environ.get(variable, "") for variable in _JOB_VARIABLES)
+    return _digest(names.encode(errors="replace")) if names.strip("/") else ""
+
+
 def ci_run(environ: Mapping[str, str]) -> str:
     """The id of the CI run that this process belongs to, if any."""
     return _first(environ, "run")
@@ -110,11 +121,19 @@ def ci_run(environ: Mapping[str, str]) -> str:
 
 def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
     """The checkout knows its commit best; a detached one needs the CI system for its branch."""
-    commit, branch = _git_head(root)
+    commit, _, branch = (
+        _git(root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD")
+        .decode(errors="replace")
+        .strip()
+        .partition("\n")
+    )
+    # Outside CI people edit between runs, and a run of other code must not fill a gap.
+    if commit and not ci_run(environ) and (changes := _git(root, "diff", "--no-ext-diff", "HEAD")):
+        commit += f"+{_digest(changes)}"
     attempt = _first(environ, "attempt")
     return Origin(
         commit=commit or _first(environ, "commit"),
-        branch=_first(environ, "branch") or branch,
+        branch=_first(environ, "branch") or ("" if branch == "HEAD" else branch),
         run=ci_run(environ),
         attempt=int(attempt) if attempt.isdecimal() else 1,
     )
@@ -125,11 +144,14 @@ def _first(environ: Mapping[str, str], field: str) -> str:
     return next(filter(None, values), "")
 
 
-def _git_head(root: Path) -> tuple[str, str]:
-    command = ["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"]
+def _git(root: Path, *arguments: str) -> bytes:
+    """Empty where there is no git or no repository."""
+    command = ["git", "--no-optional-locks", *arguments]
     try:
-        output = subprocess.run(command, cwd=root, capture_output=True, check=True, timeout=10)
-        commit, branch = output.stdout.decode(errors="replace").split()
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return "", ""
-    return commit, "" if branch == "HEAD" else branch
+        return subprocess.run(command, cwd=root, capture_output=True, check=True, timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return b""
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:8]

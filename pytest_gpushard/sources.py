@@ -137,7 +137,7 @@ def locked(lock_file: Path) -> Iterator[None]:
     except OSError as error:
         raise GpushardError(
             f"cannot lock {lock_file}: {error.strerror or 'another process holds it'}. "
-            "Try again, or set --dir to a folder that can be written."
+            "Try again, and check that its folder can be written."
         ) from None
     try:
         yield

@@ -208,3 +208,11 @@ def test_a_night_with_nothing_disabled_is_green(suite, gpushard):
     disable(suite)
     assert suite.shards(2, LIST, NIGHTLY, "-n0") == [[], []]
     assert gpushard("merge").exit_code == 0
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_quarantine_does_not_cover_a_shared_fixtures_teardown(suite, gpushard, workers):
+    suite.files(1, 1)
+    suite.conftest("@pytest.fixture(scope='session', autouse=True)\ndef bad():\n yield\n 1 / 0")
+    disable(suite, "test_0.py", action="quarantine")
+    assert suite.run(LIST, workers).ret == gpushard("merge").exit_code == 1

@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -219,3 +220,44 @@ def test_each_outcome_is_recorded_as_the_schema_says(suite, monkeypatch, workers
         assert "ghs_secret" not in path.read_text()
         for line in path.read_text().splitlines():
             jsonschema.validate(json.loads(line), schema)
+
+
+def test_a_job_of_a_matrix_does_not_hide_its_twins_failure(suite, gpushard, monkeypatch):
+    suite.write("test_a.py", "import os\ndef test(): assert os.environ['RUNNER_NAME'] == 'two'")
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    for runner in ("one", "two"):
+        monkeypatch.setenv("RUNNER_NAME", runner)
+        suite.run("--gpushard")
+    assert list(problems(gpushard)[1]) == ["ambiguous-shard"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_run_from_before_an_edit_does_not_stand_in(suite, gpushard):
+    suite.files(2, 1)
+    for command in (
+        "init",
+        "add test_1.py",
+        "-c user.name=t -c user.email=t@example.invalid commit -m t",
+    ):
+        subprocess.run(["git", *command.split()], check=True, capture_output=True)
+    suite.shards(2)
+    suite.write("test_1.py", "def test_0(): assert 0")
+    suite.run("--shard=1/2")
+    assert list(problems(gpushard)[1]) == ["missing-shard"]
+
+
+def test_a_suite_whose_files_all_skip_is_not_green(suite, gpushard):
+    suite.durations(dict.fromkeys(suite.files(2, 1), 1))
+    for number in (0, 1):
+        suite.write(f"test_{number}.py", "import pytest\npytest.importorskip('no_torch')")
+    suite.shards(2)
+    result = gpushard("merge")
+    assert (result.exit_code, result.output.count("SKIPPED test_")) == (1, 2)
+
+
+def test_a_first_table_takes_the_projects_standing_filter(suite, gpushard):
+    suite.durations(dict.fromkeys(suite.files(2, 1), 1))
+    for _ in range(2):
+        suite.shards(2, "-m", "not slow")
+        assert gpushard("merge", "--update-timings").exit_code == 0
+    assert "foreign" in {file.status for file in suite.receipt().files}

@@ -232,3 +232,30 @@ def test_a_long_test_is_named_in_the_log(suite, workers):
     around(suite, "time.sleep(1.2)")
     result = suite.run("--gpushard-heartbeat=0.3", workers, isolated=True)
     result.stdout.fnmatch_lines(["gpushard: still running* after *: test_a.py::test_bad"] * 2)
+
+
+def test_a_crash_in_teardown_keeps_the_failure_before_it(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import os
+        def test(request):
+            request.addfinalizer(lambda: os._exit(1))
+            assert 0, "the real fault"
+        """,
+    )
+    result = suite.run("--gpushard", "-n1", "--reruns=1", "--junitxml=out.xml")
+    result.stdout.fnmatch_lines(["The test had already failed:", "*the real fault*"])
+    assert len(ElementTree.parse("out.xml").findall(".//testcase")) == 1
+
+
+def test_a_crash_after_the_last_test_is_told(suite):
+    suite.files(1, 1)
+    suite.conftest("def pytest_sessionfinish(): os.getenv('PYTEST_XDIST_WORKER') and os._exit(9)")
+    suite.run("--gpushard", "-n1").stdout.fnmatch_lines(["*after its last test*status 9*"])
+
+
+def test_a_timeout_leaves_listings_in_this_process(suite):
+    suite.files(1, 1)
+    result = suite.run("--gpushard-timeout=5", "--setup-plan")
+    result.stdout.fnmatch_lines(["*SETUP*_witness*"])

@@ -223,3 +223,9 @@ def test_files_stay_whole_when_balance_allows():
     assert sum(len({unit.file for unit in queue}) for queue in deal(units, 4, lambda _: 0.5)) == 24
     assert take_over(units[:20], 0.1, lambda _: 0.5) == []
     assert take_over(units[:20], 5.0, lambda _: 0.5) != []
+
+
+def test_a_glob_that_matches_nothing_gets_a_warning(suite):
+    suite.write("unit/runtime/test_a.py", "def test(): pass")
+    suite.run("--gpushard-serial=runtime/**").stdout.fnmatch_lines(["*glob*matches no file*"])
+    suite.run("--gpushard-serial=unit/runtime/**").stdout.no_fnmatch_line("*matches no file*")

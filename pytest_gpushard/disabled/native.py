@@ -106,7 +106,7 @@ def write_list(path: Path, entries: Iterable[Entry]) -> None:
 @contextmanager
 def editing(path: Path) -> Iterator[list[Entry]]:
     """Lend out a list's entries under a lock, and write them back if they have changed."""
-    with locked(_lock_file(path)):
+    with sources.locked(_lock_file(path)):
         before = _stored_entries(path) if os.path.exists(path) else []
         entries = list(before)
         yield entries

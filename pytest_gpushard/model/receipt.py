@@ -40,6 +40,8 @@ class Header:
     device: str = ""
     platform: str = ""
     """The operating system and Python version, such as ``linux py3.12``."""
+    job: str = ""
+    """Tells the CI jobs of one attempt apart."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ import pytest
 from pytest_gpushard.plugin.kernel_caches import kernel_caches
 from pytest_gpushard.plugin.switch import OUTER_RUN, as_usage_error, settings_if_used
 
+_IN_PROCESS = ("usepdb", "trace", "setuponly", "setupplan", "setupshow", "showfixtures")
+"""Options that show nothing from within a worker."""
+
 
 def prepare(config: pytest.Config, args: list[str]) -> None:
     known = config.known_args_namespace
@@ -23,6 +26,6 @@ def prepare(config: pytest.Config, args: list[str]) -> None:
             kernel_caches(config, settings)
         undecided = getattr(known, "numprocesses", 0) is None and not known.tx
         needs_recovery = settings.timeout or settings.mode == "rerun-disabled-tests"
-        if needs_recovery and undecided and not known.usepdb:
+        if needs_recovery and undecided and not any(vars(known).get(name) for name in _IN_PROCESS):
             known.numprocesses = 1
             args.insert(0, "-n1")

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from pytest_gpushard import clock
-from pytest_gpushard.environment import detect_origin
+from pytest_gpushard.environment import ci_job, detect_origin
 from pytest_gpushard.model import Closing, Header, Manifest, StopReason
 from pytest_gpushard.receipts import ReceiptWriter
 from pytest_gpushard.receipts.codec import Listing, Record
@@ -57,6 +57,7 @@ class ReceiptKeeper:
             shard=run.shard,
             group=run.group,
             origin=detect_origin(run.config.rootpath, os.environ),
+            job=ci_job(os.environ),
             workers=run.worker_count,
             device=", ".join(models),
             platform=f"{sys.platform} py{sys.version_info.major}.{sys.version_info.minor}",

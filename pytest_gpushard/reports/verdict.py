@@ -55,6 +55,7 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     yield from listing(map(_shard_line, group.receipts), limit=32)
     if group.earlier:
         yield f"  {plural(len(group.earlier), 'earlier attempt')} gave way to later ones"
+    yield from listing(f"SKIPPED {f.path} - {f.message}" for f in group.files_with("skipped"))
     failures = [f"ERROR {file.path} - could not be collected" for file in group.broken_files]
     failures += [f"{each.outcome.upper()} {each.key} - {each.message}" for each in group.failures]
     yield from listing(failures, _MOST_FAILURES)
@@ -120,6 +121,7 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
             }
             for each in by_size(group.leaks, "leak")
         ],
+        "skipped_files": [file.path for file in group.files_with("skipped")],
         "collection_errors": [file.path for file in group.broken_files],
         "problems": [_problem_data(problem) for problem in group.problems],
     }

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_gpushard import clock
@@ -42,10 +42,12 @@ def update_timings(
 
     summaries = []
     for path, configs in by_path.items():
-        changes = []
+        changes, is_first = [], not path.exists()
         with editing(settings_for(configs[0]), warn) as tables:
             for config in configs:
                 old = tables.get(config, TimingTable())
+                if is_first:
+                    old = _under_standing_filters(old, by_config[config])
                 run_date = _start_date(by_config[config])
                 new = refresh(old, by_config[config], recent(config), run_date, warn)
                 if new.files or config in tables:
@@ -53,6 +55,14 @@ def update_timings(
                 changes.append((old, new))
         summaries.append(_summarize(path, changes))
     return summaries
+
+
+def _under_standing_filters(table: TimingTable, groups: Sequence[Sequence[Receipt]]) -> TimingTable:
+    """``.test_durations`` names no filters. A project's standing ones are -m and --deselect."""
+    filters, *others = {receipts[0].header.group.selection.filters for receipts in groups}
+    return (
+        table if others or filters.keyword or filters.node_ids else replace(table, filters=filters)
+    )
 
 
 def _start_date(groups: Sequence[Sequence[Receipt]]) -> str:

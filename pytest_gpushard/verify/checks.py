@@ -34,11 +34,9 @@ def find_problems(group: Group, chosen: Chosen) -> list[Problem]:
     if (
         needs_tests
         and not problems
-        and not any(
-            file.owned or file.status in ("skipped", "error") for r in listed for file in r.files
-        )
+        and not any(file.owned or file.status == "error" for r in listed for file in r.files)
     ):
-        message, cure = "no test was selected.", "Check the paths and filters."
+        message, cure = "no test was selected.", "Check the paths, the filters and skipped files."
         problems.append(Problem("no-tests", message, cure, status=Status.FAILED))
     return problems
 
@@ -59,9 +57,9 @@ def _mistaken_attempts(chosen: Chosen) -> Iterator[Problem]:
     """Two jobs of a matrix that look alike would otherwise hide each other's failures."""
     for earlier in chosen.earlier:
         old, new = earlier.header, chosen.latest[earlier.header.shard].header
-        machines = [" ".join(filter(None, (each.platform, each.device))) for each in (old, new)]
-        if old.origin.run and old.origin == new.origin and machines[0] != machines[1]:
-            message = f"shard {new.shard} ran both on {machines[0]} and on {machines[1]}."
+        differ = (old.job, old.platform) != (new.job, new.platform)
+        if old.origin.run and old.origin == new.origin and differ:
+            message = f"two jobs of this run each ran shard {new.shard}."
             cure = "Give each kind of job its own --gpushard-config or --gpushard-tag."
             yield Problem("ambiguous-shard", message, cure, (new.shard,))
 

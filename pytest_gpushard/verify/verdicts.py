@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pytest_gpushard.flakes.detection import Flake, find_flakes
-from pytest_gpushard.model import Attempt, FileRecord, Group, Receipt
+from pytest_gpushard.model import Attempt, FileRecord, FileStatus, Group, Receipt
 from pytest_gpushard.verify.checks import find_problems
 from pytest_gpushard.verify.choosing import by_group, of_one_run, without_copies
 from pytest_gpushard.verify.problems import Problem, Status, count_tests
@@ -43,8 +43,11 @@ class GroupVerdict:
 
     @cached_property
     def broken_files(self) -> list[FileRecord]:
+        return self.files_with("error")
+
+    def files_with(self, status: FileStatus) -> list[FileRecord]:
         files = (file for receipt in self.receipts for file in receipt.files)
-        return list({file.path: file for file in files if file.status == "error"}.values())
+        return list({file.path: file for file in files if file.status == status}.values())
 
     @property
     def outcomes(self) -> Counter[str]:

@@ -14,6 +14,7 @@ from pytest_gpushard.workers.messages import (
     Abandoned,
     Collected,
     Ended,
+    Failing,
     GaveUp,
     Message,
     Progressed,
@@ -184,6 +185,8 @@ class Dispatcher:
                 self._settle(worker, message.item, "settled")
             case Progressed():
                 worker.begin("test")
+            case Failing():
+                worker.failure = message.text
             case Resting():
                 worker.begin("")
             case TearingDown():
@@ -207,7 +210,7 @@ class Dispatcher:
 
     def _settle(self, worker: Worker, item: int, fate: Fate) -> None:
         slot, test = worker.slot, worker.test_of(item)
-        worker.in_attempt = False
+        worker.in_attempt, worker.failure = False, ""
         worker.begin("")
         if fate == "retry-fresh":
             slot.pinned = test
@@ -219,6 +222,12 @@ class Dispatcher:
     def _on_down(self, worker: Worker, crashed: bool) -> None:
         worker.thief = None
         if worker.state == "leaving" and not (crashed and worker.activity):
+            if crashed and worker.last_test:
+                self._run.warn(
+                    f"after its last test, worker {worker.name} "
+                    f"{worker.overdue or worker.process.describe_exit()}. "
+                    "Look at the pytest_sessionfinish hooks."
+                )
             return
         if not crashed:
             self._abort(f"worker {worker.name} ended its session early, as pytest.exit() does.")

@@ -22,6 +22,7 @@ from pytest_gpushard.workers.messages import (
     Abandoned,
     Collected,
     Ended,
+    Failing,
     GaveUp,
     Location,
     Message,
@@ -104,6 +105,8 @@ class WorkerLoop:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if report.failed and report.when != "teardown":
+            self._send(Failing(failures.failure_text(report)))
         if report.when == "teardown" and _compat.delays_reruns(item):
             self._send(Resting())
         return report

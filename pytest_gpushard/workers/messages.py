@@ -32,6 +32,12 @@ class Progressed(NamedTuple):
     """We have begun another run of the test, or a wait, so its timeout starts anew."""
 
 
+class Failing(NamedTuple):
+    """Sent ahead of the reports, which a crash in teardown would take with it."""
+
+    text: str
+
+
 class Resting(NamedTuple):
     """The test's code has stopped running. What follows, a rerun's delay say, is no hang."""
 
@@ -77,6 +83,7 @@ Message = (
     | Refused
     | Started
     | Progressed
+    | Failing
     | Resting
     | Ended
     | Abandoned

@@ -23,7 +23,9 @@ from pytest_gpushard.workers.run import Run
 from pytest_gpushard.workers.worker import Slot, Worker
 
 _TICK_SECONDS = 0.1
-_EXIT_SECONDS = 30.0
+_LEAST_SECONDS = 30.0
+"""However short the timeout, a worker has this long to start and to leave."""
+_EXIT_SECONDS = 10.0
 """How long a process may take to exit once its pytest has finished."""
 _GRACE_SECONDS = 1.0
 """How long an interrupted worker has to tear its fixtures down."""
@@ -72,6 +74,7 @@ class Pool:
         else:
             worker.node.shutdown()
         worker.state, worker.slot.is_closed = "leaving", True
+        worker.since = clock.now()
 
     def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
         self.xdist = _compat.XdistController(config, self._crashed)
@@ -173,9 +176,14 @@ class Pool:
         settings = self._run.settings
         if worker.state == "starting":
             name, limit = "start-timeout", settings.start_timeout
-            limit = limit or (max(30.0, 10 * settings.timeout) if settings.timeout else 3600.0)
+            limit = limit or (
+                max(_LEAST_SECONDS, 10 * settings.timeout) if settings.timeout else 3600.0
+            )
+        elif worker.activity:
+            name, limit = "timeout", settings.timeout
         else:
-            name, limit = "timeout", settings.timeout if worker.activity else None
+            is_limited = settings.timeout and worker.state == "leaving"
+            name, limit = "time for leaving", is_limited and max(settings.timeout, _LEAST_SECONDS)
         if limit and now - worker.since > limit:
             return f"was killed after {duration(limit)}, the {name}"
         return ""

@@ -73,6 +73,8 @@ class Relay:
         what = f"hung and {worker.overdue}" if worker.overdue else f"crashed: it {exit}"
         message = f"worker {worker.name} {what}"
         text = f"{message}\nwhile {doing} {started.nodeid}\n\n{worker.process.stacks()}".strip()
+        if worker.failure:
+            text += f"\n\nThe test had already failed:\n{worker.failure}"
         elapsed = clock.now() - worker.since
         report = pytest.TestReport(
             started.nodeid,
@@ -105,11 +107,13 @@ class Relay:
             for report in reports:
                 report.outcome = "rerun"  # type: ignore[assignment]
         for report in reports:
-            if report.failed and test in self._excuses:
+            if report.failed and test in self._excuses and attempt.cause != "teardown":
                 excuse(report, self._excuses[test])
             if hasattr(report, "rerun"):
                 vars(report)["rerun"] = self._attempts[test]
             self._pool.xdist.log_report(worker.node, report)
+        if reports and fate in ("retry-fresh", "retry-alone"):
+            _compat.drop_junit_case(self._run.config, reports[0])
         if started := worker.last_test:
             self._hook.pytest_runtest_logfinish(nodeid=started.nodeid, location=started.location)
         self._attempts[test] += 1
@@ -129,7 +133,7 @@ class Relay:
         if not attempt.final:
             return "retrying"
         failed = next((report for report in reports if report.failed), None)
-        if failed is None or not attempt.cause or self._pool.xdist.is_stopping:
+        if failed is None or attempt.cause in ("", "teardown") or self._pool.xdist.is_stopping:
             return "settled"
         if self._run.settings.mode == RERUN_DISABLED:
             return "settled"

@@ -51,6 +51,8 @@ class Worker:
     last_test: Started | None = None
     activity: Literal["", "test", "teardown"] = ""
     in_attempt: bool = False
+    failure: str = ""
+    """How the attempt under way has failed so far."""
     overdue: str = ""
     """Why we killed it, if we did."""
     thief: Slot | None = None
