@@ -9,7 +9,7 @@ from pytest_gpushard import __version__
 from pytest_gpushard.cli.common import Exit
 from pytest_gpushard.errors import GpushardError
 
-_COMMANDS = ("plan", "merge", "timings", "flaky", "disabled", "clocks")
+_COMMANDS = ("plan", "merge", "timings", "flaky", "disabled", "clocks", "matrix", "kernels")
 
 
 class _Commands(click.Group):

@@ -22,7 +22,11 @@ def export_junit(path: Path, verdict: Verdict) -> None:
     write_junit(
         path,
         [group.receipts for group in verdict.groups],
-        [(each.kind, f"{each.message} {each.cure}") for each in problems if each.kind != "not-run"],
+        [
+            (each.kind, f"{each.message} {each.cure}")
+            for each in problems
+            if each.status and each.kind != "not-run"
+        ],
         earlier=[receipt for group in verdict.groups for receipt in group.earlier],
     )
 

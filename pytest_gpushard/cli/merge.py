@@ -9,6 +9,9 @@ from typing import Any
 
 import click
 
+from pytest_gpushard.ci.jobs import jobs_of
+from pytest_gpushard.ci.publishing import annotations, publish
+from pytest_gpushard.ci.rows import read_matrix
 from pytest_gpushard.cli.common import echo_json, json_option, setting_options, settings_from, warn
 from pytest_gpushard.cli.exporting import (
     export_baselines,
@@ -27,6 +30,7 @@ from pytest_gpushard.reports.verdict import headline, verdict_data, verdict_line
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table
 from pytest_gpushard.verify import Problem, Status, Verdict, failing_on_flakes, unseen_tests, verify
+from pytest_gpushard.verify.expected import against_matrix
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -43,6 +47,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="ID",
     help="The CI run to judge, or 'newest'. Without it: the current one, else the newest.",
 )
+@click.option(
+    "--matrix",
+    metavar="FILE|JSON",
+    help="The jobs that should have run. Unstable ones may fail without failing the whole.",
+)
+@click.option("--comment", is_flag=True, help="Keep one pull-request comment up to date.")
 @setting_options("timings", "baseline", "dir", "fail-on-flaky")
 @json_option
 def merge(
@@ -53,6 +63,8 @@ def merge(
     update: bool,
     update_baseline: bool,
     run: str | None,
+    matrix: str | None,
+    comment: bool,
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -69,6 +81,8 @@ def merge(
     receipts, unreadable = _read(paths or [settings.runs_dir] * settings.runs_dir.exists())
     verdict = verify(receipts, "" if run == "newest" else run or ci_run(os.environ), unreadable)
     verdict = failing_on_flakes(verdict, lambda config: settings_for(config).fail_on_flaky)
+    if matrix is not None:
+        verdict = against_matrix(verdict, jobs_of(read_matrix(matrix), "--matrix"))
     unseen = _unseen(verdict, settings_for)
     if not as_json:
         for line in verdict_lines(verdict):
@@ -83,6 +97,9 @@ def merge(
             export(path, verdict)
     memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
     notes = memory.notes + (export_baselines(settings_for, verdict) if update_baseline else [])
+    publish(verdict, memory.new_leaks, os.environ, warn, comment=comment)
+    for line in annotations(verdict, settings.root, os.environ):
+        click.echo(line, err=as_json)
     if as_json:
         echo_json(verdict_data(verdict, memory.new_leaks) | {"unseen": unseen, "notes": notes})
     else:

@@ -15,16 +15,20 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table
 
 
+class NoTimingsError(GpushardError):
+    """There is nothing to plan from yet."""
+
+
 def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
     """What the timings know of the tests that these pytest arguments select."""
     loaded = load_table(settings, warn)
     if loaded.path is None:
-        raise GpushardError(
+        raise NoTimingsError(
             f"there are no timings in {settings.root}. Run `pytest --gpushard`, then "
             "`gpushard merge --update-timings`; or use `gpushard timings import`."
         )
     keys, alone = FileKeys(settings.root), Globs(settings.alone)
-    selection = _selection(keys, arguments)
+    selection = _selection(keys, arguments, settings.paths)
     if selection.filters != loaded.table.filters:
         warn(
             f"the timings were recorded with {loaded.table.filters.describe() or 'no filter'}. "
@@ -40,14 +44,14 @@ def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
         )
         inventory = inventory_from_timings(loaded.table, selection.covers, alone)
     if not inventory.timed:
-        raise GpushardError(
+        raise NoTimingsError(
             f"{loaded.path} has no times for config {settings.config} under "
             f"{', '.join(selection.paths)}. Record some with `gpushard merge --update-timings`."
         )
     return inventory
 
 
-def _selection(keys: FileKeys, arguments: Sequence[str]) -> Selection:
+def _selection(keys: FileKeys, arguments: Sequence[str], defaults: Sequence[Path]) -> Selection:
     cwd = Path.cwd()
     project = find_project(cwd)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -64,6 +68,7 @@ def _selection(keys: FileKeys, arguments: Sequence[str]) -> Selection:
         raise GpushardError(f"{error}.") from None
     if unknown := [each for each in paths if each.startswith("-")]:
         raise GpushardError(f"{unknown[0]} is no option of this command. See --help.")
+    paths = paths or list(map(str, defaults))
     if not paths and cwd == project.root:
         paths = [
             path

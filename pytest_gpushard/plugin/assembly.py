@@ -9,8 +9,8 @@ import pytest
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.attempts import AttemptObserver
-from pytest_gpushard.plugin.fixtures import RUN
 from pytest_gpushard.plugin.clocks import ClockGuard
+from pytest_gpushard.plugin.fixtures import RUN
 from pytest_gpushard.plugin.flaky import FlakySummary
 from pytest_gpushard.plugin.glob_check import warn_of_idle_globs
 from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
@@ -41,6 +41,8 @@ _LISTING_OPTIONS = (
 def assemble(config: pytest.Config, settings: Settings) -> None:
     if config.option.help or config.option.markers or config.getoption("cacheshow", None):
         return
+    if settings.paths and config.args_source is not pytest.Config.ArgsSource.ARGS:
+        config.args = list(map(str, settings.paths))
     run = config.stash[RUN] = Run(config, settings)
     with as_usage_error():
         features = _in_worker(run) if run.is_worker else _in_main_process(run)

@@ -18,7 +18,13 @@ def prepare(config: pytest.Config, args: list[str]) -> None:
     # A fault is reported later, once it is certain that --shard is ours.
     with suppress(pytest.UsageError):
         settings = settings_if_used(config, known)
-    if settings is None or known.help or known.collectonly:
+    if settings is None:
+        return
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    for name, value in settings.env:
+        patch.setenv(name, os.environ.get(name, value))
+    if known.help or known.collectonly:
         return
     # A worker has its caches from the controller, but cannot tell yet that it is one.
     if OUTER_RUN not in os.environ:

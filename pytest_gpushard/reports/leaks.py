@@ -14,7 +14,7 @@ _HEADINGS: dict[GrowthVerdict, str] = {
 
 
 def failure_text(growth: Sequence[Growth], objects: Sequence[str]) -> str:
-    lines = [f"Memory leak: {_summary(growth)}."]
+    lines = [f"Memory leak: {growth_summary(growth)}."]
     for each in growth:
         sizes = ", ".join(f"{size:,}" for size in each.sizes)
         lines.append(f"  {each.probe} on {each.device} grew on each repeat: {sizes} bytes")
@@ -41,11 +41,11 @@ def growth_lines(
     for verdict, heading in _HEADINGS.items():
         if found := by_size(attempts, verdict):
             yield f"{plural(len(found), 'test')} {heading}:"
-            rows = (f"{'NEW ' * (a.key in new)}{a.key}: {_summary(a.growth)}" for a in found)
+            rows = (f"{'NEW ' * (a.key in new)}{a.key}: {growth_summary(a.growth)}" for a in found)
             yield from listing(rows, 5 if verdict == "once" and not verbose else 200)
 
 
-def _summary(growth: Sequence[Growth]) -> str:
+def growth_summary(growth: Sequence[Growth]) -> str:
     most = largest(growth)
     is_bound = most.probe == "python" and most.verdict != "leak"
     size = f"{'up to ' * is_bound}{size_text(most.size)}{' a run' * (most.verdict == 'leak')}"

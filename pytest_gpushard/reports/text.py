@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_WORKFLOW_COMMAND = re.compile(r"^\s*::|##(?:vso)?\[")
 
 
 def duration(seconds: float) -> str:
@@ -24,8 +25,9 @@ def plural(number: int, noun: str, nouns: str = "") -> str:
 
 
 def one_line(text: str) -> str:
-    """Text that can neither start a new line of a log nor steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Text that can neither start a new line of a log nor steer the terminal or a CI runner."""
+    line = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _WORKFLOW_COMMAND.sub(lambda match: f"{match[0][:-1]}\\{match[0][-1]}", line)
 
 
 def listing(entries: Iterable[str], limit: int = 10, indent: str = "  ") -> list[str]:

@@ -1,27 +1,34 @@
 """A merge's verdict, as lines for a terminal and as data for programs."""
 
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 from pytest_gpushard.flakes.detection import Flake
-from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt
 from pytest_gpushard.reports.leaks import by_size
 from pytest_gpushard.reports.measurements import measurement_lines
 from pytest_gpushard.reports.text import duration, listing, one_line, plural
 from pytest_gpushard.verify import GroupVerdict, Problem, Status, Verdict
 
+NewLeaks = Mapping[Group, Collection[str]]
+"""The keys of the leaks that the history had not seen."""
+
 _MOST_FAILURES = 50
 
 
 def headline(verdict: Verdict) -> str:
-    ran = sum(len(group.finals) for group in verdict.groups)
+    groups = [group for group in verdict.groups if not group.unstable or not group.status]
+    ran = sum(len(group.finals) for group in groups)
     if verdict.status is Status.PASSED:
+        if let_off := len(verdict.groups) - len(groups):
+            return f"passed: {plural(ran, 'test')}, but {plural(let_off, 'unstable group')} failed"
         return f"passed: {plural(ran, 'test')} ran exactly once"
     if verdict.status is Status.INCOMPLETE:
         return "incomplete: the receipts do not show that every test ran once"
-    failed = sum(len(group.failures) for group in verdict.groups)
-    broken = sum(len(group.broken_files) for group in verdict.groups)
+    failed = sum(len(group.failures) for group in groups)
+    broken = sum(len(group.broken_files) for group in groups)
     causes = [f"{failed:,} of {plural(ran, 'test')} failed"] if failed else []
     causes += [f"{plural(broken, 'file')} could not be collected"] if broken else []
     return f"failed: {', '.join(causes) or 'see the problems listed'}"
@@ -30,6 +37,14 @@ def headline(verdict: Verdict) -> str:
 def outcome_counts(group: GroupVerdict) -> str:
     counts = [f"{count:,} {outcome}" for outcome, count in group.outcomes.most_common()]
     return ", ".join(counts) or "no tests ran"
+
+
+def rerun_command(group: Group, key: str) -> str:
+    """The shell command that runs one test as its job did."""
+    words = ["pytest", f"./{key}" if key.startswith(("-", "@")) else key]
+    words += [f"--gpushard-config={group.config}"] if group.config != DEFAULT_CONFIG else []
+    words += [f"--gpushard-mode={group.mode}"] if group.mode != "normal" else []
+    return shlex.join(words)
 
 
 def flake_line(flake: Flake) -> str:
@@ -50,7 +65,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
 
 
 def _group_lines(group: GroupVerdict) -> Iterator[str]:
-    shards = plural(group.group.num_shards, "shard")
+    shards = plural(group.group.num_shards, "shard") + ", unstable" * group.unstable
     yield one_line(f"{group.group.describe()}, {shards}: {outcome_counts(group)}")
     yield from listing(map(_shard_line, group.receipts), limit=32)
     if group.earlier:
@@ -79,7 +94,7 @@ def _problem_lines(problem: Problem) -> Iterator[str]:
     yield f"  {problem.cure}"
 
 
-def verdict_data(verdict: Verdict, new_leaks: Mapping[Group, Collection[str]]) -> dict[str, Any]:
+def verdict_data(verdict: Verdict, new_leaks: NewLeaks) -> dict[str, Any]:
     return {
         "version": 1,
         "status": verdict.status.name.lower(),
@@ -99,6 +114,7 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
         "tags": dict(group.group.tags),
         "num_shards": group.group.num_shards,
         "status": group.status.name.lower(),
+        "unstable": group.unstable,
         "planned": group.planned,
         "ran": len(group.finals),
         "outcomes": dict(group.outcomes),

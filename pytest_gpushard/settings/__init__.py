@@ -122,6 +122,25 @@ class Settings(SettingsBase):
     problems = Setting(
         kinds.source, None, "PATH|URL", "Benchmark problems for the tests that take gpu_problem."
     )
+    paths = Setting(
+        kinds.paths, (), "PATH", "What to run when pytest is given no path.", repeatable=True
+    )
+    env = Setting(
+        kinds.variables,
+        (),
+        "NAME=VALUE",
+        "A variable for the tests, unless it is set.",
+        repeatable=True,
+    )
+    runner = Setting(
+        kinds.texts, (), "LABEL", "The runner of a config's jobs in a matrix.", repeatable=True
+    )
+    optional = Setting(
+        kinds.switch, False, "", "In a matrix, let a config's jobs fail without failing the whole."
+    )
+    schedule = Setting(
+        kinds.lines, (), "CRON", "In a matrix, tie a config's jobs to this cron.", repeatable=True
+    )
     tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."

@@ -28,6 +28,28 @@ def texts(value: object, base: Path) -> tuple[str, ...]:
     return tuple(entry.strip() for entry in entries if entry.strip())
 
 
+def lines(value: object, base: Path) -> tuple[str, ...]:
+    """A list whose entries may hold commas."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    return tuple(line.strip() for each in entries for line in text(each, base).splitlines())
+
+
+def paths(value: object, base: Path) -> tuple[Path, ...]:
+    return tuple(path(each, base) for each in texts(value, base))
+
+
+def variables(value: object, base: Path) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, dict):
+        pairs = [
+            (name, "=", str(int(v) if isinstance(v, bool) else v)) for name, v in value.items()
+        ]
+    else:
+        pairs = [line.partition("=") for line in lines(value, base)]
+    if not all(name.isidentifier() and equals and "\0" not in v for name, equals, v in pairs):
+        raise ValueError("must be NAME=VALUE, such as ENABLE_TMA=1")
+    return tuple((name, content) for name, _, content in pairs)
+
+
 def tags(value: object, base: Path) -> tuple[tuple[str, str], ...]:
     if isinstance(value, dict):
         return tuple(sorted((name, str(label)) for name, label in value.items()))
@@ -109,8 +131,9 @@ def switch(value: object, base: Path) -> bool:
 
 
 def digest(value: object, base: Path) -> str:
-    given = text(value, base).lower()
-    if not re.fullmatch(r"[0-9a-f]{6,}", given):
+    """Empty is allowed: a matrix row has no digest before there are timings."""
+    given = str(value).strip().lower()
+    if not re.fullmatch(r"([0-9a-f]{6,})?", given):
         raise ValueError("must be at least six hex digits of the digest that `gpushard plan` shows")
     return given
 

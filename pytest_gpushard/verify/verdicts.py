@@ -21,6 +21,8 @@ class GroupVerdict:
     """Each shard's latest attempt, in the order of the shards."""
     earlier: Sequence[Receipt]
     problems: Sequence[Problem]
+    unstable: bool = False
+    """The CI matrix lets it fail without failing the whole."""
 
     @cached_property
     def finals(self) -> list[Attempt]:
@@ -88,7 +90,8 @@ class Verdict:
 
     @property
     def status(self) -> Status:
-        return max([each.status for each in self.groups] + [each.status for each in self.problems])
+        counted = [each.status for each in self.groups if not each.unstable]
+        return max([Status.PASSED, *counted, *(each.status for each in self.problems)])
 
 
 def verify(receipts: Iterable[Receipt], run: str = "", problems: Sequence[Problem] = ()) -> Verdict:

@@ -45,6 +45,7 @@ class FakeGitHub:
             ("PATCH", rf"/repos/{REPO}/issues/(\d+)", self._edit),
             ("GET", rf"/repos/{REPO}/issues/(\d+)/comments", self._list_comments),
             ("POST", rf"/repos/{REPO}/issues/(\d+)/comments", self._comment),
+            ("PATCH", rf"/repos/{REPO}/issues/comments/(\d+)", self._edit_comment),
         ]
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.answer = self._answer
@@ -162,6 +163,11 @@ class FakeGitHub:
         self.comments[number].append(comment)
         self.issues[number]["updated_at"] = timestamp()
         return Answer(201, comment)
+
+    def _edit_comment(self, request, number):
+        (comment,) = (c for each in self.comments.values() for c in each if c["id"] == number)
+        comment["body"] = request.body["body"]
+        return Answer(200, comment)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,1 @@
+"""The CI around a run: job matrices, step outputs, summaries and comments."""
