@@ -5,6 +5,7 @@ The GPU's clocks are left alone.
 
 import argparse
 import importlib
+import multiprocessing
 import os
 import shutil
 import sys
@@ -15,7 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from common import check_targets, measure, print_table, run_gpushard
+import pytest
+from common import check_targets, print_table, run_gpushard
 
 from pytest_gpushard.benchmarks import measuring
 from pytest_gpushard.gpu import visible_devices
@@ -24,7 +26,11 @@ from pytest_gpushard.receipts import read_receipt
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "regression"
 AGREEMENT = 0.03
-REST_SECONDS = 0.5  # Or the second of a pair would start on a card at its power cap.
+REST_SECONDS = 0.5
+LAUNCH_BOUND = "add 2^20"  # No target: do_bench's figure for it includes part of the launch.
+# Importing torch would take most of each run. The import does not start CUDA.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "triton", "pytest"])
 
 
 def workloads() -> dict[str, Callable[[], object]]:
@@ -47,7 +53,7 @@ def workloads() -> dict[str, Callable[[], object]]:
         "matmul 4096 x 4096 x 5120": matmul(4096, 5120),
         "add 2^26": add(2**26),
         "matmul 8192 x 8192 x 8192": matmul(8192, 8192),
-        "add 2^20": add(2**20),
+        LAUNCH_BOUND: add(2**20),
     }
 
 
@@ -57,32 +63,44 @@ def compare_with_do_bench(pairs: int) -> dict[str, bool]:
     devices = visible_devices(os.environ)
     rows, targets = [], {}
     for name, fn in workloads().items():
-        ours, theirs = [], []
+        rested, ours, warm = [], [], []
         for _ in range(pairs):
             time.sleep(REST_SECONDS)
-            ours.append(measuring.measure(fn, devices))
-            time.sleep(REST_SECONDS)
-            theirs.append(do_bench(fn, return_mode="median") / 1000)
-            print(name, ours[-1], theirs[-1], file=sys.stderr)
-        medians = [timing.median for timing in ours]
-        gap = median(medians) / median(theirs) - 1
-        worst = max((a / b - 1 for a, b in zip(medians, theirs, strict=True)), key=abs)
-        microseconds = [f"{median(each) * 1e6:.1f}" for each in (medians, theirs)]
-        flagged = sum(bool(timing.spoiled) for timing in ours)
-        rows.append([name, *microseconds, f"{gap:+.1%}", f"{worst:+.1%}", f"{flagged} of {pairs}"])
-        targets[f"{name} is within {AGREEMENT:.0%} of do_bench"] = abs(gap) <= AGREEMENT
-    print_table(["kernel", "gpushard µs", "do_bench µs", "gap", "worst pair", "flagged"], rows)
+            rested.append(do_bench(fn, return_mode="median") / 1000)
+            timing = measuring.measure(fn, devices)
+            warm.append(do_bench(fn, return_mode="median") / 1000)
+            ours.append(timing.median)
+            print(name, rested[-1], timing, warm[-1], file=sys.stderr)
+        gap = median(ours) / median(warm) - 1
+        rows.append([name, describe(ours), describe(warm), f"{gap:+.1%}", describe(rested)])
+        if name != LAUNCH_BOUND:
+            targets[f"{name} is within {AGREEMENT:.0%} of do_bench"] = abs(gap) <= AGREEMENT
+    print_table(["kernel", "gpushard µs", "do_bench µs", "gap", "do_bench after a rest"], rows)
     return targets
+
+
+def describe(seconds: list[float]) -> str:
+    return f"{median(seconds) * 1e6:.1f} ({min(seconds) * 1e6:.1f} to {max(seconds) * 1e6:.1f})"
+
+
+def run_session(project: Path, extra_work: float) -> None:
+    os.chdir(project)
+    os.environ["EXTRA_WORK"] = str(extra_work)
+    with open("pytest.log", "w") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+    sys.exit(pytest.main(["-q"]))
 
 
 def run_example(project: Path, extra_work: float) -> list[Attempt]:
     shutil.rmtree(project / ".gpushard", ignore_errors=True)
-    os.environ["EXTRA_WORK"] = str(extra_work)
-    usage = measure([sys.executable, "-m", "pytest", "-q"], project, accept=(0, 1))
+    process = PROCESSES.Process(target=run_session, args=(project, extra_work))
+    process.start()
+    process.join()
     (receipt,) = (project / ".gpushard" / "runs").glob("*.jsonl")
     attempts = list(read_receipt(receipt, print).attempts)
     if not attempts or not all(attempt.measurements for attempt in attempts):
-        sys.exit(f"{usage.output}\nA test measured nothing. This needs a GPU, torch and Triton.")
+        output = (project / "pytest.log").read_text()
+        sys.exit(f"{output}\nA test measured nothing. This needs a GPU, torch and Triton.")
     for attempt in attempts:
         print(extra_work, attempt.key, attempt.outcome, *attempt.measurements, file=sys.stderr)
     return attempts
@@ -119,7 +137,7 @@ def count_verdicts(runs: int) -> dict[str, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20, help="pytest runs of each kind, or 0")
-    parser.add_argument("--pairs", type=int, default=7, help="timings beside do_bench, or 0")
+    parser.add_argument("--pairs", type=int, default=5, help="timings beside do_bench, or 0")
     options = parser.parse_args()
     # The verdicts come first, while this process has nothing on the GPU.
     targets = count_verdicts(options.runs) if options.runs else {}

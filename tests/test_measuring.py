@@ -54,7 +54,9 @@ class Gpu:
 
     def event(self, **_):
         event = SimpleNamespace(elapsed_time=lambda end: self.milliseconds(event, end))
-        event.record = lambda: setattr(event, "at", self.busy_until)
+        event.record = lambda: setattr(event, "at", max(self.busy_until, self.host))
+        event.query = lambda: event.at <= self.host
+        event.done = False
         return event
 
     def milliseconds(self, start, end):
@@ -183,7 +185,8 @@ def test_torch_is_timed_by_events_from_a_cold_cache(gpu, kind):
     timing = measure(gpu.kernel, CARDS, now=gpu.now)
     assert timing.median == pytest.approx(KERNEL)
     assert (timing.timer, timing.device, timing.driver) == ("torch", "H100", "580.1")
-    assert (timing.samples, timing.observed_mhz, timing.retaken) == (190, 1980, 0)
+    assert (timing.observed_mhz, timing.retaken) == (1980, 0)
+    assert timing.samples == pytest.approx(0.5 / (KERNEL + FLUSH), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -231,10 +234,18 @@ def test_jax_results_are_waited_for(gpu, platform, model):
 
 def test_compiling_and_warming_up_are_left_out(gpu):
     def kernel():
-        gpu.kernel(5.0 if gpu.calls == 0 else 3 * KERNEL if gpu.host < 5.02 else KERNEL)
+        gpu.kernel(5.0 if gpu.calls == 0 else 3 * KERNEL if gpu.host < 5.5 else KERNEL)
 
     timing = on_torch(gpu, fn=kernel)
     assert (timing.median, timing.spread) == pytest.approx((KERNEL, 0), abs=1e-9)
+
+
+def test_a_launch_that_outlasts_the_flush_stays_out_of_the_samples(gpu):
+    def slow_launch():
+        gpu.spend(3 * FLUSH)
+        gpu.kernel(1e-5)
+
+    assert on_torch(gpu, fn=slow_launch).median == pytest.approx(1e-5)
 
 
 def test_outliers_move_neither_the_median_nor_the_spread(gpu):
@@ -261,7 +272,7 @@ def test_other_devices_are_timed_but_not_watched(gpu, nvml, devices, model):
 
 def test_throttled_samples_are_taken_again(gpu, nvml):
     def hot():
-        return 0.03 < gpu.host < 0.15
+        return 0.75 < gpu.host < 1.3
 
     nvml.reasons = lambda: THERMAL if hot() else 0
     timing = on_torch(gpu, fn=lambda: gpu.kernel(2 * KERNEL if hot() else KERNEL))
@@ -282,7 +293,7 @@ def test_unlocked_the_power_cap_is_flagged_but_not_taken_again(gpu, nvml):
     nvml.reasons = lambda: POWER_CAP
     timing = on_torch(gpu)
     assert (timing.median, timing.retaken) == (pytest.approx(KERNEL), 0)
-    assert timing.spoiled == "190 of 190 samples were taken under software power cap"
+    assert timing.spoiled == "990 of 990 samples were taken under software power cap"
 
 
 @pytest.mark.parametrize(("mhz", "held"), [(1275, True), (1290, True), (1305, False), (345, False)])

@@ -1,6 +1,5 @@
 """Time a call: warm up, sample in rounds, and repeat the rounds that the GPU's clock spoiled."""
 
-import math
 import statistics
 import time
 from collections import Counter
@@ -12,13 +11,27 @@ from pytest_gpushard.benchmarks.watching import POWER_CAP, Reading, watch
 from pytest_gpushard.gpu.device import Device
 from pytest_gpushard.model.measurement import Timing
 
-WARM_UP_SECONDS = 0.025
 MIN_SAMPLES = 5
 ROUNDS = 10
 MAX_RETAKES = 2
 """How many more rounds may be taken, for each that was planned."""
 
 _CHEAPEST_SAMPLE = 5e-5  # Bounds the counts, whatever the host's clock says.
+_WARM_UP_STRETCH = 0.025
+
+
+@dataclass(frozen=True)
+class _Budget:
+    """In seconds."""
+
+    warm_up: float
+    samples: float
+
+
+_CPU = _Budget(0.02, 0.175)
+_LOCKED = _Budget(0.1, 0.5)
+# A heavy kernel starts at the boost clock, and slows by a tenth once the power cap catches it.
+_UNLOCKED = _Budget(0.7, 0.5)
 
 
 @dataclass(frozen=True)
@@ -44,9 +57,10 @@ def measure(
     watched = device
     if locked_mhz and not timer.place:  # The call may reach the GPU by means that we do not know.
         watched = next((each for each in devices if each.vendor == "nvidia"), None)
+    budget = (_LOCKED if locked_mhz else _UNLOCKED) if timer.place else _CPU
 
     with watch(watched) as read:
-        planned, size = _plan(timer.budget / _warm_up(timer, now))
+        planned, size = _plan(budget.samples / _warm_up(timer, budget.warm_up, now))
         rounds = _take_rounds(timer, read, locked_mhz, planned, size)
 
     kept = [each for each in rounds if each.usable]
@@ -78,20 +92,17 @@ def _bare(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
 
 
-def _warm_up(timer: Timer, now: Now) -> float:
+def _warm_up(timer: Timer, seconds: float, now: Now) -> float:
     """Run until the device is at its working clock. Returns what one sample costs."""
-
-    def cost_of(count: int) -> float:
+    count = 1
+    while True:
         started = now()
         timer.sample(count)
-        return max((now() - started) / count, _CHEAPEST_SAMPLE)
-
-    cost = cost_of(1)
-    if cost < WARM_UP_SECONDS:
-        # One sample overstates the cost of many, so estimate again before the long stretch.
-        cost = cost_of(min(MIN_SAMPLES, int(WARM_UP_SECONDS / cost)))
-        cost = cost_of(math.ceil(WARM_UP_SECONDS / cost))
-    return cost
+        cost = max((now() - started) / count, _CHEAPEST_SAMPLE)
+        seconds -= cost * count
+        if seconds <= 0:
+            return cost
+        count = max(1, int(_WARM_UP_STRETCH / cost))
 
 
 def _plan(affordable: float) -> tuple[int, int]:

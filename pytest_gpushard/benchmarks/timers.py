@@ -14,9 +14,9 @@ from pytest_gpushard.gpu.health import CudaDriver
 Call = Callable[[], object]
 Now = Callable[[], float]
 
-# Several times any L2 cache. Writing it also takes long enough for the host to queue the
-# kernel meanwhile, which keeps the launch out of the sample.
-FLUSH_BYTES = 256 * 2**20
+FLUSH_BYTES = 256 * 2**20  # Several times any L2 cache.
+_MOST_FLUSHES = 8
+_LONG_QUEUE = 20
 _SHORTEST_HOST_SAMPLE = 1e-3
 _LARGEST_BATCH = 2**16
 
@@ -33,8 +33,6 @@ class Timer(Protocol):
     name: str
     place: Place | None
     """None for the CPU."""
-    budget: float
-    """The seconds to spend on samples."""
 
     def sample(self, count: int) -> list[float]:
         """Seconds for one call, ``count`` times over. The device is idle afterwards."""
@@ -56,7 +54,6 @@ class HostTimer:
     """Times very short calls in batches, or it would measure the clock itself."""
 
     name = "host"
-    budget = 0.175
 
     def __init__(self, fn: Call, now: Now, place: Place | None = None) -> None:
         self.place = place
@@ -84,21 +81,25 @@ class _Events:
     library: str
     place: Place
     create: Callable[[], Any]
+    is_reached: Callable[[Any], bool]
     milliseconds: Callable[[Any, Any], float]
     flush: Call
     synchronize: Call
 
 
 class EventTimer:
-    """Times each call on the device, from a cold L2 cache."""
+    """Times each call on the device, from a cold L2 cache.
 
-    budget = 0.1
+    The host queues a call while the device flushes. If the device catches up, it waits for the
+    launch within the sample, so later samples get a longer flush.
+    """
 
     def __init__(self, fn: Call, events: _Events) -> None:
         self.name = events.library
         self.place: Place | None = events.place
         self._fn = fn
         self._events = events
+        self._flushes = 1
         events.flush()  # The first one loads a kernel.
         events.synchronize()
 
@@ -107,10 +108,13 @@ class EventTimer:
         pairs = [(events.create(), events.create()) for _ in range(count)]
         events.flush()  # The queue is empty, so the host needs a head start.
         for start, end in pairs:
-            events.flush()
+            for _ in range(self._flushes):
+                events.flush()
             start.record()
             self._fn()
             end.record()
+        if count >= _LONG_QUEUE and events.is_reached(pairs[-1][0]):
+            self._flushes = min(2 * self._flushes, _MOST_FLUSHES)
         events.synchronize()
         return [events.milliseconds(start, end) / 1000 for start, end in pairs]
 
@@ -134,6 +138,7 @@ def _torch_events() -> _Events | None:
         "torch",
         Place(properties.name, str(getattr(properties, "uuid", ""))),
         create=lambda: backend.Event(enable_timing=True),
+        is_reached=lambda event: event.query(),
         milliseconds=lambda start, end: start.elapsed_time(end),
         flush=torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=kind).zero_,
         synchronize=backend.synchronize,
@@ -153,6 +158,7 @@ def _cupy_events() -> _Events | None:
         "cupy",
         Place(properties["name"].decode(), str(UUID(bytes=uuid)) if len(uuid) == 16 else ""),
         create=cupy.cuda.Event,
+        is_reached=lambda event: event.done,
         milliseconds=cupy.cuda.get_elapsed_time,
         flush=lambda: scratch.fill(0),
         synchronize=device.synchronize,
