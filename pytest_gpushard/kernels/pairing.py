@@ -71,5 +71,5 @@ def _identity(variant: Variant) -> Hashable:
     return _output(variant), variant.program
 
 
-def _order(variant: Variant) -> tuple[str, str, bytes, bytes, str]:
-    return variant.name, variant.launch, variant.outline, variant.code, variant.metadata
+def _order(each: Variant) -> tuple[str | bytes, ...]:
+    return each.name, each.launch, each.outline, each.code, each.program, each.metadata

@@ -13,6 +13,9 @@ _DEBUG_LINE = re.compile(
     r"|(?:\$L__|\.L)(?:tmp|func_begin|func_end)\d+:"
     r"|[ \t]*)(?=\n)"
 )
+_ASSERT_FILE = re.compile(r"( assertFile_\d+)\[.*")
+_ASSERT_LINE = re.compile(r"(\[param2(?:\+0)?\], )\d+;")
+_CALL_BORDER = "// callseq"
 _LOCATION = re.compile(r'\n#loc.*| loc\((?:"[^"\n]*")?[^()\n]*(?:\([^()\n]*\))?\)')
 _SIGNATURE = re.compile(r"tt\.func public .*")
 _TENSOR = re.compile(r"tensor<[\dx]+")
@@ -20,6 +23,8 @@ _TENSOR = re.compile(r"tensor<[\dx]+")
 
 def assembly(text: str, suffix: str) -> str:
     """PTX or AMDGCN without its debug sections, line table and blank lines."""
+    if "__assertfail" in text:
+        text = _without_assert_places(text)
     section = _PTX_DEBUG_SECTION if suffix == "ptx" else _AMDGCN_DEBUG_SECTION
     return _DEBUG_LINE.sub("", section.sub("", f"\n{text}\n") + "\n").strip("\n")
 
@@ -32,3 +37,11 @@ def program(ttir: str) -> str:
 def outline(program: str) -> str:
     """The argument types and block shapes, which outlast most edits of a kernel's body."""
     return " ".join([*_SIGNATURE.findall(program), *sorted(set(_TENSOR.findall(program)))])
+
+
+def _without_assert_places(ptx: str) -> str:
+    """A device assert holds its file's path as data, and passes its line as the third argument."""
+    return _CALL_BORDER.join(
+        _ASSERT_LINE.sub(r"\1LINE;", part) if "__assertfail," in part else part
+        for part in _ASSERT_FILE.sub(r"\1;", ptx).split(_CALL_BORDER)
+    )
