@@ -152,6 +152,11 @@ def test_metadata_alone_can_differ(diff, option):
     assert (result.exit_code, f"+{option}: 8" in result.output) == (1, True)
 
 
+def test_the_order_of_metadata_does_not_count(diff):
+    target = {"backend": "cuda", "arch": 90}
+    assert diff(variant(target=target), variant(target=dict(sorted(target.items())))).exit_code == 0
+
+
 def test_filter_and_report(diff):
     old, new = variant() | variant("add"), variant(factor=5) | variant("add")
     result = diff(old, new, "--kernel=a*", "--report=report.txt")

@@ -163,7 +163,7 @@ def _take(parts: _Parts, suffix: str, text: str) -> None:
 
 def _metadata(text: str) -> dict[str, Any]:
     try:
-        data = json.loads(text) if len(text) <= MAX_METADATA_BYTES else None
+        data = json.loads(text, object_hook=_sorted) if len(text) <= MAX_METADATA_BYTES else None
     except (ValueError, RecursionError):
         data = None
     if not (isinstance(data, dict) and isinstance(data.get("name"), str) and "num_warps" in data):
@@ -171,10 +171,14 @@ def _metadata(text: str) -> dict[str, Any]:
     return data
 
 
+def _sorted(fields: dict[str, Any]) -> dict[str, Any]:
+    return dict(sorted(fields.items()))
+
+
 def _describe(data: dict[str, Any]) -> tuple[str, str, bytes, str]:
     lines = [
         f"{key}: {value!r}"
-        for key, value in sorted(data.items())
+        for key, value in data.items()
         if key not in _OF_THE_INSTALLATION and key != "name"
     ]
     options = _digest("\n".join(line for line in lines if not line.startswith(_RESULTS)))
