@@ -11,6 +11,8 @@ from pytest_gpushard.ci.actions import MAX_JOBS, write_outputs
 from pytest_gpushard.ci.dealing import deal, recorded_seconds
 from pytest_gpushard.ci.sizing import Sizer, shard_counts
 from pytest_gpushard.cli.common import setting_options, settings_from, warn
+from pytest_gpushard.cli.matrix_filter import filter_matrix
+from pytest_gpushard.cli.matrix_prefix import runner_prefix
 from pytest_gpushard.cli.planning import NoTimingsError, load_inventory
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
@@ -31,6 +33,10 @@ def matrix() -> None:
     Example:
         gpushard matrix shards --target-minutes 20
     """
+
+
+matrix.add_command(filter_matrix)
+matrix.add_command(runner_prefix)
 
 
 @matrix.command(context_settings={"ignore_unknown_options": True})
