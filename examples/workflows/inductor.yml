@@ -1,0 +1,28 @@
+# In the style of PyTorch's inductor jobs. Copy _gpu-test.yml too.
+name: inductor
+on:
+  pull_request:
+  push:
+    branches: [main]
+    tags: ["ciflow/inductor/*"]
+  schedule:
+    - cron: "29 8 * * *" # Checks for leaks, and reruns the disabled tests.
+permissions: {contents: read, issues: read, pull-requests: read}
+jobs:
+  cuda:
+    uses: ./.github/workflows/_gpu-test.yml
+    with:
+      platform: linux-cuda
+      test-matrix: |
+        { include: [
+          { config: "inductor", shard: 1, num_shards: 2, runner: "linux.g5.4xlarge.nvidia.gpu" },
+          { config: "inductor", shard: 2, num_shards: 2, runner: "linux.g5.4xlarge.nvidia.gpu" },
+        ]}
+  rocm:
+    uses: ./.github/workflows/_gpu-test.yml
+    with:
+      platform: linux-rocm
+      test-matrix: |
+        { include: [
+          { config: "inductor", shard: 1, num_shards: 1, runner: "linux.rocm.gpu" },
+        ]}
