@@ -1,11 +1,13 @@
 """Where a project's tests are, and how their paths are spelled in keys."""
 
 import configparser
+import glob
 import importlib.util
 import os
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,16 @@ class FileKeys:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._keys: dict[Path, str] = {}
+        self._keys: dict[str, str] = {}
         self._bases = {root}
 
     def key(self, path: Path) -> str:
         """The path from rootdir or, outside it, from the top of the file's package."""
-        if (key := self._keys.get(path)) is None:
+        # Hashing a path is slow, and its text is at hand.
+        if (key := self._keys.get(str(path))) is None:
             base = self._root if path.is_relative_to(self._root) else self._base_outside(path)
             self._bases.add(base)
-            key = self._keys[path] = Path(os.path.relpath(path, base)).as_posix()
+            key = self._keys[str(path)] = Path(os.path.relpath(path, base)).as_posix()
         return key
 
     def exists(self, file: str) -> bool:
@@ -99,8 +102,11 @@ class Project:
     root: Path
     testpaths: list[str] = field(default_factory=list)
     addopts: list[str] = field(default_factory=list)
+    python_files: list[str] = field(default_factory=list)
 
 
+_WANTED_OPTIONS = ("testpaths", "addopts", "python_files")
+_NOT_TESTS = (".*", "*.egg", "build", "dist", "node_modules", "venv", "site-packages")
 _INI_SECTIONS = {"tox.ini": "pytest", "setup.cfg": "tool:pytest"}
 _CONFIG_FILES = (
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
@@ -114,12 +120,30 @@ def find_project(cwd: Path) -> Project:
     for folder in folders:
         for name in _CONFIG_FILES:
             if (folder / name).is_file() and (options := _options(folder / name)) is not None:
-                return Project(folder, _words(options, "testpaths"), _words(options, "addopts"))
+                return Project(folder, *(_words(options, name) for name in _WANTED_OPTIONS))
     for name in ("pyproject.toml", "setup.py"):
         for folder in folders:
             if (folder / name).is_file():
                 return Project(folder)
     return Project(cwd)
+
+
+def find_test_files(root: Path, paths: Sequence[Path]) -> set[str]:
+    """The files that pytest would probably collect, found without importing any."""
+    project = find_project(root)
+    patterns = project.python_files or ["test_*.py", "*_test.py"]
+    named = [root / path for each in project.testpaths for path in glob.glob(each, root_dir=root)]
+    tops = paths or named or [root]
+    files = [top for top in tops if top.is_file()]
+    for top in tops:
+        for folder, folders, names in os.walk(top):
+            folders[:] = [name for name in folders if not _matches(name, _NOT_TESTS)]
+            files += (Path(folder, name) for name in names if _matches(name, patterns))
+    return set(map(FileKeys(root).key, files))
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _options(file: Path) -> dict[str, Any] | None:

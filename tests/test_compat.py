@@ -36,6 +36,7 @@ def test_private_name_exists(name):
         "config._parser._groups",
         "config._parser._anonymous",
         "session._setupstate",
+        "config.pluginmanager.rewrite_hook._must_rewrite",
         "config.pluginmanager._inner_hookexec",
         "node._report_sections",
     ],

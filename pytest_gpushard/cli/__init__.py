@@ -1,7 +1,9 @@
 """The ``gpushard`` command."""
 
 import importlib
-from typing import Any
+import inspect
+import os
+from typing import Any, TypeVar
 
 import click
 
@@ -9,7 +11,19 @@ from pytest_gpushard import __version__
 from pytest_gpushard.cli.common import Exit
 from pytest_gpushard.errors import GpushardError
 
-_COMMANDS = ("plan", "merge", "timings", "flaky", "disabled", "clocks", "matrix", "kernels")
+C = TypeVar("C", bound=click.Command)
+
+_COMMANDS = (
+    "plan",
+    "merge",
+    "timings",
+    "flaky",
+    "disabled",
+    "clocks",
+    "matrix",
+    "kernels",
+    "doctor",
+)
 
 
 class _Commands(click.Group):
@@ -24,9 +38,11 @@ class _Commands(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
         )
-        return command
+        return _ending_in_examples(command)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if os.environ.get("NO_COLOR"):
+            ctx.color = False
         try:
             return super().invoke(ctx)
         except GpushardError as error:
@@ -34,6 +50,17 @@ class _Commands(click.Group):
             ctx.exit(Exit.USAGE)
 
 
+def _ending_in_examples(command: C) -> C:
+    """Move the example that ends a docstring to below the options, where it is seen last."""
+    description, marker, example = inspect.cleandoc(command.help or "").partition("\b\nExample")
+    if marker:
+        command.help, command.epilog = description.strip(), marker + example
+    for each in getattr(command, "commands", {}).values():
+        _ending_in_examples(each)
+    return command
+
+
+@_ending_in_examples
 @click.group("gpushard", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpushard")
 def main() -> None:

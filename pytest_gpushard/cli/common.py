@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from pytest_gpushard.cli.progress import wipe
 from pytest_gpushard.project import find_project
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.loading import load_settings
@@ -55,12 +56,13 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     given = {
         name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())
     }
-    # Which shard this is means nothing to a command, and `auto` would fail outside a shard.
-    given.setdefault("shard", "1/1")
-    return load_settings(find_project(Path.cwd()).root, Path.cwd(), given, os.environ)
+    return load_settings(
+        find_project(Path.cwd()).root, Path.cwd(), given, os.environ, is_shard=False
+    )
 
 
 def warn(message: str) -> None:
+    wipe()
     click.echo(f"gpushard: warning: {message}", err=True)
 
 

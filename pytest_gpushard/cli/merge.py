@@ -19,6 +19,7 @@ from pytest_gpushard.cli.exporting import (
     export_pytorch_results,
     export_results,
 )
+from pytest_gpushard.cli.progress import counting, working
 from pytest_gpushard.cli.remembering import remember
 from pytest_gpushard.environment import ci_run
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Receipt
@@ -94,8 +95,10 @@ def merge(
     }
     for export, path in exports.items():
         if path:
-            export(path, verdict)
-    memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
+            with working(f"Writing {path}"):
+                export(path, verdict)
+    with working("Updating the history"):
+        memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
     notes = memory.notes + (export_baselines(settings_for, verdict) if update_baseline else [])
     publish(verdict, memory.new_leaks, os.environ, warn, comment=comment)
     for line in annotations(verdict, settings.root, os.environ):
@@ -121,7 +124,7 @@ def _read(paths: Sequence[Path]) -> tuple[list[Receipt], list[Problem]]:
     # Millions of records that all stay alive would only keep the collector busy.
     gc.disable()
     try:
-        for path in find_receipts(paths):
+        for path in counting(find_receipts(paths), "Reading receipts"):
             try:
                 receipts.append(read_receipt(path, warn))
             except HeadlessReceiptError as error:

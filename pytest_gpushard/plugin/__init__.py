@@ -1,16 +1,16 @@
 """The pytest plugin's entry point.
 
-Every pytest run imports this module, so it only declares options and sees whether any is used.
+Every pytest run imports this module, so it does no more than see whether we are mentioned.
 """
 
+import os
 from collections.abc import Generator
 
 import pytest
 
 from pytest_gpushard.plugin import hooks
 from pytest_gpushard.plugin.fixtures import fresh_kernel_cache, gpu_benchmark, gpu_problem
-from pytest_gpushard.plugin.switch import may_be_used, settings_if_used
-from pytest_gpushard.settings import Settings
+from pytest_gpushard.pyproject import table_candidates
 
 __all__ = ["fresh_kernel_cache", "gpu_benchmark", "gpu_problem"]
 
@@ -27,34 +27,29 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hooks)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("gpushard", "sharding and GPU testing (gpushard)")
-    group.addoption(
-        "--gpushard",
-        action="store_true",
-        help="Turn the plugin on without sharding. Each setting below also does, and can be "
-        "given as GPUSHARD_NAME or under [tool.gpushard] in pyproject.toml.",
-    )
-    for setting in Settings.declared().values():
-        shape = (
-            {"action": "store_true"}
-            if setting.is_switch
-            else {"action": "append" if setting.repeatable else "store", "metavar": setting.metavar}
-        )
-        group.addoption(setting.flag, default=None, help=setting.help.replace("%", "%%"), **shape)
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    """Declaring fifty options takes milliseconds, so it is done only where one may be wanted."""
+    config = pluginmanager.get_plugin("pytestconfig")
+    if config is None or _is_mentioned(config):
+        from pytest_gpushard.plugin.options import add_options
+
+        add_options(parser)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    if not may_be_used(early_config, args):
+    if not hasattr(early_config.option, "gpushard"):
         return (yield)
     from pytest_gpushard.plugin.arguments import reading_arguments
-    from pytest_gpushard.plugin.early import prepare
+    from pytest_gpushard.plugin.switch import early_settings
 
     with reading_arguments(early_config, parser, args):
-        prepare(early_config, args)
+        if settings := early_settings(early_config):
+            from pytest_gpushard.plugin.early import prepare
+
+            prepare(early_config, args, settings)
         return (yield)
 
 
@@ -62,8 +57,25 @@ def pytest_load_initial_conftests(
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    settings = settings_if_used(config, config.option)
-    if settings is not None:
+    if not hasattr(config.option, "gpushard"):
+        return
+    from pytest_gpushard.plugin.switch import settings_if_used
+
+    if settings := settings_if_used(config, config.option):
         from pytest_gpushard.plugin.assembly import assemble
 
         assemble(config, settings)
+
+
+def _is_mentioned(config: pytest.Config) -> bool:
+    """A quick look that errs towards yes."""
+    try:
+        words = [*map(str, config.invocation_params.args), *config.getini("addopts")]
+    except ValueError:  # We were loaded before the ini file was read.
+        return True
+    words += os.environ.get("PYTEST_ADDOPTS", "").split()
+    return (
+        any("shard" in word or word.startswith(("-h", "--help", "@")) for word in words)
+        or any(name.startswith(("GPUSHARD_", "_ARGCOMPLETE")) for name in os.environ)
+        or any(table_candidates(config.rootpath))
+    )

@@ -24,7 +24,7 @@ def reading_arguments(
     typed = list(args)
     rest, short = _take_short_forms(typed)
     if _SHARD in short and not _compat.has_option(parser, _SHARD):
-        rest.insert(_end_of_options(rest), f"--gpushard-shard={_joined(short)}")
+        rest.insert(end_of_options(rest), f"--gpushard-shard={_joined(short)}")
         args[:] = rest
         # Until now pytest took "1/2" for a path, which would hide the testpaths' conftests.
         config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
@@ -47,13 +47,13 @@ def _joined(short: dict[str, str]) -> str:
     return shard if is_whole else f"{shard}/{short[_NUM_SHARDS]}"
 
 
-def _end_of_options(args: Sequence[str]) -> int:
+def end_of_options(args: Sequence[str]) -> int:
     return args.index("--") if "--" in args else len(args)
 
 
 def _take_short_forms(args: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The other arguments, and the last value of each short form."""
-    end = _end_of_options(args)
+    end = end_of_options(args)
     rest, short = [], {}
     words = iter(args[:end])
     for word in words:

@@ -17,9 +17,9 @@ from pytest_gpushard.plugin.health import HealthCheck, MemoryShare
 from pytest_gpushard.plugin.heartbeat import Heartbeat
 from pytest_gpushard.plugin.kernel_caches import kernel_caches
 from pytest_gpushard.plugin.ledger import Ledger
-from pytest_gpushard.plugin.phases import PhaseSorter, PhaseWalker
+from pytest_gpushard.plugin.phases import PhaseSorter
 from pytest_gpushard.plugin.receipt import ReceiptKeeper
-from pytest_gpushard.plugin.regression import RegressionJudge, RegressionSummary
+from pytest_gpushard.plugin.regression import ClockCheck, RegressionSummary
 from pytest_gpushard.plugin.repeats import Repeater, RepeatSummary
 from pytest_gpushard.plugin.sharding import PlanGuard, Sharding
 from pytest_gpushard.plugin.signals import interrupt_on_sigterm
@@ -41,13 +41,21 @@ _LISTING_OPTIONS = (
 def assemble(config: pytest.Config, settings: Settings) -> None:
     if config.option.help or config.option.markers or config.getoption("cacheshow", None):
         return
-    if settings.paths and config.args_source is not pytest.Config.ArgsSource.ARGS:
-        config.args = list(map(str, settings.paths))
+    if config.args_source is not pytest.Config.ArgsSource.ARGS:
+        config.args = _default_paths(config, settings) or config.args
     run = config.stash[RUN] = Run(config, settings)
     with as_usage_error():
         features = _in_worker(run) if run.is_worker else _in_main_process(run)
     for feature in features:
         config.pluginmanager.register(feature, f"gpushard-{type(feature).__name__}")
+
+
+def _default_paths(config: pytest.Config, settings: Settings) -> list[str]:
+    if settings.replay:
+        from pytest_gpushard.plugin.replay import recorded_paths
+
+        return recorded_paths(config, settings)
+    return list(map(str, settings.paths))
 
 
 def _in_worker(run: Run) -> list[object]:
@@ -57,11 +65,10 @@ def _in_worker(run: Run) -> list[object]:
 
 
 def _in_main_process(run: Run) -> list[object]:
-    config, settings = run.config, run.settings
-    mark_as_outer_run(config)
+    mark_as_outer_run(run.config)
     features: list[object] = [Terminal(run), PlanGuard(run), RegressionSummary(run)]
     run.collected.listen(lambda manifest: warn_of_idle_globs(run, manifest))
-    if settings.problems:
+    if run.settings.problems:
         from pytest_gpushard.plugin.problems import read_problems
 
         read_problems(run)
@@ -69,31 +76,38 @@ def _in_main_process(run: Run) -> list[object]:
         from pytest_gpushard.plugin.disabled import read_lists
 
         read_lists(run)
-    if not any(config.getoption(name, False) for name in _LISTING_OPTIONS):
-        features += [Ledger(run), ReceiptKeeper(run), ClockGuard(run)]
-        features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
-        if settings.mode == LEAK_CHECK:
-            from pytest_gpushard.plugin.leaks import LeakSummary
-
-            features += [LeakSummary(run)]
-        features += [Heartbeat(run)] if settings.heartbeat else []
-        interrupt_on_sigterm(config)
-        if caches := kernel_caches(config, settings):
-            run.phase_environments.append(caches.environment)
-        if settings.timeout and not run.is_distributed:
-            run.warn("the timeout is not enforced, since this run has no xdist worker (-n 1).")
-        elif settings.timeout and config.getoption("capture", "") == "no":
-            run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
+    if not any(run.config.getoption(name, False) for name in _LISTING_OPTIONS):
+        features += _around_the_tests(run)
     if not run.is_distributed:
-        return [*features, PhaseWalker(run), *_where_tests_run(run)]
+        return [*features, *_where_tests_run(run)]
     from pytest_gpushard.workers.scheduler import GpushardScheduling
 
     return [*features, GpushardScheduling(run)]
 
 
+def _around_the_tests(run: Run) -> list[object]:
+    config, settings = run.config, run.settings
+    features: list[object] = [Ledger(run), ClockGuard(run)]
+    features += [] if settings.replay else [ReceiptKeeper(run)]
+    features += [Heartbeat(run)] if settings.heartbeat else []
+    features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
+    if settings.mode == LEAK_CHECK:
+        from pytest_gpushard.plugin.leaks import LeakSummary
+
+        features += [LeakSummary(run)]
+    interrupt_on_sigterm(config)
+    if caches := kernel_caches(config, settings):
+        run.phase_environments.append(caches.environment)
+    if settings.timeout and not run.is_distributed:
+        run.warn("the timeout is not enforced, since this run has no xdist worker (-n 1).")
+    elif settings.timeout and config.getoption("capture", "") == "no":
+        run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
+    return features
+
+
 def _where_tests_run(run: Run) -> list[object]:
     features = [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]
-    features += [RegressionJudge(run)]
+    features += [ClockCheck(run)] if run.settings.clocks else []
     if run.settings.problems:
         from pytest_gpushard.plugin.problems import Problems
 
@@ -108,6 +122,10 @@ def _where_tests_run(run: Run) -> list[object]:
         from pytest_gpushard.plugin.leaks import LeakCheck
 
         features += [LeakCheck(run)]
+    if run.settings.replay:
+        from pytest_gpushard.plugin.replay import Replay
+
+        features += [Replay(run)]
     return features
 
 

@@ -21,19 +21,19 @@ class AttemptObserver:
         self._reports: list[pytest.TestReport] = []
         self._started = 0.0
         self._number = 0
+        self._key = ""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self._run.item, self._number, self._started = item, 0, clock.now()
         self._reports.clear()
+        self._key = self._run.key(item)
+        self._run.running[""] = (self._key, self._started)
         result = yield
         # A plugin with a protocol of its own may not announce the end.
-        self._finish_attempt()
+        if self._reports:
+            self._finish_attempt()
         return result
-
-    def pytest_runtest_logstart(self) -> None:
-        if self._run.item:
-            self._run.starting(self._run.key(self._run.item), self._run.worker_id)
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -49,24 +49,29 @@ class AttemptObserver:
             return
         now = clock.now()
         self._number += 1
+        run, shared = self._run, self._fixtures.take()
         attempt = Attempt(
-            self._run.key(item),
+            self._key,
             "passed",
-            round(self._started, 3),
-            round(now - self._started, 5),
-            self._fixtures.take(),
-            self._run.worker_id,
+            self._started,
+            now - self._started,
+            shared,
+            run.worker_id,
             number=self._number,
-            phase=self._run.phase.name,
-            excused=item in self._run.excuses,
+            phase=run.phase.name,
+            excused=bool(run.excuses) and item in run.excuses,
         )
-        if any(report.outcome != "passed" or hasattr(report, "wasxfail") for report in reports):
-            attempt = _with_outcome(attempt, item, reports)
+        for report in reports:
+            if report.outcome != "passed" or hasattr(report, "wasxfail"):
+                attempt = _with_outcome(attempt, item, reports)
+                break
         if notes := self._run.notes:
             attempt = attempt._replace(**notes)
             notes.clear()
         self._reports, self._started = [], now
-        self._run.attempted(attempt)
+        run.record(attempt)
+        if not attempt.final:
+            run.running[""] = (self._key, now)
 
 
 def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:

@@ -11,8 +11,10 @@ from pytest_gpushard.benchmarks.measuring import measure
 from pytest_gpushard.benchmarks.problems import Problem
 from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.model import Measurement
-from pytest_gpushard.plugin.regression import MEASURED, locked_mhz
+from pytest_gpushard.plugin.regression import MEASURED, RegressionJudge, locked_mhz
 from pytest_gpushard.workers.run import Run
+
+_JUDGE = "gpushard-RegressionJudge"
 
 
 class GpuBenchmark:
@@ -23,6 +25,8 @@ class GpuBenchmark:
         self._run = run
         self._measured: list[Measurement] = []
         item.stash[MEASURED] = self._measured
+        if run and not run.config.pluginmanager.has_plugin(_JUDGE):
+            run.config.pluginmanager.register(RegressionJudge(run), _JUDGE)
 
     def __call__(
         self,

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -46,23 +45,9 @@ class Census:
             file.status, file.message = "skipped", skip_reason(report)
         return report
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        """Watch for parameters from a set, whether a marker or a hook supplies them."""
-        parametrize, definition = metafunc.parametrize, metafunc.definition
-
-        def watching(argnames: Any, argvalues: Any, *args: Any, **kwargs: Any) -> None:
-            if isinstance(argvalues, set | frozenset):
-                file, function = self._run.locate(definition)
-                self._files[file].uncut.add(function)
-            parametrize(argnames, argvalues, *args, **kwargs)
-
-        if self._run.group.num_shards > 1:
-            metafunc.parametrize = watching  # type: ignore[method-assign]
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        # Fix the key now: xdist may yet append a group to the id.
-        self._run.locate(item)
+    def note_uncut(self, definition: pytest.Item) -> None:
+        file, function = self._run.locate(definition)
+        self._files[file].uncut.add(function)
 
     def note_foreign(self, path: Path) -> None:
         self._file(path).status = "foreign"
@@ -73,9 +58,9 @@ class Census:
 
     def describe(self, item: pytest.Item) -> CollectedTest:
         file, name = self._run.locate(item)
-        uncut = self._files[file].uncut
+        uncut, phases = self._files[file].uncut, self._run.phases
         is_uncut = bool(uncut) and function_of(name) in uncut
-        return CollectedTest(file, name, alone=item in self._run.phases, uncut=is_uncut)
+        return CollectedTest(file, name, bool(phases) and item in phases, is_uncut)
 
     def records(self, owned: Iterable[CollectedTest]) -> list[FileRecord]:
         by_file = defaultdict(list)

@@ -1,25 +1,22 @@
 """What must happen before the first conftest is imported and other plugins read the options."""
 
 import os
-from contextlib import suppress
+from argparse import Namespace
 
 import pytest
 
+from pytest_gpushard.model import RERUN_DISABLED
+from pytest_gpushard.plugin.arguments import end_of_options
 from pytest_gpushard.plugin.kernel_caches import kernel_caches
-from pytest_gpushard.plugin.switch import OUTER_RUN, as_usage_error, settings_if_used
+from pytest_gpushard.plugin.switch import OUTER_RUN, as_usage_error
+from pytest_gpushard.settings import Settings
 
 _IN_PROCESS = ("usepdb", "trace", "setuponly", "setupplan", "setupshow", "showfixtures")
 """Options that show nothing from within a worker."""
 
 
-def prepare(config: pytest.Config, args: list[str]) -> None:
+def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
     known = config.known_args_namespace
-    settings = None
-    # A fault is reported later, once it is certain that --shard is ours.
-    with suppress(pytest.UsageError):
-        settings = settings_if_used(config, known)
-    if settings is None:
-        return
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     for name, value in settings.env:
@@ -30,8 +27,18 @@ def prepare(config: pytest.Config, args: list[str]) -> None:
     if OUTER_RUN not in os.environ:
         with as_usage_error():
             kernel_caches(config, settings)
-        undecided = getattr(known, "numprocesses", 0) is None and not known.tx
-        needs_recovery = settings.timeout or settings.mode == "rerun-disabled-tests"
-        if needs_recovery and undecided and not any(vars(known).get(name) for name in _IN_PROCESS):
-            known.numprocesses = 1
-            args.insert(0, "-n1")
+        if hasattr(known, "numprocesses"):
+            _choose_workers(known, args, settings)
+
+
+def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> None:
+    """Through the arguments, since pytest-cov reads the number before pytest is configured."""
+    needs_recovery = settings.timeout or settings.mode == RERUN_DISABLED
+    is_open = known.numprocesses is None and not known.tx
+    if settings.replay:
+        known.numprocesses = 0
+    elif needs_recovery and is_open and not any(vars(known).get(name) for name in _IN_PROCESS):
+        known.numprocesses = 1
+    else:
+        return
+    args.insert(end_of_options(args), f"-n{known.numprocesses}")

@@ -8,7 +8,6 @@ import pytest
 from pytest_gpushard.flakes.detection import Flake, find_flakes
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.reports.text import listing, plural
-from pytest_gpushard.reports.verdict import flake_line
 from pytest_gpushard.workers.run import Run
 
 
@@ -17,7 +16,7 @@ class FlakySummary:
         self._run = run
         self._retried: dict[str, list[Attempt]] = {}
         self._flakes: list[Flake] = []
-        run.attempted.listen(self._note)
+        run.remarked.listen(self._note)
 
     def _note(self, attempt: Attempt) -> None:
         if not attempt.final or attempt.key in self._retried:
@@ -36,6 +35,8 @@ class FlakySummary:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._flakes:
+            from pytest_gpushard.reports.verdict import flake_line
+
             terminalreporter.section("flaky tests", yellow=True)
             for line in listing(map(flake_line, self._flakes), limit=50, indent=""):
                 terminalreporter.write_line(line)

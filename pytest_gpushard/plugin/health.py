@@ -19,22 +19,23 @@ class HealthCheck:
         self._run = run
         self._driver = CudaDriver()
         self._has_company = run.worker_input.get("gpushard_has_company", False)
-        self._is_first = True
-        run.attempted.listen(self._after_attempt)
+        self._first: pytest.Item | None = None
+        run.remarked.listen(self._release_frames)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        run, error = self._run, call.excinfo.value if call.excinfo else None
         # Kernels fail after their launch, so a test can pass and leave a dead context behind.
-        if run.is_poisoned or not (error or call.when == "call"):
+        if (call.excinfo is None and call.when != "call") or self._run.is_poisoned:
             return report
+        run, error = self._run, call.excinfo.value if call.excinfo else None
+        self._first = self._first or item
         reason, is_certain = self._poison(item, report, error)
         if reason:
             # Words alone may come from what an earlier test did to the context.
-            run.notes["cause"] = "poisoned" if is_certain or self._is_first else "suspected"
+            run.notes["cause"] = "poisoned" if is_certain or item is self._first else "suspected"
             self._blame(item, report, reason)
         elif error and report.failed and self._has_company and is_out_of_memory(error):
             run.notes["cause"] = "oom"
@@ -70,8 +71,7 @@ class HealthCheck:
                 "fail. Run with -n 1 or more to go on in a fresh process."
             )
 
-    def _after_attempt(self, attempt: Attempt) -> None:
-        self._is_first = False
+    def _release_frames(self, attempt: Attempt) -> None:
         # A failure's traceback holds its tensors, and the retry may need the room.
         if attempt.failed and (not attempt.final or attempt.cause == "oom"):
             forget_last_error()

@@ -6,7 +6,6 @@ import threading
 from typing import TextIO
 
 from pytest_gpushard import clock
-from pytest_gpushard.model import Attempt
 from pytest_gpushard.reports.text import duration, one_line
 from pytest_gpushard.workers.run import Run
 
@@ -15,10 +14,7 @@ class Heartbeat:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._interval = run.settings.heartbeat
-        self._running: dict[str, tuple[str, float]] = {}
         self._ended = threading.Event()
-        run.starting.listen(self._start)
-        run.attempted.listen(self._end)
 
     def pytest_sessionstart(self) -> None:
         thread = threading.Thread(
@@ -31,16 +27,10 @@ class Heartbeat:
     def pytest_enter_pdb(self) -> None:
         self._ended.set()
 
-    def _start(self, key: str, worker: str) -> None:
-        self._running[worker] = (key, clock.now())
-
-    def _end(self, attempt: Attempt) -> None:
-        self._running.pop(attempt.worker, None)
-
     def _beat(self, log: TextIO) -> None:
         named: dict[str, tuple[float, int]] = {}
         while not self._ended.wait(min(self._interval / 4, 1.0)):
-            for worker, (key, started) in self._running.copy().items():
+            for worker, (key, started) in self._run.running.copy().items():
                 seconds = clock.now() - started
                 beat = (started, int(seconds / self._interval))
                 if seconds >= self._interval and named.get(worker) != beat:

@@ -125,7 +125,7 @@ def _passed(reports: list[pytest.TestReport]) -> bool:
 class LeakSummary:
     def __init__(self, run: Run) -> None:
         self._grown: list[Attempt] = []
-        run.attempted.listen(self._note)
+        run.remarked.listen(self._note)
 
     def _note(self, attempt: Attempt) -> None:
         if attempt.growth:

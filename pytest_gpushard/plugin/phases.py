@@ -23,8 +23,17 @@ class PhaseSorter:
         """Give each test its phase. It runs before planning, since phases cost differently."""
         phases = self._run.phases
         latest_of_unit: dict[str | None, Phase] = {}
+        has_globs = bool(self._serial or self._regression)
+        inherited: dict[int, set[str]] = {}
         for item in items:
-            if (phase := self._phase_of(item)) != PARALLEL:
+            if (marks := inherited.get(id(item.parent))) is None:
+                parents = item.listchain()[:-1]
+                marks = inherited[id(item.parent)] = {
+                    m.name for p in parents for m in p.own_markers
+                }
+            if item.own_markers:
+                marks = marks | {mark.name for mark in item.own_markers}
+            if (marks or has_globs) and (phase := self._phase_of(item, marks)) != PARALLEL:
                 phases[item] = phase
                 unit = self._together.unit_of(self._run.key(item))
                 latest_of_unit[unit] = max(phase, latest_of_unit.get(unit, phase))
@@ -38,10 +47,11 @@ class PhaseSorter:
         """By now no plugin shuffles any more."""
         if self._run.phases:
             session.items.sort(key=self._run.phase_of)
+            if not self._run.is_worker:
+                session.config.pluginmanager.register(PhaseWalker(self._run))
         return (yield)
 
-    def _phase_of(self, item: pytest.Item) -> Phase:
-        marks = {mark.name for mark in item.iter_markers()}
+    def _phase_of(self, item: pytest.Item, marks: set[str]) -> Phase:
         phase = PARALLEL
         if "gpus" in marks:
             wanted, present = _gpus_wanted(item), len(self._run.devices)
@@ -80,7 +90,7 @@ class PhaseWalker:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         run = self._run
         # One process cannot change its devices, so here gpus(n) is no phase of its own.
-        if run.phases and (phase := run.phase_of(item)).name != run.phase.name:
+        if (phase := run.phase_of(item)).name != run.phase.name:
             run.phase_ended(run.phase)
             run.phase = phase
             for name, value in run.environment_of(phase).items():

@@ -3,7 +3,7 @@
 import os
 import sys
 import uuid
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from contextlib import suppress
 
 import pytest
@@ -22,7 +22,7 @@ class ReceiptKeeper:
         self._writer: ReceiptWriter | None = None
         self._collection_failed = False
         run.collected.listen(self._record_manifest)
-        run.attempted.listen(lambda attempt: self._record([attempt]))
+        run.attempted.listen(self._record)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -44,7 +44,7 @@ class ReceiptKeeper:
             yield
             reason, status = self._reason(session), int(session.exitstatus)
         finally:
-            self._record([Closing(reason, status, round(clock.now(), 3))])
+            self._record(Closing(reason, status, round(clock.now(), 3)))
             if self._writer:
                 self._writer.close()
 
@@ -65,9 +65,9 @@ class ReceiptKeeper:
 
     def _record_manifest(self, manifest: Manifest) -> None:
         self._collection_failed = any(file.status == "error" for file in manifest.files)
-        self._record([manifest.plan, *manifest.files])
+        self._record(manifest.plan, *manifest.files)
         if manifest.listed:
-            self._record([Listing(tuple(manifest.listed))])
+            self._record(Listing(tuple(manifest.listed)))
 
     def _reason(self, session: pytest.Session) -> StopReason:
         status, maxfail = session.exitstatus, session.config.getoption("maxfail")
@@ -79,7 +79,7 @@ class ReceiptKeeper:
             return "collection-error" if self._collection_failed else "interrupted"
         return "finished"
 
-    def _record(self, records: Iterable[Record]) -> None:
+    def _record(self, *records: Record) -> None:
         if self._writer:
             try:
                 self._writer.write_all(records)

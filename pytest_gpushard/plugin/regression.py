@@ -22,7 +22,7 @@ def _clock(run: Run) -> ClockState:
     return state
 
 
-class RegressionJudge:
+class ClockCheck:
     def __init__(self, run: Run) -> None:
         self._run = run
 
@@ -34,6 +34,13 @@ class RegressionJudge:
                 _compat.forbid_reruns_here(item)
                 pytest.fail(_clock(run).refusal, pytrace=False)
             item.user_properties.append(("gpushard_clock", "unlocked"))
+
+
+class RegressionJudge:
+    """Registered when a test first takes ``gpu_benchmark``."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -53,7 +60,7 @@ class RegressionSummary:
     def __init__(self, run: Run) -> None:
         self._measured: list[Attempt] = []
         run.handover["baselines"] = read_baselines(baseline_path(run.settings))
-        run.attempted.listen(self._note)
+        run.remarked.listen(self._note)
 
     def _note(self, attempt: Attempt) -> None:
         if attempt.measurements and attempt.final:

@@ -1,13 +1,13 @@
 """Keep this shard's tests, and leave the other shards' files unimported."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
 
 import pytest
 
 from pytest_gpushard import _compat
 from pytest_gpushard.environment import acknowledge_sharding
-from pytest_gpushard.keys import Globs, split_key
+from pytest_gpushard.keys import Globs, join_key, split_key
 from pytest_gpushard.model import Manifest, PlanRecord
 from pytest_gpushard.planning import (
     CollectedTest,
@@ -18,6 +18,7 @@ from pytest_gpushard.planning import (
     make_plan,
 )
 from pytest_gpushard.plugin.census import Census
+from pytest_gpushard.plugin.set_parameters import SetWatcher
 from pytest_gpushard.reports.text import plural
 from pytest_gpushard.workers.run import Run
 
@@ -70,6 +71,9 @@ class Sharding:
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
         self._census = Census(run)
         run.config.pluginmanager.register(self._census, "gpushard-Census")
+        if run.group.num_shards > 1 or run.is_worker:
+            run.config.pluginmanager.register(SetWatcher(self._census), "gpushard-SetWatcher")
+        self._described: tuple[list[pytest.Item], list[CollectedTest]] = ([], [])
 
     def pytest_sessionstart(self) -> None:
         # Otherwise each machine's own cache would decide what its plan is made from.
@@ -94,7 +98,7 @@ class Sharding:
         yield
         run = self._run
         run.selected(items)
-        tests = [self._census.describe(item) for item in items]
+        tests = self._describe(items)
         plan = self._plan = self._plan or self._plan_from_tests(tests)
         self._warn_if_barely_timed(tests)
         if run.group.num_shards == 1 and run.wanted is None:
@@ -119,20 +123,26 @@ class Sharding:
         if self._plan is None:
             return
         run = self._run
-        tests = [self._census.describe(item) for item in session.items]
+        tests = self._describe(session.items)
         foretells = self._timed and run.wanted is None
         record = PlanRecord(
             self._plan.digest,
             expected_seconds=self._plan.loads[run.shard - 1].seconds if foretells else None,
             timed=self._count_timed(tests),
         )
-        keys = [run.key(item) for item in session.items]
-        places = list(enumerate(session.items))
-        phases = {place: run.phase_of(item) for place, item in places if item in run.phases}
-        groups = {place: g for place, item in places if run.is_worker and (g := _groups_of(item))}
-        excuses = {place: run.excuses[item] for place, item in places if item in run.excuses}
+        keys = [join_key(test.file, test.name) for test in tests]
+        items = session.items
+        phases = {place: run.phase_of(items[place]) for place in _places(items, run.phases)}
+        excuses = {place: run.excuses[items[place]] for place in _places(items, run.excuses)}
+        marked = enumerate(map(_groups_of, items if run.is_worker else ()))
+        groups = {place: names for place, names in marked if names}
         files = self._census.records(tests)
         run.collected(Manifest(record, files, keys, phases, groups, excuses, run.listed))
+
+    def _describe(self, items: list[pytest.Item]) -> list[CollectedTest]:
+        if items != self._described[0]:
+            self._described = (list(items), list(map(self._census.describe, items)))
+        return self._described[1]
 
     def _is_foreign(self, path: Path) -> bool:
         if not self._skips_files or self._plan is None:
@@ -154,12 +164,17 @@ class Sharding:
                 f"{table.filters.describe() or 'no filter'} and this run has "
                 f"{filters.describe() or 'none'}. Give a regular job its own --gpushard-config."
             )
-        inventory = inventory_from_tests(tests, table)
+        # With one shard and no timings there is nothing to decide, and nothing to foretell.
+        inventory = inventory_from_tests(
+            tests if table.files or run.group.num_shards > 1 else (), table
+        )
         self._timed = inventory.timed
         return make_plan(inventory, run.group.num_shards, Globs(run.settings.together))
 
     def _count_timed(self, tests: Sequence[CollectedTest]) -> int:
         table = self._run.timings.table
+        if not table.files:
+            return 0
         estimator = Estimator(table)
         summed = {path for path, file in table.files.items() if file.totals}
         return sum(
@@ -177,6 +192,10 @@ class Sharding:
                 f"which names {next(iter(timings.table.files))} where this run has "
                 f"{tests[0].file}. Check the rootdir, or run: gpushard merge --update-timings"
             )
+
+
+def _places(items: Sequence[pytest.Item], chosen: Collection[pytest.Item]) -> list[int]:
+    return [place for place, item in enumerate(items) if item in chosen] if chosen else []
 
 
 def _groups_of(item: pytest.Item) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.settings.table import find_table, table_candidates
+from pytest_gpushard.settings.table import find_table
 
 OUTER_RUN = "GPUSHARD_OUTER_RUN"
 """Set during a run. It lists the variables that a pytest started by a test must not obey."""
@@ -23,13 +23,12 @@ def as_usage_error() -> Iterator[None]:
         raise pytest.UsageError(f"gpushard: {error}") from None
 
 
-def may_be_used(config: pytest.Config, args: list[str]) -> bool:
-    """A quick look that errs towards yes."""
-    return (
-        any(each.startswith(("--shard", "--num-shards", "--gpushard")) for each in args)
-        or any(setting.variable in os.environ for setting in Settings.declared().values())
-        or any(table_candidates(config.rootpath))
-    )
+def early_settings(config: pytest.Config) -> Settings | None:
+    """Before any conftest is loaded. A fault is reported later, once --shard is surely ours."""
+    try:
+        return settings_if_used(config, config.known_args_namespace)
+    except pytest.UsageError:
+        return None
 
 
 def settings_if_used(config: pytest.Config, options: object) -> Settings | None:
@@ -38,7 +37,7 @@ def settings_if_used(config: pytest.Config, options: object) -> Settings | None:
     declared = Settings.declared()
     flags = {name: getattr(options, f"gpushard_{name}".replace("-", "_")) for name in declared}
     flags = {name: value for name, value in flags.items() if value is not None}
-    environ = dict(os.environ)
+    environ, root, cwd = dict(os.environ), config.rootpath, config.invocation_params.dir
     with as_usage_error():
         if OUTER_RUN in environ:
             switched_on = _drop_inherited(config, flags, environ)
@@ -48,7 +47,12 @@ def settings_if_used(config: pytest.Config, options: object) -> Settings | None:
             return None
         from pytest_gpushard.settings.loading import load_settings
 
-        return load_settings(config.rootpath, config.invocation_params.dir, flags, environ)
+        settings = load_settings(root, cwd, flags, environ, is_shard="replay" not in flags)
+        if settings.replay is None:
+            return settings
+        from pytest_gpushard.plugin.replay import recorded_flags
+
+        return load_settings(root, cwd, flags | recorded_flags(config, settings), environ)
 
 
 def mark_as_outer_run(config: pytest.Config) -> None:

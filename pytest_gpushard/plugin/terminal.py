@@ -63,6 +63,8 @@ class Terminal:
 
     def _name(self) -> str:
         run = self._run
+        if run.settings.replay:
+            return "the replay"
         return f"shard {run.shard}/{run.group.num_shards}" if run.settings.shard else "the run"
 
     def _header(self, manifest: Manifest) -> list[str]:

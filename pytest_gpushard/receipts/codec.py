@@ -35,19 +35,13 @@ RECORD_TYPES: dict[str, type[Record]] = {
     "closing": Closing,
 }
 _TYPE_NAMES = {kind: name for name, kind in RECORD_TYPES.items()}
-_ATTEMPT_DEFAULTS = tuple(Attempt._field_defaults.get(name) for name in Attempt._fields)
 
 Decoder = Callable[[Any], Any]
 
 
 def encode(record: Record) -> dict[str, Any]:
-    """An attempt leaves out what it does not use, since attempts make up most of a receipt."""
+    """For all but attempts, which ``writing`` spells out itself."""
     data: dict[str, Any] = {"type": _TYPE_NAMES[type(record)]}
-    if isinstance(record, Attempt):
-        for name, value, default in zip(Attempt._fields, record, _ATTEMPT_DEFAULTS, strict=True):
-            if value != default:
-                data[name] = value
-        return data
     if isinstance(record, Header):
         data["version"] = VERSION
     return data | fields_of(record)

@@ -1,5 +1,6 @@
 """A merge's verdict, as lines for a terminal and as data for programs."""
 
+import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
@@ -45,6 +46,12 @@ def rerun_command(group: Group, key: str) -> str:
     words += [f"--gpushard-config={group.config}"] if group.config != DEFAULT_CONFIG else []
     words += [f"--gpushard-mode={group.mode}"] if group.mode != "normal" else []
     return shlex.join(words)
+
+
+def replay_command(receipt: Receipt, key: str) -> str:
+    """The shell command that runs a test after those that its worker had run."""
+    name = os.path.relpath(receipt.source)
+    return shlex.join(["pytest", f"--gpushard-replay={name}", f"--gpushard-replay-until={key}"])
 
 
 def flake_line(flake: Flake) -> str:

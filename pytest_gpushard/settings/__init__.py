@@ -1,7 +1,4 @@
-"""Every setting, declared once for its flag, its variable and its key in the table.
-
-pytest imports this package even when the plugin is unused, so it stays light.
-"""
+"""Every setting, declared once for its flag, its variable and its key in the table."""
 
 from pytest_gpushard.settings import kinds
 from pytest_gpushard.settings.base import Setting, SettingsBase
@@ -141,6 +138,11 @@ class Settings(SettingsBase):
     schedule = Setting(
         kinds.lines, (), "CRON", "In a matrix, tie a config's jobs to this cron.", repeatable=True
     )
+    replay = Setting(
+        kinds.path, None, "RECEIPT", "Run one worker's tests again, in order, up to its failure."
+    )
+    replay_until = Setting(kinds.text, None, "TEST", "The test that a replay ends with.")
+    replay_worker = Setting(kinds.text, None, "WORKER", "The worker to replay, such as gw2.")
     tag = Setting(kinds.tags, (), "KEY=VALUE", "A label on receipts and results.", repeatable=True)
     dir = Setting(
         kinds.path, None, "PATH", "Where receipts and the history go. Without it: .gpushard."

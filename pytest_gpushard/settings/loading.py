@@ -21,12 +21,17 @@ _Layer = dict[str, _Given]
 
 
 def load_settings(
-    root: Path, cwd: Path, flags: Mapping[str, Any], environ: Mapping[str, str]
+    root: Path,
+    cwd: Path,
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    *,
+    is_shard: bool = True,
 ) -> Settings:
     """Flags beat variables, which beat the config's table, which beats the main table.
 
     ``flags`` holds the given values by setting name. Relative paths start from ``cwd``,
-    but those in a table from its file.
+    but those in a table from its file. Unless ``is_shard``, ``auto`` is left unresolved.
     """
     declared = Settings.declared()
     outer = {
@@ -38,14 +43,14 @@ def load_settings(
     table, configs = _table_layers(root)
 
     auto = "shard" in (table | outer) and _parse("shard", (table | outer)["shard"]) == "auto"
-    implied = implied_settings(environ, auto_shard=auto)
+    implied = implied_settings(environ, auto_shard=auto and is_shard)
     outer = {name: _Given(*implied[name], cwd) for name in implied} | outer
     chosen = (table | outer).get("config")
     given = table | configs.get(_parse("config", chosen) if chosen else "default", {}) | outer
 
     values = {name: _parse(name, each) for name, each in given.items()}
     origins = {name: each.origin for name, each in given.items()}
-    if values.get("shard") == "auto":
+    if is_shard and values.get("shard") == "auto":
         value, origins["shard"] = detect_shard(environ)
         values["shard"] = _parse("shard", _Given(value, origins["shard"], cwd))
     return Settings(root, values, origins, tuple(configs))

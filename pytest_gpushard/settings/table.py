@@ -1,11 +1,11 @@
 """Find the ``[tool.gpushard]`` table."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.pyproject import table_candidates
 
 
 def find_table(root: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -18,14 +18,6 @@ def find_table(root: Path) -> tuple[Path, dict[str, Any]] | None:
         if table is not None:
             raise GpushardError(f"{file}: tool.gpushard is no table. Write [tool.gpushard].")
     return None
-
-
-def table_candidates(root: Path) -> Iterator[Path]:
-    for folder in (root, *root.parents):
-        if _mentions_us(folder / "pyproject.toml"):
-            yield folder / "pyproject.toml"
-        if (folder / ".git").exists():
-            break
 
 
 def read_toml(file: Path) -> dict[str, Any]:
@@ -41,12 +33,3 @@ def read_toml(file: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise GpushardError(f"{file} is not valid TOML: {error}. Correct it there.") from None
     return document
-
-
-def _mentions_us(file: Path) -> bool:
-    """A quick look, which spares the parser in projects that only list us as a dependency."""
-    try:
-        content = file.read_bytes().replace(b"\0", b"")
-    except OSError:
-        return False
-    return content.count(b"gpushard") > content.count(b"pytest-gpushard")

@@ -75,6 +75,10 @@ class WorkerLoop:
         if isinstance(error := sys.exc_info()[1], pytest.UsageError):
             self._send(Refused(tuple(map(str, error.args))))
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        # Fix the key now: xdist may yet append a group to the id.
+        self._run.locate(item)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._xdist.take_over(self._obey, self._keep_report)

@@ -45,7 +45,7 @@ class Relay:
 
     def started(self, worker: Worker, message: Started) -> None:
         self._hook.pytest_runtest_logstart(nodeid=message.nodeid, location=message.location)
-        self._run.starting(worker.keys[message.item], worker.name)
+        self._run.running[worker.name] = (worker.keys[message.item], clock.now())
 
     def ended(self, worker: Worker, message: Ended) -> Fate:
         reports = [self._revive(data) for data in message.reports]
@@ -53,7 +53,7 @@ class Relay:
 
     def teardown_failed(self, worker: Worker, message: TeardownFailed) -> None:
         self._pool.xdist.log_report(worker.node, self._revive(message.report))
-        self._run.attempted(message.attempt._replace(phase=self._pool.phase.name))
+        self._run.record(message.attempt._replace(phase=self._pool.phase.name))
 
     def died_in_test(self, worker: Worker) -> Fate:
         assert worker.last_test
@@ -63,7 +63,7 @@ class Relay:
     def died_in_teardown(self, worker: Worker) -> None:
         attempt, report = self._death(worker, "teardown")
         self._pool.xdist.log_report(worker.node, report)
-        self._run.attempted(attempt._replace(final=False, phase=self._pool.phase.name))
+        self._run.record(attempt._replace(final=False, phase=self._pool.phase.name))
 
     def _death(self, worker: Worker, cause: Cause) -> tuple[Attempt, pytest.TestReport]:
         started, late = worker.last_test, cause == "teardown"
@@ -119,7 +119,7 @@ class Relay:
         self._attempts[test] += 1
         if attempt.failed and fate != "retry-alone":
             self._failures[test] += 1
-        self._run.attempted(
+        self._run.record(
             attempt._replace(
                 final=fate == "settled",
                 number=self._attempts[test],

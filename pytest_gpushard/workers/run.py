@@ -55,11 +55,13 @@ class Run:
 
         self.collected: Event[[Manifest]] = Event()
         self.attempted: Event[[Attempt]] = Event()
+        self.remarked: Event[[Attempt]] = Event()
+        """Follows ``attempted``, but not for the plain passes that most attempts are."""
         self.warn: Event[[str]] = Event()
         self.selected: Event[[list[pytest.Item]]] = Event()
         """The tests that the filters left, before they are shared out."""
-        self.starting: Event[[str, str]] = Event()
-        """An attempt begins: the test's key and the worker."""
+        self.running: dict[str, tuple[str, float]] = {}
+        """By worker, the key of the test that it is running, and since when."""
         self.progressed: Event[[]] = Event()
         """The attempt under way is not hung, however long it has taken."""
         self.poisoned: Event[[]] = Event()
@@ -82,6 +84,13 @@ class Run:
         self.is_poisoned = False
         self.notes: dict[str, Any] = {}
         """Fields for the attempt that is under way."""
+
+    def record(self, attempt: Attempt) -> None:
+        self.running.pop(attempt.worker, None)
+        self.attempted(attempt)
+        is_plain = attempt.outcome == "passed" and attempt.final and attempt.number == 1
+        if not is_plain or attempt.growth or attempt.measurements:
+            self.remarked(attempt)
 
     def phase_of(self, item: pytest.Item) -> Phase:
         """A test that will only be skipped is worth neither a new process nor a lock."""
@@ -119,9 +128,10 @@ class Run:
 
     def locate(self, node: pytest.Item) -> tuple[str, str]:
         """The file and name of a test, as they were when first asked for."""
-        if (test := node.stash.get(_TEST, None)) is None:
-            name = node.nodeid.partition("::")[2]
-            test = node.stash[_TEST] = (self.file_keys.key(node.path), name)
+        stash = node.stash
+        if _TEST in stash:
+            return stash[_TEST]
+        test = stash[_TEST] = (self.file_keys.key(node.path), node.nodeid.partition("::")[2])
         return test
 
     def key(self, item: pytest.Item) -> str:

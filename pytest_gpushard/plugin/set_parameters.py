@@ -1,0 +1,24 @@
+"""Notice functions that are parametrized over a set, whose order differs in each process."""
+
+from typing import Any
+
+import pytest
+
+from pytest_gpushard.plugin.census import Census
+
+
+class SetWatcher:
+    def __init__(self, census: Census) -> None:
+        self._census = census
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Watch the call itself, since a marker or another hook may make it."""
+        parametrize, definition = metafunc.parametrize, metafunc.definition
+
+        def watching(argnames: Any, argvalues: Any, *args: Any, **kwargs: Any) -> None:
+            if isinstance(argvalues, set | frozenset):
+                self._census.note_uncut(definition)
+            parametrize(argnames, argvalues, *args, **kwargs)
+
+        metafunc.parametrize = watching  # type: ignore[method-assign]

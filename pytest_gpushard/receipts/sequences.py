@@ -1,0 +1,35 @@
+"""The order in which one worker ran its tests."""
+
+from itertools import groupby
+
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.keys import normalize_key
+from pytest_gpushard.model import Receipt
+
+
+def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> list[str]:
+    """The keys up to ``until``, else up to the first failure, else to the worker's end."""
+    workers = list(dict.fromkeys(attempt.worker for attempt in receipt.attempts))
+    if not workers:
+        raise GpushardError(f"{receipt.source} records no test. Name another receipt.")
+    if worker is not None and worker not in workers:
+        known = ", ".join(filter(None, workers)) or "none: it ran without xdist"
+        raise GpushardError(f"{receipt.source} has no worker {worker}. Its workers are {known}.")
+    attempts = [each for each in receipt.attempts if worker in (None, each.worker)]
+
+    if until is None:
+        # What failed the job comes before a flake.
+        failures = [a for a in attempts if a.fails_the_job] or [a for a in attempts if a.failed]
+        until = failures[0].key if failures else None
+    if until is not None:
+        tries = [each for each in attempts if each.key == normalize_key(until)]
+        if not tries:
+            raise GpushardError(f"{receipt.source} has no attempt of {until}. Check the test's id.")
+        last = next((each for each in tries if each.failed), tries[0])
+        attempts = [a for a in attempts[: attempts.index(last) + 1] if a.worker == last.worker]
+    elif worker is None and len(workers) > 1:
+        raise GpushardError(
+            f"no test failed in {receipt.source}. Name one with --gpushard-replay-until, or one "
+            f"of {', '.join(workers)} with --gpushard-replay-worker."
+        )
+    return [key for key, _ in groupby(attempt.key for attempt in attempts)]
