@@ -193,6 +193,14 @@ def forbid_reruns_here(item: pytest.Item) -> None:
         item.execution_count = 1 << 30
 
 
+def count_unittest_subtest(item: pytest.Item) -> None:
+    """pytest counts the failures of its own subtests only, and retries go by that count."""
+    key = getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None)
+    if key and hasattr(item, "execution_count") and hasattr(item, "addSubTest"):
+        counts, test = item.config.stash[key], getattr(item, "id", item.nodeid)
+        counts[test] = max(counts[test], 1)
+
+
 def delays_reruns(item: pytest.Item) -> bool:
     if not hasattr(item, "execution_count"):
         return False

@@ -116,12 +116,23 @@ def test_a_flake_across_jobs_that_were_run_again(suite, gpushard):
 
 
 @has_subtests
-def test_a_subtest_that_fails_once_makes_its_test_flaky(suite):
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_a_subtest_that_fails_once_makes_its_test_flaky(suite, workers):
     suite.write(
         "test_a.py",
-        "def test(subtests):\n with subtests.test(): assert open('ran.log').read().count('::') > 1",
+        """
+        import unittest
+        def is_retry(name): return open("ran.log").read().count(name) > 1
+        def test_fixture(subtests):
+            with subtests.test(): assert is_retry("test_fixture")
+        class TestUnit(unittest.TestCase):
+            def test_method(self):
+                with self.subTest(): assert is_retry("test_method")
+        """,
     )
-    suite.run("--gpushard", "--reruns=1").stdout.fnmatch_lines(["FLAKY test_a.py::test *"])
+    result = suite.run("--gpushard", "--reruns=1", workers)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["FLAKY *::test_fixture *", "FLAKY *::test_method *"])
 
 
 def test_the_victim_of_another_test_is_not_flaky(suite, gpushard):

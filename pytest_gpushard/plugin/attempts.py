@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpushard import clock
+from pytest_gpushard import _compat, clock
 from pytest_gpushard.model import Attempt, Outcome
 from pytest_gpushard.plugin.fixture_times import SharedFixtureTimer
 from pytest_gpushard.workers import failures
@@ -38,6 +38,10 @@ class AttemptObserver:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
+
+    def pytest_exception_interact(self, report: pytest.TestReport) -> None:
+        if self._run.item and report.failed and hasattr(report, "context"):
+            _compat.count_unittest_subtest(self._run.item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logfinish(self) -> None:
