@@ -10,7 +10,7 @@ OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys
 .PHONY: help test demo clean
 
 help:
-	@echo "make demo   take examples/basic through two shards and a merge, twice"
+	@echo "make demo   take examples/basic through two shards and a merge, twice, and write a report"
 	@echo "make test   lint, then test on the newest and the oldest supported pytest"
 	@echo "make clean  remove the environments of both"
 
@@ -20,7 +20,7 @@ test: $(TOX_VENV)/installed
 	OLDEST_PYTHON="$(OLDEST_PYTHON)" $(TOX_VENV)/bin/tox run --skip-pkg-install
 
 demo: $(DEMO_VENV)/installed
-	@PATH="$(CURDIR)/$(DEMO_VENV)/bin:$$PATH" sh examples/basic/demo.sh
+	@PATH="$(CURDIR)/$(DEMO_VENV)/bin:$$PATH" sh examples/basic/demo.sh "$(CURDIR)/build/demo.html"
 
 clean:
 	rm -rf $(TOX_VENV) $(DEMO_VENV) .tox

@@ -97,8 +97,8 @@ def steps_of(workflow):
 
 def test_actionlint_passes(tmp_path):
     if not shutil.which("actionlint"):
-        if os.environ.get("CI") == "true":
-            pytest.fail("CI needs actionlint on PATH: see .ci/run")
+        if os.environ.get("REQUIRE_TEST_TOOLS"):
+            pytest.fail("REQUIRE_TEST_TOOLS is set, and actionlint is not on PATH: see .ci/run")
         pytest.skip("actionlint is not on PATH")
     # It finds the workflows that others call from the root of a repository.
     (tmp_path / ".git").mkdir()

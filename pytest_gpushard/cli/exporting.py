@@ -4,11 +4,16 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from datetime import datetime, timezone
 from pathlib import Path
 
+from pytest_gpushard import clock
 from pytest_gpushard.benchmarks.baselines import update_baselines
 from pytest_gpushard.benchmarks.comparing import new_baselines
+from pytest_gpushard.cli.remembering import Memory
+from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import Attempt
+from pytest_gpushard.reports.html import Background, render_page
 from pytest_gpushard.reports.junit import write_junit
 from pytest_gpushard.reports.results import pytorch_records, results_data
 from pytest_gpushard.reports.text import plural
@@ -29,6 +34,19 @@ def export_junit(path: Path, verdict: Verdict) -> None:
         ],
         earlier=[receipt for group in verdict.groups for receipt in group.earlier],
     )
+
+
+def export_html(
+    path: Path, verdict: Verdict, memory: Memory, settings_for: Callable[[str], Settings]
+) -> None:
+    groups = [each.group for each in verdict.groups]
+    background = Background(
+        today=datetime.fromtimestamp(clock.now(), timezone.utc).date(),
+        new_leaks=memory.new_leaks,
+        recent_runs=memory.recent_runs,
+        together={group: Globs(settings_for(group.config).together) for group in groups},
+    )
+    write_text(path, render_page(verdict, background))
 
 
 def export_results(path: Path, verdict: Verdict) -> None:

@@ -15,6 +15,7 @@ from pytest_gpushard.ci.rows import read_matrix
 from pytest_gpushard.cli.common import echo_json, json_option, setting_options, settings_from, warn
 from pytest_gpushard.cli.exporting import (
     export_baselines,
+    export_html,
     export_junit,
     export_pytorch_results,
     export_results,
@@ -39,6 +40,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--junit", type=_FILE, help="Write one JUnit report, with one case for each test.")
+@click.option("--html", type=_FILE, help="Write a report as one page that needs no network.")
 @click.option("--results", type=_FILE, help="Write the benchmark results as JSON.")
 @click.option("--pytorch-results", type=_FILE, help="Write them as PyTorch's records (v3).")
 @click.option("--update-baseline", is_flag=True, help="Make these results the baselines.")
@@ -59,6 +61,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 def merge(
     paths: tuple[Path, ...],
     junit: Path | None,
+    html: Path | None,
     results: Path | None,
     pytorch_results: Path | None,
     update: bool,
@@ -75,7 +78,7 @@ def merge(
 
     \b
     Example:
-        gpushard merge receipts/ --junit report.xml --update-timings
+        gpushard merge receipts/ --junit report.xml --html report.html --update-timings
     """
     settings = settings_from(flags)
     settings_for = cache(lambda config: settings_from(flags | {"config": config}))
@@ -98,7 +101,12 @@ def merge(
             with working(f"Writing {path}"):
                 export(path, verdict)
     with working("Updating the history"):
-        memory = remember(settings, settings_for, receipts, verdict, refresh_timings=update)
+        memory = remember(
+            settings, settings_for, receipts, verdict, refresh_timings=update, recall=bool(html)
+        )
+    if html:
+        with working(f"Writing {html}"):
+            export_html(html, verdict, memory, settings_for)
     notes = memory.notes + (export_baselines(settings_for, verdict) if update_baseline else [])
     publish(verdict, memory.new_leaks, os.environ, warn, comment=comment)
     for line in annotations(verdict, settings.root, os.environ):

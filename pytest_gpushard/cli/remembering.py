@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_gpushard.cli.common import warn
 from pytest_gpushard.history import History, open_history
 from pytest_gpushard.history.leaks import known_leaks
+from pytest_gpushard.history.ranking import RunResult, recent_runs
 from pytest_gpushard.model import Group, Receipt
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings.updating import update_timings
@@ -19,6 +20,7 @@ class Memory:
     """What the history adds to a verdict."""
 
     new_leaks: dict[Group, set[str]] = field(default_factory=dict)
+    recent_runs: dict[Group, dict[str, list[RunResult]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -29,7 +31,9 @@ def remember(
     verdict: Verdict,
     *,
     refresh_timings: bool,
+    recall: bool,
 ) -> Memory:
+    """Store the receipts. With ``recall``, also look up how the flaky tests fared lately."""
     memory = Memory()
     if not receipts:
         return memory
@@ -43,6 +47,9 @@ def remember(
             if leaks := {attempt.key for attempt in each.leaks}:
                 known = known_leaks(history, each.receipts)
                 memory.new_leaks[each.group] = leaks - known
+            if recall and each.flakes:
+                keys = [flake.key for flake in each.flakes]
+                memory.recent_runs[each.group] = recent_runs(history, each.group.config, keys)
         if refresh_timings:
             memory.notes += _refresh_timings(history, settings_for, verdict)
     return memory

@@ -1,0 +1,100 @@
+"""Everything that the page shows, ready for the template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+
+from pytest_gpushard.history.ranking import RunResult
+from pytest_gpushard.keys import Globs
+from pytest_gpushard.model import Group
+from pytest_gpushard.reports.html import findings
+from pytest_gpushard.reports.html.scaling import Forecast, forecasts
+from pytest_gpushard.reports.html.search import SearchIndex, search_index
+from pytest_gpushard.reports.html.timeline import Timeline, timeline_of
+from pytest_gpushard.reports.verdict import NewLeaks, headline
+from pytest_gpushard.verify import GroupVerdict, Problem, Verdict
+
+RecentRuns = Mapping[Group, Mapping[str, Sequence[RunResult]]]
+
+_MOST_BARS = 4_000
+"""Of each colour, over all timelines. A browser lays out that many without a pause."""
+
+
+@dataclass(frozen=True)
+class Background:
+    """What the receipts do not tell."""
+
+    today: date
+    new_leaks: NewLeaks = field(default_factory=dict)
+    recent_runs: RecentRuns = field(default_factory=dict)
+    together: Mapping[Group, Globs] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GroupView:
+    name: str
+    """Empty for the only group of a run."""
+    verdict: GroupVerdict
+    timeline: Timeline
+    forecasts: Sequence[Forecast]
+
+
+@dataclass(frozen=True)
+class Page:
+    verdict: Verdict
+    summary: str
+    facts: Sequence[str]
+    problems: Sequence[tuple[str, Problem]]
+    wall_seconds: float
+    gpu_minutes: float
+    groups: Sequence[GroupView]
+    failures: Sequence[findings.Failure]
+    flakes: Sequence[findings.Flaky]
+    leaks: Sequence[findings.Leak]
+    benchmarks: Sequence[findings.Benchmark]
+    disabled: Sequence[findings.Disabled]
+    index: SearchIndex
+
+
+def page_of(verdict: Verdict, background: Background) -> Page:
+    groups = verdict.groups
+    named = [(each.group.describe() if len(groups) > 1 else "", each) for each in groups]
+    latest = [receipt for each in groups for receipt in each.receipts]
+    earlier = [receipt for each in groups for receipt in each.earlier]
+    return Page(
+        verdict=verdict,
+        summary=headline(verdict).partition(": ")[2],
+        facts=_facts(verdict),
+        problems=[("", problem) for problem in verdict.problems]
+        + [(name, problem) for name, each in named for problem in each.problems],
+        wall_seconds=max((receipt.seconds for receipt in latest), default=0.0),
+        gpu_minutes=sum(receipt.seconds for receipt in latest + earlier) / 60,
+        groups=[
+            GroupView(
+                name,
+                each,
+                timeline_of(each, _MOST_BARS // len(groups)),
+                forecasts(each, background.together.get(each.group, Globs())),
+            )
+            for name, each in named
+        ],
+        failures=findings.failures(named),
+        flakes=findings.flakes(named, background.recent_runs),
+        leaks=findings.leaks(named, background.new_leaks),
+        benchmarks=findings.benchmarks(named),
+        disabled=findings.disabled(verdict, background.today),
+        index=search_index(named),
+    )
+
+
+def _facts(verdict: Verdict) -> list[str]:
+    """Where the run came from, and what it ran on."""
+    headers = [receipt.header for each in verdict.groups for receipt in each.receipts]
+    facts = [
+        *(each.origin.branch for each in headers),
+        *(each.origin.commit[:12] for each in headers),
+        *(f"run {each.origin.run}" for each in headers if each.origin.run),
+        *(each.device for each in headers),
+        *(each.platform for each in headers),
+    ]
+    return list(dict.fromkeys(filter(None, facts)))
