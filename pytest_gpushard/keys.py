@@ -4,7 +4,12 @@ The part after the file is the test's *name*. Parameters may hold any text, ``::
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from pytest_gpushard.errors import GpushardError
+
+MAX_DOUBLE_STARS = 3
 
 
 def split_key(key: str) -> tuple[str, str]:
@@ -47,7 +52,7 @@ class Globs:
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self.patterns = tuple(sorted({normalize_key(each).rstrip("/") for each in patterns}))
-        either = "|".join(map(_translate, self.patterns))
+        either = "|".join(_translate(each, number) for number, each in enumerate(self.patterns))
         self._regex = re.compile(rf"(?:{either})(?=$|/|::|\[)", re.DOTALL)
 
     def __bool__(self) -> bool:
@@ -68,13 +73,41 @@ class Globs:
 _FOLDERS = "(?:[^/:]+/)*"
 _WILDCARDS = {"**/": _FOLDERS, "**": "[^:]*", "*": "[^/:]*", "?": "[^/:]"}
 _PARAMETER_WILDCARDS = {"*": ".*", "?": "."}
+_STARS = (_WILDCARDS["*"], _PARAMETER_WILDCARDS["*"])
+_REPEATS = (*_STARS, _WILDCARDS["**"], _FOLDERS)
 
 
-def _translate(pattern: str) -> str:
+def _translate(pattern: str, number: int) -> str:
+    """``number`` keeps this pattern's groups apart from those of the others."""
     head, bracket, parameters = pattern.partition("[")
-    regex = "" if "/" in split_key(head)[0] else _FOLDERS
-    for token in re.findall(r"\*\*/|\*\*|.", head, re.DOTALL):
-        regex += _WILDCARDS.get(token) or re.escape(token)
-    for character in re.sub(r"\*+", "*", bracket + parameters):
-        regex += _PARAMETER_WILDCARDS.get(character) or re.escape(character)
-    return regex
+    head = re.sub(r"(?:\*\*/)+", "**/", re.sub(r"\*{3,}", "**", head))
+    if head.count("**") > MAX_DOUBLE_STARS:
+        raise GpushardError(
+            f"the glob {pattern[:200]!r} could take very long to match. "
+            f"Use ** at most {MAX_DOUBLE_STARS} times in it."
+        )
+    start = "" if "/" in split_key(head)[0] else _FOLDERS
+    parts = [
+        _WILDCARDS.get(token) or re.escape(token)
+        for token in re.findall(r"\*\*/|\*\*|.", head, re.DOTALL)
+    ]
+    parts += (
+        _PARAMETER_WILDCARDS.get(character) or re.escape(character)
+        for character in re.sub(r"\*+", "*", bracket + parameters)
+    )
+    return start + _without_backtracking(parts, f"g{number}")
+
+
+def _without_backtracking(parts: Sequence[str], prefix: str) -> str:
+    """Text between two stars is best matched at its first place, so no other place is tried.
+
+    A lookahead and a reference to it stand in for an atomic group, which Python 3.10 lacks.
+    """
+    repeats = [index for index, part in enumerate(parts) if part in _REPEATS]
+    regex = list(parts)
+    for first, second in pairwise(repeats):
+        if parts[first] in _STARS and parts[second] != _FOLDERS:
+            name = f"{prefix}_{first}"
+            regex[first] = f"(?=(?P<{name}>{parts[first]}?"
+            regex[second - 1] += f"))(?P={name})"
+    return "".join(regex)

@@ -11,6 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import Filters, Selection
 from pytest_gpushard.settings.table import read_toml
@@ -118,9 +119,9 @@ def find_project(cwd: Path) -> Project:
     """The rootdir that pytest would choose when started in ``cwd`` with no paths."""
     folders = (cwd, *cwd.parents)
     for folder in folders:
-        for name in _CONFIG_FILES:
-            if (folder / name).is_file() and (options := _options(folder / name)) is not None:
-                return Project(folder, *(_words(options, name) for name in _WANTED_OPTIONS))
+        for file in (folder / name for name in _CONFIG_FILES):
+            if file.is_file() and (options := _options(file)) is not None:
+                return Project(folder, *(_words(file, options, name) for name in _WANTED_OPTIONS))
     for name in ("pyproject.toml", "setup.py"):
         for folder in folders:
             if (folder / name).is_file():
@@ -149,10 +150,10 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 def _options(file: Path) -> dict[str, Any] | None:
     """pytest's options in a file, or None when the file is not meant for pytest."""
     if file.name == "pyproject.toml":
-        options = read_toml(file).get("tool", {}).get("pytest")
-        return dict(options.get("ini_options", options)) if options else None
+        options = _table(file, _table(file, read_toml(file), "tool"), "pytest")
+        return _table(file, options, "ini_options") if "ini_options" in options else options or None
     if file.suffix == ".toml":
-        return dict(read_toml(file).get("pytest", {}))
+        return _table(file, read_toml(file), "pytest")
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     try:
         parser.read_string(read_text(file))
@@ -164,6 +165,19 @@ def _options(file: Path) -> dict[str, Any] | None:
     return None if file.name in _INI_SECTIONS else {}
 
 
-def _words(options: dict[str, Any], name: str) -> list[str]:
+def _table(file: Path, parent: dict[str, Any], name: str) -> dict[str, Any]:
+    table = parent.get(name, {})
+    if not isinstance(table, dict):
+        raise GpushardError(f"{file}: {name} is no table. Correct it there.")
+    return table
+
+
+def _words(file: Path, options: dict[str, Any], name: str) -> list[str]:
     value = options.get(name, [])
-    return shlex.split(value) if isinstance(value, str) else list(value)
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise GpushardError(f"{file}: {name}: {str(error).lower()}. Correct it there.") from None
+    if not isinstance(words, list) or not all(isinstance(w, str) and "\0" not in w for w in words):
+        raise GpushardError(f"{file}: {name} must be text or a list of texts. Correct it there.")
+    return words

@@ -70,6 +70,8 @@ def parse_json(text: str, source: object, cure: str) -> Any:
             problem = f"{source}, line {error.lineno}: it holds an unresolved merge conflict"
         elif content.startswith("<"):
             problem = f"{source} is HTML or XML, not JSON (an error page, perhaps)"
+        elif slip := _slip_at(text, error.pos):
+            problem = f"{source}, line {error.lineno}: JSON allows no {slip}"
         elif error.pos >= len(text.rstrip()) or not content.endswith(("}", "]")):
             shape = "is truncated" if content.startswith(("{", "[")) else "is not JSON"
             problem = f"{source} {shape}: it breaks off at line {error.lineno}"
@@ -143,6 +145,20 @@ def locked(lock_file: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _slip_at(text: str, position: int) -> str:
+    """What a person who edits or pastes JSON commonly leaves in it."""
+    before, after = text[:position].rstrip(), text[position:]
+    if after.startswith(("//", "/*", "#")):
+        return "comments"
+    if after.startswith("```"):
+        return "Markdown fence"
+    # Python 3.13 points at the comma, and older ones at the bracket.
+    if after.startswith(","):
+        before, after = ",", after[1:].lstrip()
+    is_trailing = before.endswith(",") and after.startswith(("]", "}"))
+    return "comma before a closing bracket" if is_trailing else ""
 
 
 def _encoding_of(data: bytes) -> str:

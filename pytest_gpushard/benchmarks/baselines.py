@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_gpushard.benchmarks.comparing import Baseline, Subject
+from pytest_gpushard.benchmarks.comparing import LEAST, Baseline, Subject
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import normalize_key
 from pytest_gpushard.model import MAX_SECONDS
@@ -50,7 +50,7 @@ def _entry(row: Any, place: str) -> tuple[Subject, Baseline]:
     for name in Subject._fields:
         if not isinstance(fields.get(name), str):
             raise GpushardError(f'{place}: "{name}" must be text. {_CURE}')
-    for name, least in (("median", 1e-12), ("spread", 0.0)):
+    for name, least in LEAST.items():
         if type(fields.get(name)) not in (int, float) or not least <= fields[name] <= MAX_SECONDS:
             raise GpushardError(f'{place}: "{name}" must be a positive number. {_CURE}')
     subject = Subject(normalize_key(fields["test"]), *(fields[n] for n in Subject._fields[1:]))

@@ -6,7 +6,10 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
-from pytest_gpushard.model import Attempt, Comparison, Measurement
+from pytest_gpushard.model import MAX_SECONDS, Attempt, Comparison, Measurement
+
+LEAST = {"median": 1e-12, "spread": 0.0}
+"""The lowest figures that a baseline can have."""
 
 
 class Subject(NamedTuple):
@@ -45,7 +48,7 @@ def new_baselines(attempts: Iterable[Attempt]) -> dict[Subject, Baseline]:
     found = defaultdict(list)
     for attempt in attempts:
         for each in attempt.measurements:
-            if each.median > 0 and not (each.spoiled and each.locked_mhz):
+            if _is_possible(each) and not (each.spoiled and each.locked_mhz):
                 found[subject_of(attempt.key, each)].append(each)
     return {
         subject: Baseline(
@@ -54,3 +57,8 @@ def new_baselines(attempts: Iterable[Attempt]) -> dict[Subject, Baseline]:
         )
         for subject, measurements in found.items()
     }
+
+
+def _is_possible(measurement: Measurement) -> bool:
+    """One figure out of range would make the whole baseline file unreadable."""
+    return all(least <= getattr(measurement, name) <= MAX_SECONDS for name, least in LEAST.items())

@@ -12,6 +12,8 @@ Row = dict[str, Any]
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
+_CONSTRUCTOR_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+"""What PyYAML lets through when a value does not fit its type."""
 _CURE = 'Write {include: [{config: "default", shard: 1, num_shards: 1}]}.'
 
 
@@ -57,7 +59,7 @@ def load_yaml(text: str, source: str, cure: str) -> Any:
                 fault = "it is nested too deeply" if depth > MAX_DEPTH else "it uses an alias"
                 raise GpushardError(f"{source}, line {event.start_mark.line + 1}: {fault}. {cure}")
         return json.loads(json.dumps(yaml.safe_load(text), default=str, allow_nan=False))
-    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (yaml.YAMLError, *_CONSTRUCTOR_ERRORS) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it holds a value that JSON cannot"

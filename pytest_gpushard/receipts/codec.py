@@ -1,15 +1,17 @@
 """Records as JSON objects and back. ``data/schemas/receipt.schema.json`` states the format."""
 
 import dataclasses
-import math
 import types
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, ListedTest, PlanRecord
 
 VERSION = 1
+
+_LARGEST = 1e100
+"""Far beyond any real figure, yet sums and ratios of such numbers stay finite."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,9 @@ def decoder_for(hint: Any) -> Decoder:
     origin, arguments = get_origin(hint), get_args(hint)
     if hint is float:
         return _number
-    if hint in (str, int, bool):
+    if hint is int:
+        return _whole_number
+    if hint in (str, bool):
         return lambda value: value if type(value) is hint else _refuse(value)
     if origin is Literal:
         return lambda value: (
@@ -109,10 +113,14 @@ def _record_decoder(kind: Any) -> Decoder:
 
 
 def _number(value: Any) -> float:
-    if type(value) is float and math.isfinite(value):
-        return value
-    return float(value) if type(value) is int and abs(value) < 1e300 else _refuse(value)
+    if type(value) is float and abs(value) <= _LARGEST:
+        return value if abs(value) >= 1 / _LARGEST else 0.0
+    return float(_whole_number(value))
 
 
-def _refuse(value: Any) -> Any:
+def _whole_number(value: Any) -> int:
+    return value if type(value) is int and abs(value) <= _LARGEST else _refuse(value)
+
+
+def _refuse(value: Any) -> NoReturn:
     raise ValueError(f"the value {value!r:.60} is out of place")

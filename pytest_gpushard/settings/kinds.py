@@ -24,8 +24,16 @@ def texts(value: object, base: Path) -> tuple[str, ...]:
     for each in value if isinstance(value, list | tuple) else [value]:
         if not isinstance(each, str):
             raise ValueError("must be text or a list of texts")
-        entries += re.findall(r"(?:\[[^\]\n]*\]|[^,\n])+", each)
+        entries += (entry for line in each.split("\n") for entry in _split_at_commas(line))
     return tuple(entry.strip() for entry in entries if entry.strip())
+
+
+def _split_at_commas(line: str) -> list[str]:
+    # Past the last closing bracket, each opening one would search the rest of the line in vain.
+    end = line.rfind("]") + 1
+    *closed, last = re.findall(r"(?:\[[^\]]*\]|[^,])+", line[:end]) or [""]
+    first, *rest = line[end:].split(",")
+    return [*closed, last + first, *rest]
 
 
 def lines(value: object, base: Path) -> tuple[str, ...]:
@@ -70,6 +78,8 @@ def sizes(value: object, base: Path) -> tuple[tuple[str, int], ...]:
 
 def path(value: object, base: Path) -> Path:
     given = text(value, base)
+    if "\0" in given:
+        raise ValueError("must be a path without a NUL character")
     if "://" in given:
         raise ValueError(
             "must be a path, not a URL: shards that each download it can get different copies"
