@@ -220,6 +220,7 @@ def hasten_rerun_counts(config: pytest.Config) -> None:
     """Its workers send small packets for each test, which TCP would hold back for 40 ms."""
     if connection := getattr(getattr(config, "failures_db", None), "sock", None):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        config.add_cleanup(connection.close)
 
 
 def end_rerun_connections_with_workers(config: pytest.Config) -> None:

@@ -80,6 +80,9 @@ def check_inputs(settings: Settings) -> Iterator[Finding]:
             yield from map(_split, parsed.problems)
         except GpushardError as error:
             yield _refusal(error)
+    if settings.baseline and not settings.baseline.exists():
+        cure = "Check the path, or make it with `gpushard merge --update-baseline`."
+        yield Finding(f"The baseline file {settings.baseline} does not exist.", cure)
     try:
         if baselines := read_baselines(baseline_path(settings)):
             yield Finding(f"{baseline_path(settings)}: {plural(len(baselines), 'baseline')}")

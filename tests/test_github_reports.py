@@ -35,7 +35,7 @@ def test_summary_and_annotations_keep_text_as_text(suite, gpushard, monkeypatch)
     assert "**`default`**: 1 planned, 1 ran: 1 failed." in summary
     (key,) = suite.ran()
     assert f"`` {key} ``: `ValueError: 100%`" in summary
-    assert shlex.split(summary[summary.index("```sh") + 1]) == ["pytest", key]
+    assert shlex.split(summary[summary.index("```sh") + 1]) == ["pytest", key, "--gpushard"]
 
 
 def test_github_limits_hold(suite, gpushard, monkeypatch):

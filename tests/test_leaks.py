@@ -255,3 +255,22 @@ def test_a_leak_is_growth_on_every_run(steps):
 def test_sizes():
     assert [parse_size(text) for text in ("4", "64KiB", "1.5 MB")] == [4, 65536, 3 << 19]
     assert [size_text(size) for size in (0, 1023, 3 << 19)] == ["0 B", "1023 B", "1.5 MiB"]
+
+
+def test_neither_a_baseline_nor_a_doctest_hides_a_leak(suite, gpushard):
+    suite.write(
+        "test_a.py",
+        """
+        '''
+        >>> KEPT.append(bytearray(8 << 20))
+        '''
+        KEPT = []
+        def test(gpu_benchmark):
+            gpu_benchmark(lambda: [object() for _ in range(3000)], tolerance=5)
+            KEPT.append(bytearray(8 << 20))
+        """,
+    )
+    suite.run("--gpushard")
+    gpushard("merge", "--update-baseline")
+    check(suite, "--doctest-modules")
+    assert list(verdicts(suite).values()) == ["leak", "leak"]

@@ -149,3 +149,11 @@ def test_baseline_files(tmp_path):
         path.write_text(json.dumps(sample).replace(old, new))
         with pytest.raises(GpushardError, match=message):
             read_baselines(path)
+
+
+def test_what_would_turn_a_check_off_gets_a_warning(suite):
+    suite.write(
+        "test_a.py", "import pytest\n@pytest.mark.gpu_problems('gem')\ndef test(gpu_problem): pass"
+    )
+    result = suite.run(PROBLEMS, "--gpushard-baseline=typo.json")
+    result.stdout.fnmatch_lines(["*typo.json does not exist*", "*type gem*only attention, gemm."])

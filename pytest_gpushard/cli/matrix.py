@@ -1,6 +1,7 @@
 """``gpushard matrix``: decide which jobs a workflow has."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,10 @@ def shards(
         gpushard matrix shards --target-minutes 20 --max-runners 8
     """
     base = settings_from(flags)
+    if not math.isfinite(target_minutes):
+        raise click.BadParameter("it must be a number of minutes.", param_hint="--target-minutes")
+    for name in (name for name in names if base.configs and name not in base.configs):
+        warn(f"config {name} has no table of its own. The tables are: {', '.join(base.configs)}.")
     chosen = names or base.configs or (base.config,)
     configs = {name: settings_from(flags | {"config": name}) for name in chosen}
     runners = min(max_runners, MAX_JOBS)
@@ -119,7 +124,7 @@ def _why_missed(name: str, sizer: Sizer, total: int, target: float) -> str:
     if longest and (longest[1] > target or longest[1] > 0.9 * sizer.seconds(total)):
         return one_line(
             f"{outcome}, and more cannot meet the target: {longest[0]} alone takes "
-            f"{duration(longest[1])}. Split it, or raise --target-minutes."
+            f"{duration(longest[1])}, before imports and fixtures. Split it, or raise the target."
         )
     return f"{outcome}, over the target of {duration(target)}. Raise --max-runners or the target."
 

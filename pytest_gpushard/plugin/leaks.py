@@ -85,21 +85,31 @@ class LeakCheck:
             _compat.forbid_reruns_here(item)
 
     def _run_once(self, item: pytest.Item) -> list[pytest.TestReport]:
+        doctest = item.dtest if isinstance(item, pytest.DoctestItem) else None
+        names = dict(doctest.globs) if doctest else {}
         reports = _compat.run_once(item, item.parent, log=False)
+        if doctest:
+            # A doctest empties its namespace when it ends.
+            doctest.globs = names
         _compat.forget_instance(item)
         forget_last_error()
         return reports
 
     def _run_again(self, item: pytest.Item) -> bool:
         """Unreported, and keeping nothing that would itself look like a leak."""
-        self._run.progressed()
+        run = self._run
+        run.progressed()
         properties = len(item.user_properties)
-        with warnings.catch_warnings(record=True), _compat.unreported(item):
-            passed = _passed(self._run_once(item))
+        run.is_confirming = True
+        try:
+            with warnings.catch_warnings(record=True), _compat.unreported(item):
+                passed = _passed(self._run_once(item))
+        finally:
+            run.is_confirming = False
         del item.user_properties[properties:]
         if not passed:
             gc.collect()
-        self._run.progressed()
+        run.progressed()
         return passed
 
     def _explain(self, item: pytest.Item, leftovers: Sequence[Leftover]) -> list[str]:

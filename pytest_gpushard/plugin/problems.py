@@ -16,6 +16,12 @@ class Problems:
             mark = metafunc.definition.get_closest_marker("gpu_problems")
             every: list[Problem] = self._run.handover["problems"]
             chosen = [each for each in every if not mark or each.kernel_type in mark.args]
+            if mark and not chosen:
+                kinds = ", ".join(sorted({each.kernel_type for each in every}))
+                self._run.warn(
+                    f"{metafunc.definition.nodeid} is skipped: it asks for problems of type "
+                    f"{', '.join(map(str, mark.args))}, and the list has only {kinds}."
+                )
             metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
 
 

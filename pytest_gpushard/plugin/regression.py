@@ -47,6 +47,8 @@ class RegressionJudge:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._run.is_confirming:
+            return report
         # The speed of a kernel that gives wrong results is worth neither judging nor keeping.
         if call.when == "call" and (measured := item.stash.get(MEASURED, None)) and report.passed:
             self._run.notes["measurements"] = tuple(measured)
@@ -59,6 +61,11 @@ class RegressionJudge:
 class RegressionSummary:
     def __init__(self, run: Run) -> None:
         self._measured: list[Attempt] = []
+        if (named := run.settings.baseline) and not named.exists():
+            run.warn(
+                f"the baseline file {named} does not exist, so no kernel can be found slower. "
+                "Check the path, or make it with: gpushard merge --update-baseline"
+            )
         run.handover["baselines"] = read_baselines(baseline_path(run.settings))
         run.remarked.listen(self._note)
 

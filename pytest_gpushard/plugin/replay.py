@@ -7,8 +7,9 @@ from typing import Any
 import pytest
 
 from pytest_gpushard.environment import detect_origin
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Receipt
-from pytest_gpushard.receipts import read_receipt
+from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.sequences import worker_sequence
 from pytest_gpushard.reports.text import plural
 from pytest_gpushard.settings import Settings
@@ -38,6 +39,9 @@ def recorded_paths(config: pytest.Config, settings: Settings) -> list[str]:
 def _receipt(config: pytest.Config, settings: Settings) -> Receipt:
     if _RECEIPT not in config.stash:
         assert settings.replay
+        if settings.replay.is_dir():
+            names = ", ".join(each.name for each in find_receipts([settings.replay])[:20])
+            raise GpushardError(f"{settings.replay} is a folder. Name one receipt: {names}.")
         # The receipt of a job that died is cut off, and is the very one to replay.
         config.stash[_RECEIPT] = read_receipt(settings.replay, lambda _: None)
     return config.stash[_RECEIPT]

@@ -23,6 +23,8 @@ def headline(verdict: Verdict) -> str:
     groups = [group for group in verdict.groups if not group.unstable or not group.status]
     ran = sum(len(group.finals) for group in groups)
     if verdict.status is Status.PASSED:
+        if not verdict.groups:
+            return "passed: no job was required to run, and none did"
         if let_off := len(verdict.groups) - len(groups):
             return f"passed: {plural(ran, 'test')}, but {plural(let_off, 'unstable group')} failed"
         return f"passed: {plural(ran, 'test')} ran exactly once"
@@ -45,7 +47,7 @@ def rerun_command(group: Group, key: str) -> str:
     words = ["pytest", f"./{key}" if key.startswith(("-", "@")) else key]
     words += [f"--gpushard-config={group.config}"] if group.config != DEFAULT_CONFIG else []
     words += [f"--gpushard-mode={group.mode}"] if group.mode != "normal" else []
-    return shlex.join(words)
+    return shlex.join(words if len(words) > 2 else [*words, "--gpushard"])
 
 
 def replay_command(receipt: Receipt, key: str) -> str:

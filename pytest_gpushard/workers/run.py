@@ -81,6 +81,8 @@ class Run:
         self.listed: list[ListedTest] = []
         self.item: pytest.Item | None = None
         """The test that is running."""
+        self.is_confirming = False
+        """It is being run again under tracing, to confirm a leak."""
         self.is_poisoned = False
         self.notes: dict[str, Any] = {}
         """Fields for the attempt that is under way."""
