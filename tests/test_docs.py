@@ -145,8 +145,8 @@ class Reader:
     def expect(self, status, line):
         program, *words = map(self._expand, shlex.split(line, comments=True))
         if program == "pytest":
-            # A lock belongs to a process, so it gets one of its own.
-            result = self._suite.run(*words, "--maxprocesses=2", isolated="clocks" in line)
+            # Workers are slow to start, so one will do. A clock lock needs a process of its own.
+            result = self._suite.run(*words, "--maxprocesses=1", isolated="clocks" in line)
             assert result.ret == status, line
         else:
             result = self._gpushard(*words)
