@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.everything import ON_THE_GPU, go_through_it_all
+
 TRITON_EXAMPLE = Path(__file__).parents[1] / "examples" / "triton"
 PROBE = "import torch; assert torch.version.cuda; print(torch.cuda.get_device_name())"
 HEALTHY_TESTS = """
@@ -98,3 +100,9 @@ def test_an_assert_planted_in_the_triton_example_fails_one_test(suite, monkeypat
     monkeypatch.setenv("PLANT_DEVICE_ASSERT", "1")
     suite.run("-n8", isolated=True).assert_outcomes(passed=87, failed=1)
     assert failures(suite.receipt()) == [("tests/test_elementwise.py::test_gather[32]", "poisoned")]
+
+
+@pytest.mark.parametrize("workers", [("-n0",), ("-n2", "--gpushard-timeout=120")])
+def test_every_feature_together_but_clocks(suite, gpushard, gpu_model, workers):
+    result = go_through_it_all(suite, gpushard, ON_THE_GPU, *workers)
+    assert (result["device"], result["clock"], result["timer"]) == (gpu_model, "unlocked", "torch")
