@@ -261,3 +261,14 @@ def test_a_first_table_takes_the_projects_standing_filter(suite, gpushard):
         suite.shards(2, "-m", "not slow")
         assert gpushard("merge", "--update-timings").exit_code == 0
     assert "foreign" in {file.status for file in suite.receipt().files}
+
+
+def test_receipts_without_a_run_id_count_only_for_their_commit(suite, gpushard, monkeypatch):
+    suite.files(1, 1)
+    monkeypatch.setenv("GITHUB_SHA", "a" * 40)
+    suite.run("--gpushard")
+    assert problems(gpushard, "--run=7")[0] == 3
+    monkeypatch.setenv("GITHUB_RUN_ID", "7")
+    assert problems(gpushard)[0] == 0
+    monkeypatch.setenv("GITHUB_SHA", "b" * 40)
+    assert problems(gpushard)[0] == 3

@@ -68,4 +68,6 @@ def export_baselines(settings_for: Callable[[str], Settings], verdict: Verdict) 
         if fresh := new_baselines(attempts):
             path = update_baselines(settings_for(config), fresh)
             notes.append(f"{os.path.relpath(path)}: {plural(len(fresh), 'baseline')} written.")
-    return notes or ["No baseline written: these runs measured nothing with gpu_benchmark."]
+    return notes or [
+        "No baseline written: no run of the normal mode measured anything with gpu_benchmark."
+    ]

@@ -22,7 +22,7 @@ from pytest_gpushard.cli.exporting import (
 )
 from pytest_gpushard.cli.progress import counting, working
 from pytest_gpushard.cli.remembering import remember
-from pytest_gpushard.environment import ci_run
+from pytest_gpushard.environment import detect_origin
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
@@ -83,7 +83,11 @@ def merge(
     settings = settings_from(flags)
     settings_for = cache(lambda config: settings_from(flags | {"config": config}))
     receipts, unreadable = _read(paths or [settings.runs_dir] * settings.runs_dir.exists())
-    verdict = verify(receipts, "" if run == "newest" else run or ci_run(os.environ), unreadable)
+    if run:
+        verdict = verify(receipts, "" if run == "newest" else run, unreadable)
+    else:
+        here = detect_origin(settings.root, os.environ)
+        verdict = verify(receipts, here.run, unreadable, here.commit)
     verdict = failing_on_flakes(verdict, lambda config: settings_for(config).fail_on_flaky)
     if matrix is not None:
         verdict = against_matrix(verdict, jobs_of(read_matrix(matrix), "--matrix"))

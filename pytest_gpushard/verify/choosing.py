@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.model import Group, Origin, Receipt
 
 
 @dataclass
@@ -24,17 +24,18 @@ def without_copies(receipts: Iterable[Receipt]) -> list[Receipt]:
     return sorted(unique.values(), key=lambda each: (each.header.started, each.header.id))
 
 
-def of_one_run(receipts: Sequence[Receipt], run: str) -> list[Receipt]:
-    """The receipts of ``run``, else of the newest one. Outside CI, a commit is a run."""
-    if run and any(receipt.header.origin.run for receipt in receipts):
-        if named := [receipt for receipt in receipts if receipt.header.origin.run == run]:
+def of_one_run(receipts: Sequence[Receipt], run: str, commit: str | None) -> list[Receipt]:
+    """The receipts of ``run``, else of the newest one. Outside CI, a commit is a run.
+
+    A container may hide the CI system from a shard. Unless ``commit`` is None, receipts with no
+    run id can then stand for ``run``, if they are not known to be of another commit.
+    """
+    if run:
+        named = [receipt for receipt in receipts if receipt.header.origin.run == run]
+        if named or commit is None:
             return named
-        if receipts[-1].header.origin.run:
-            return []
-    if not receipts:
-        return []
-    newest = _run_of(receipts[-1])
-    return [receipt for receipt in receipts if _run_of(receipt) == newest]
+        receipts = [receipt for receipt in receipts if _may_be_of(receipt.header.origin, commit)]
+    return [receipt for receipt in receipts if _run_of(receipt) == _run_of(receipts[-1])]
 
 
 def by_group(receipts: Sequence[Receipt]) -> dict[Group, Chosen]:
@@ -55,3 +56,7 @@ def by_group(receipts: Sequence[Receipt]) -> dict[Group, Chosen]:
 def _run_of(receipt: Receipt) -> tuple[str, str]:
     origin = receipt.header.origin
     return origin.run, "" if origin.run else origin.commit
+
+
+def _may_be_of(origin: Origin, commit: str) -> bool:
+    return not origin.run and (not commit or origin.commit.partition("+")[0] in ("", commit))

@@ -94,10 +94,15 @@ class Verdict:
         return max([Status.PASSED, *counted, *(each.status for each in self.problems)])
 
 
-def verify(receipts: Iterable[Receipt], run: str = "", problems: Sequence[Problem] = ()) -> Verdict:
-    """Judge one CI run: ``run``, or the newest. ``problems`` were found while reading."""
+def verify(
+    receipts: Iterable[Receipt],
+    run: str = "",
+    problems: Sequence[Problem] = (),
+    commit: str | None = None,
+) -> Verdict:
+    """Judge one CI run, as ``of_one_run`` chooses it. ``problems`` were found while reading."""
     every = without_copies(receipts)
-    current = of_one_run(every, run)
+    current = of_one_run(every, run, commit)
     groups = [
         GroupVerdict(
             group,
@@ -109,7 +114,7 @@ def verify(receipts: Iterable[Receipt], run: str = "", problems: Sequence[Proble
     ]
     groups.sort(key=lambda each: (each.group.describe(), each.group.num_shards))
     if not groups:
-        message = f"no receipt belongs to this CI run ({run})." if every else "found no receipt."
+        message = f"no receipt belongs to the CI run {run}." if every else "found no receipt."
         cure = "Bring each shard's .gpushard/runs to the merge" + (
             ", or name another run with --run." if every else "."
         )

@@ -26,7 +26,7 @@ def failure_message(report: Report) -> str:
 
 def failure_text(report: Report) -> str:
     sections = [f"--- {title} ---\n{content}" for title, content in report.sections]
-    return storable("\n".join([report.longreprtext, *sections]), MAX_DETAILS)
+    return storable("\n".join([_indented(report.longreprtext), *sections]), MAX_DETAILS)
 
 
 def failure_line(report: Report, item: pytest.Item) -> int:
@@ -38,6 +38,11 @@ def failure_line(report: Report, item: pytest.Item) -> int:
             return int(place.lineno)
     line = item.location[1]
     return 0 if line is None else max(line + 1, 0)
+
+
+def _indented(text: str) -> str:
+    """pytest strips the text, and with it the margin of a traceback's first line of source."""
+    return f"    {text}" if text.startswith(("def ", "async def ", "@")) else text
 
 
 def storable(text: str, limit: int) -> str:
