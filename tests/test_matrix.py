@@ -74,6 +74,7 @@ def test_an_empty_matrix_expects_nothing(suite, gpushard):
     assert gpushard("merge", "--matrix", '{"include": []}').exit_code == 0
     assert gpushard("merge", "--matrix", "{include: [{config: a, unstable: yes}]}").exit_code == 0
     assert gpushard("merge", "--matrix", "{include: [{config: a}]}").exit_code == 3
+    assert gpushard("merge", "--matrix", "{include: [{unstable: 'False'}]}").exit_code == 3
     assert gpushard("merge", "--matrix", "").exit_code == 2
 
 
@@ -101,3 +102,9 @@ def test_kernels_are_dealt_by_their_own_configs_times(suite, gpushard):
 def test_bad_matrices(text, message):
     with pytest.raises(GpushardError, match=message):
         parse_matrix(text, "m")
+
+
+def test_a_version_keeps_its_last_zero():
+    assert parse_matrix("{include: [{py: 3.10, cuda: 12.4}]}", "m") == [
+        {"py": "3.10", "cuda": 12.4}
+    ]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pytest_gpushard.ci.job_lists import ListedJob, listed_for
-from pytest_gpushard.ci.rows import Row
+from pytest_gpushard.ci.rows import Row, is_set
 from pytest_gpushard.ci.trigger import Trigger
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG
@@ -58,7 +58,7 @@ def step_outputs(
 ) -> dict[str, str]:
     """Under PyTorch's names, and with its ``True`` and ``False``."""
     is_trunk = trigger.branch == "main" or re.fullmatch(r"trunk/[0-9a-f]{40}", trigger.tag)
-    all_unstable = bool(rows) and all(row.get("unstable") for row in rows)
+    all_unstable = bool(rows) and all(is_set(row, "unstable") for row in rows)
     outputs = {
         "test-matrix": json.dumps({"include": rows}),
         "is-test-matrix-empty": not rows,

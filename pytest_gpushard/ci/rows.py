@@ -1,7 +1,10 @@
 """Read a matrix: JSON, or the YAML flow syntax that PyTorch's workflows use."""
 
 import json
+import re
 import sys
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +45,26 @@ def parse_matrix(text: str, source: str) -> list[Row]:
     return rows
 
 
+def is_set(row: Mapping[str, Any], flag: str) -> bool:
+    """Workflows pass booleans around as text."""
+    return str(row.get(flag) or "").strip().lower() not in ("", "false", "0", "no", "off")
+
+
+@cache
+def _loader() -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
+        """Keeps a version such as 3.10 from becoming 3.1."""
+
+    def number_or_text(loader: Any, node: Any) -> object:
+        number = loader.construct_yaml_float(node)
+        return node.value if re.fullmatch(r"[0-9]+\.[0-9]+0", node.value) else number
+
+    Loader.add_constructor("tag:yaml.org,2002:float", number_or_text)
+    return Loader
+
+
 def load_yaml(text: str, source: str, cure: str) -> Any:
     """Only what JSON could hold: dates stay text, and aliases, which can explode, are refused."""
     import yaml
@@ -58,7 +81,7 @@ def load_yaml(text: str, source: str, cure: str) -> Any:
             if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
                 fault = "it is nested too deeply" if depth > MAX_DEPTH else "it uses an alias"
                 raise GpushardError(f"{source}, line {event.start_mark.line + 1}: {fault}. {cure}")
-        return json.loads(json.dumps(yaml.safe_load(text), default=str, allow_nan=False))
+        return json.loads(json.dumps(yaml.load(text, _loader()), default=str, allow_nan=False))
     except (yaml.YAMLError, *_CONSTRUCTOR_ERRORS) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
