@@ -16,7 +16,9 @@ from pytest_gpushard.errors import GpushardError, NewerVersionError
 MAX_BYTES = 1 << 30
 """The most that one input may hold, after unpacking."""
 
-_LOCK_SECONDS = 600
+LOCK_SECONDS = 600.0
+"""How long to wait for another command to finish with a file."""
+
 _GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -132,14 +134,18 @@ def locked(lock_file: Path) -> Iterator[None]:
     """Keep other processes out of a read-modify-write."""
     import filelock
 
-    lock = filelock.FileLock(lock_file, timeout=_LOCK_SECONDS)
+    lock = filelock.FileLock(lock_file, timeout=LOCK_SECONDS)
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+    except filelock.Timeout:
+        raise GpushardError(
+            f"another process has held {lock_file} for {LOCK_SECONDS:g} s. "
+            "Let it finish, or stop it, and try again."
+        ) from None
     except OSError as error:
         raise GpushardError(
-            f"cannot lock {lock_file}: {error.strerror or 'another process holds it'}. "
-            "Try again, and check that its folder can be written."
+            f"cannot lock {lock_file}: {error.strerror}. Choose a folder that can be written."
         ) from None
     try:
         yield

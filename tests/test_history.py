@@ -12,8 +12,9 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_gpushard import sources
 from pytest_gpushard.errors import GpushardError, NewerVersionError
-from pytest_gpushard.history import connection, open_history, schema
+from pytest_gpushard.history import open_history, schema
 from pytest_gpushard.history.store import MAX_MESSAGE
 from pytest_gpushard.model import Attempt, Closing, Group, Header, Origin, Receipt
 
@@ -177,7 +178,7 @@ def test_a_killed_merge_loses_nothing(path):
 
 def test_a_lock_that_stays_held_is_named(path, monkeypatch):
     merge(path, [])
-    monkeypatch.setattr(connection, "LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(sources, "LOCK_SECONDS", 0.01)
     with FileLock(f"{path}.lock"), pytest.raises(GpushardError, match=r"history\.db\.lock"):
         merge(path, [])
 
@@ -215,5 +216,5 @@ def test_another_programs_database_is_refused(tmp_path):
 
 def test_a_place_that_cannot_be_written_is_explained(path):
     path.parent.touch()
-    with pytest.raises(GpushardError, match="cannot use the history"):
+    with pytest.raises(GpushardError, match="cannot lock.*can be written"):
         merge(path, [])

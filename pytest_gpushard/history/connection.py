@@ -6,23 +6,21 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_gpushard import sources
 from pytest_gpushard.errors import GpushardError, NewerVersionError
 from pytest_gpushard.history import schema
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
 
-LOCK_SECONDS = 600.0
-"""How long to wait for another command to finish with the history."""
-
 
 @contextmanager
 def connect(path: Path) -> Iterator["Database"]:
     from sqlite_utils import Database
 
-    with _locked(path):
+    with sources.locked(Path(f"{path}.lock")):
         try:
-            with closing(sqlite3.connect(path, timeout=LOCK_SECONDS)) as connection:
+            with closing(sqlite3.connect(path, timeout=sources.LOCK_SECONDS)) as connection:
                 database = Database(connection, execute_plugins=False)
                 _bring_up_to_date(database, path)
                 yield database
@@ -36,27 +34,6 @@ def transaction(database: "Database") -> Iterator[None]:
     with database.conn:
         database.conn.execute("BEGIN IMMEDIATE")
         yield
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(f"{path}.lock", timeout=LOCK_SECONDS)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise GpushardError(
-            f"another process has held {lock.lock_file} for {LOCK_SECONDS:g} s. "
-            "Let it finish, or stop it, and try again."
-        ) from None
-    except OSError as error:
-        raise _unusable(path, error.strerror or error) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _bring_up_to_date(database: "Database", path: Path) -> None:
