@@ -216,5 +216,5 @@ def test_another_programs_database_is_refused(tmp_path):
 
 def test_a_place_that_cannot_be_written_is_explained(path):
     path.parent.touch()
-    with pytest.raises(GpushardError, match="cannot lock.*can be written"):
+    with pytest.raises(GpushardError, match=r"cannot lock.*can be written"):
         merge(path, [])
