@@ -12,6 +12,8 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--gpushard",
         action="store_true",
+        # Stated, so that pytest 8 too has it among the options before they are parsed.
+        default=False,
         help="Turn the plugin on without sharding. Each setting below also does, and can be "
         "given as GPUSHARD_NAME or under [tool.gpushard] in pyproject.toml.",
     )
