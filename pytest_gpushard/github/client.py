@@ -146,7 +146,7 @@ class GitHub:
                 raise self._failure(reply, "It redirects to another host. Check GITHUB_API_URL.")
         raise self._failure(reply, f"It redirects without end. {TRY_LATER}")
 
-    def _send(self, method: str, url: str, body: object) -> Reply:
+    def _send(self, method: str, url: str, body: Any) -> Reply:
         import requests
 
         call = self._shown(f"{method} {_without_secrets(url)}")
