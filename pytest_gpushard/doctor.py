@@ -1,6 +1,5 @@
 """Look at a project and a machine for whatever would trip a run. Nothing is changed."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -20,6 +19,7 @@ from pytest_gpushard.project import find_test_files
 from pytest_gpushard.reports.text import plural
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sizes import size_text
+from pytest_gpushard.sources import can_write
 from pytest_gpushard.timings import load_table
 
 _STALE_DAYS = 90
@@ -88,10 +88,7 @@ def check_inputs(settings: Settings) -> Iterator[Finding]:
             yield Finding(f"{baseline_path(settings)}: {plural(len(baselines), 'baseline')}")
     except GpushardError as error:
         yield _refusal(error)
-    nearest = next(
-        each for each in (settings.runs_dir, *settings.runs_dir.parents) if each.exists()
-    )
-    if nearest.is_dir() and os.access(nearest, os.W_OK):
+    if can_write(settings.runs_dir):
         yield Finding(f"Receipts go to {settings.runs_dir}")
     else:
         cure = "Set --gpushard-dir to a folder that can be written."

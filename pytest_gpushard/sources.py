@@ -208,3 +208,9 @@ def _too_large(source: object, limit: int) -> GpushardError:
     return GpushardError(
         f"{source} holds more than the limit of {limit >> 20} MiB. Check that it is the right file."
     )
+
+
+def can_write(folder: Path) -> bool:
+    """Whether ``folder`` can be written in, or made if it does not exist yet."""
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)

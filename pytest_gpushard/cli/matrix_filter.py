@@ -100,7 +100,7 @@ def _read_jobs(given: str) -> list[ListedJob]:
     if not given:
         return []
     source = given if given.startswith(("http://", "https://")) else Path(given)
-    cache = settings_from({}).state_dir / "downloads"
+    cache = settings_from({}).downloads_dir
     try:
         return read_source(source, cache, partial(parse_job_list, warn=warn), warn)
     except Unavailable as error:

@@ -1,6 +1,5 @@
 """``gpushard merge``: verify the receipts, report on them and remember them."""
 
-import gc
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -24,6 +23,7 @@ from pytest_gpushard.cli.progress import counting, working
 from pytest_gpushard.cli.remembering import remember
 from pytest_gpushard.environment import detect_origin
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Receipt
+from pytest_gpushard.planning.garbage import collector_paused
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.reports.leaks import growth_lines
@@ -134,8 +134,7 @@ def merge(
 def _read(paths: Sequence[Path]) -> tuple[list[Receipt], list[Problem]]:
     receipts, problems = [], []
     # Millions of records that all stay alive would only keep the collector busy.
-    gc.disable()
-    try:
+    with collector_paused():
         for path in counting(find_receipts(paths), "Reading receipts"):
             try:
                 receipts.append(read_receipt(path, warn))
@@ -146,8 +145,6 @@ def _read(paths: Sequence[Path]) -> tuple[list[Receipt], list[Problem]]:
                 if path in paths:
                     raise
                 warn(f"{path} is not a receipt, and is passed over.")
-    finally:
-        gc.enable()
     return receipts, problems
 
 

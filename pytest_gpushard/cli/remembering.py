@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from pytest_gpushard.cli.common import warn
 from pytest_gpushard.history import History, open_history
@@ -11,6 +10,7 @@ from pytest_gpushard.history.leaks import known_leaks
 from pytest_gpushard.history.ranking import RunResult, recent_runs
 from pytest_gpushard.model import Group, Receipt
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.sources import can_write
 from pytest_gpushard.timings.updating import update_timings
 from pytest_gpushard.verify import Verdict
 
@@ -37,7 +37,7 @@ def remember(
     memory = Memory()
     if not receipts:
         return memory
-    if not refresh_timings and not _can_write(settings.state_dir):
+    if not refresh_timings and not can_write(settings.state_dir):
         warn(f"cannot write to {settings.state_dir}, so no history is kept. Set --dir=FOLDER.")
         return memory
     with open_history(settings.history_path) as history:
@@ -72,8 +72,3 @@ def _refresh_timings(
         f"{each.added:,} added, {each.changed:,} changed, {each.dropped:,} dropped."
         for each in update_timings(settings_for, usable, history.recent_seconds, warn)
     ]
-
-
-def _can_write(folder: Path) -> bool:
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)

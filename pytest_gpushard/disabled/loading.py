@@ -38,7 +38,7 @@ def load_entries(settings: Settings, warn: Warn) -> list[Entry]:
 
 
 def read_list(source: Path | str, settings: Settings, warn: Warn) -> Parsed:
-    return downloads.read_source(source, settings.state_dir / "downloads", parse, warn, _emptied)
+    return downloads.read_source(source, settings.downloads_dir, parse, warn, _emptied)
 
 
 def parse(text: str, source: str) -> Parsed:

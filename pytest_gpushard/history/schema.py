@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pytest_gpushard.model import MAX_SECONDS, Outcome
+from pytest_gpushard.model import Outcome, is_possible
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -103,7 +103,7 @@ def unpack_text(value: StoredText) -> str:
 
 def pack_seconds(seconds: float) -> int | None:
     """Whole microseconds, which take half the room of a float. None when impossible."""
-    return round(seconds * 1e6) if 0 <= seconds <= MAX_SECONDS else None
+    return round(seconds * 1e6) if is_possible(seconds) else None
 
 
 def unpack_seconds(microseconds: int) -> float:

@@ -26,7 +26,7 @@ from pytest_gpushard.model.selection import (
     Group,
     Selection,
 )
-from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable
+from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable, is_possible
 
 __all__ = [
     "DEFAULT_CONFIG",
@@ -61,4 +61,5 @@ __all__ = [
     "StopReason",
     "Timing",
     "TimingTable",
+    "is_possible",
 ]

@@ -9,6 +9,11 @@ MAX_SECONDS = 7 * 24 * 3600.0
 """No test takes a week. A longer duration comes from a broken clock."""
 
 
+def is_possible(seconds: float) -> bool:
+    """False for NaN, and for what only a broken clock reports."""
+    return 0 <= seconds <= MAX_SECONDS
+
+
 @dataclass(frozen=True, slots=True)
 class FileTimings:
     """One test file. A *scope* is a class's name, or ``""`` for the file itself."""

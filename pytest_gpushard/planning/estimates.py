@@ -5,18 +5,13 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from pytest_gpushard.keys import function_of
-from pytest_gpushard.model import MAX_SECONDS, FileTimings, TimingTable
+from pytest_gpushard.model import FileTimings, TimingTable, is_possible
 
 MICROS_PER_SECOND = 1_000_000
 UNKNOWN_MICROS = MICROS_PER_SECOND
 """What a test counts for when nothing at all was recorded."""
 
 NO_TIMINGS = FileTimings()
-
-
-def is_possible(seconds: float) -> bool:
-    """False for NaN, and for what only a broken clock reports."""
-    return 0 <= seconds <= MAX_SECONDS
 
 
 def to_micros(seconds: float) -> int:

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key
-from pytest_gpushard.model import FileTimings, TimingTable
+from pytest_gpushard.model import FileTimings, TimingTable, is_possible
 from pytest_gpushard.planning.estimates import (
     NO_TIMINGS,
     UNKNOWN_MICROS,
     Estimator,
-    is_possible,
     to_micros,
 )
 from pytest_gpushard.planning.garbage import collector_paused

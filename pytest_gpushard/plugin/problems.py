@@ -28,5 +28,5 @@ class Problems:
 def read_problems(run: Run) -> None:
     """Once for the run, so that all its workers collect the same tests."""
     if source := run.settings.problems:
-        cache = run.settings.state_dir / "downloads"
+        cache = run.settings.downloads_dir
         run.handover["problems"] = read_source(source, cache, parse_problems, run.warn)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import LEAK_CHECK, MAX_SECONDS, Attempt, Outcome, Receipt
+from pytest_gpushard.model import LEAK_CHECK, Attempt, Outcome, Receipt, is_possible
 from pytest_gpushard.sources import replacing
 
 _SEVERITY: dict[Outcome, int] = {
@@ -204,7 +204,7 @@ def _children(case: _Case) -> Iterator[tuple[str, str, str]]:
 
 
 def _seconds_of(verdict: Attempt) -> float:
-    return verdict.elapsed if 0 <= verdict.elapsed <= MAX_SECONDS else 0.0
+    return verdict.elapsed if is_possible(verdict.elapsed) else 0.0
 
 
 def _text(text: str) -> str:

@@ -74,5 +74,9 @@ class SettingsBase:
         return self.state_dir / "runs"
 
     @property
+    def downloads_dir(self) -> Path:
+        return self.state_dir / "downloads"
+
+    @property
     def history_path(self) -> Path:
         return self.state_dir / "history.db"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_gpushard.model import MAX_SECONDS, Attempt, Receipt
+from pytest_gpushard.model import MAX_SECONDS, Attempt, Receipt, is_possible
 from pytest_gpushard.reports.text import duration, plural
 from pytest_gpushard.verify import GroupVerdict
 
@@ -88,7 +88,7 @@ def _in_order(receipt: Receipt) -> list[Attempt]:
             each
             for each in receipt.attempts
             if abs(each.started - receipt.header.started) <= MAX_SECONDS
-            and 0 <= each.elapsed <= MAX_SECONDS
+            and is_possible(each.elapsed)
         ),
         key=lambda each: each.started,
     )
