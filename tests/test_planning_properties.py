@@ -15,6 +15,7 @@ from pytest_gpushard.planning import (
     inventory_from_timings,
     make_plan,
 )
+from pytest_gpushard.planning.trees import MAX_DEPTH, build_trees
 
 SCOPES = ["", "A", "A::Inner", "B"]
 FUNCTIONS = ["f", "g", "A", "A::f", "A::g", "A::Inner::f", "B::f"]
@@ -58,6 +59,24 @@ def backwards(table):
         for path, f in table.files.items()
     }
     return replace(table, files=flip(files))
+
+
+def opened(work):
+    return work._replace(parts=[opened(part) for part in work.parts])
+
+
+@given(
+    st.dictionaries(names | st.just("A::" * MAX_DEPTH + "f") | st.just("A::" * 20 + "g"), seconds),
+    seconds,
+    st.dictionaries(st.just(""), seconds) | by_scope,
+    st.integers(1, 4),
+)
+def test_a_tree_built_on_demand_equals_one_built_at_once(tests, imports, setups, workers):
+    table = TimingTable({"a.py": FileTimings(tests, imports, setups)}, workers)
+    inventory = inventory_from_timings(table, keep_all)
+    on_demand = build_trees(inventory, 2, Globs())["a.py"]
+    at_once = build_trees(inventory, 2, Globs(["another.py"]))["a.py"]
+    assert opened(on_demand) == opened(at_once)
 
 
 @given(suites, tables, globs, shard_counts, st.sampled_from(FUNCTIONS), st.booleans())

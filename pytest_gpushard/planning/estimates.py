@@ -1,11 +1,11 @@
 """How long a test takes: as recorded, or else as its nearest relatives do."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from pytest_gpushard.keys import function_of
-from pytest_gpushard.model import FileTimings, TimingTable, is_possible
+from pytest_gpushard.model import MAX_SECONDS, FileTimings, TimingTable, is_possible
 
 MICROS_PER_SECOND = 1_000_000
 UNKNOWN_MICROS = MICROS_PER_SECOND
@@ -17,6 +17,15 @@ NO_TIMINGS = FileTimings()
 def to_micros(seconds: float) -> int:
     """Whole microseconds, whose sums depend neither on order nor on the Python version."""
     return round(seconds * MICROS_PER_SECOND) if is_possible(seconds) else 0
+
+
+def micros_by_name(times: Mapping[str, float]) -> list[tuple[str, int]]:
+    """The possible ones in order of name. It is ``to_micros`` without two calls for each test."""
+    return [
+        (name, round(seconds * MICROS_PER_SECOND))
+        for name in sorted(times)
+        if 0 <= (seconds := times[name]) <= MAX_SECONDS
+    ]
 
 
 class Estimator:

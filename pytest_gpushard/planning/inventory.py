@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key
@@ -13,6 +12,7 @@ from pytest_gpushard.planning.estimates import (
     NO_TIMINGS,
     UNKNOWN_MICROS,
     Estimator,
+    micros_by_name,
     to_micros,
 )
 from pytest_gpushard.planning.garbage import collector_paused
@@ -39,8 +39,7 @@ class Entry(NamedTuple):
     timed: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class FileInventory:
+class FileInventory(NamedTuple):
     path: str
     tests: Sequence[Entry]
     totals: Sequence[Entry]
@@ -49,8 +48,7 @@ class FileInventory:
     uncut: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Inventory:
+class Inventory(NamedTuple):
     """What a plan is made from. Outside this package, only ``timed`` is of use."""
 
     files: Sequence[FileInventory]
@@ -67,7 +65,8 @@ class Inventory:
         for file in self.files:
             tests = [t if t.timed else t._replace(name=function_of(t.name)) for t in file.tests]
             shared = [file.import_micros, sorted(file.setups.items()), sorted(file.uncut)]
-            digest.update(json.dumps([file.path, tests, file.totals, shared]).encode())
+            facts = [file.path, tests, file.totals, shared]
+            digest.update(json.dumps(facts, check_circular=False).encode())
         return digest.hexdigest()
 
 
@@ -101,14 +100,10 @@ def inventory_from_tests(tests: Iterable[CollectedTest], table: TimingTable) -> 
 
 def _recorded_file(path: str, timings: FileTimings, alone: Globs) -> FileInventory:
     def entries(times: Mapping[str, float]) -> list[Entry]:
-        return [
-            Entry(name, to_micros(seconds), name in timings.alone or is_named_alone(name))
-            for name, seconds in sorted(times.items())
-            if is_possible(seconds)
-        ]
-
-    def is_named_alone(name: str) -> bool:
-        return bool(alone) and alone.covers(join_key(path, name))
+        lone = timings.alone
+        if alone:
+            lone |= {name for name in times if alone.covers(join_key(path, name))}
+        return [Entry(name, micros, name in lone) for name, micros in micros_by_name(times)]
 
     return _file(path, entries(timings.tests), entries(timings.totals), timings, timings.uncut)
 

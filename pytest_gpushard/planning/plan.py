@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from pytest_gpushard.keys import Globs, function_of, join_key
 from pytest_gpushard.planning.estimates import MICROS_PER_SECOND, UNKNOWN_MICROS
@@ -20,8 +20,7 @@ PLANNER_VERSION = 1
 """Part of every digest. Raise it with any change that can give a test another owner."""
 
 
-@dataclass(frozen=True)
-class ShardLoad:
+class ShardLoad(NamedTuple):
     shard: int
     seconds: float
     """Expected wall time, with imports, set-ups and session fixtures."""

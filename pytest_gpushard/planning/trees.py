@@ -1,11 +1,12 @@
 """Turn an inventory into one tree of work for each file."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from pytest_gpushard.keys import Globs, function_of, join_key
 from pytest_gpushard.planning.inventory import Entry, FileInventory, Inventory
-from pytest_gpushard.planning.work import Kind, Work, scope_of
+from pytest_gpushard.planning.work import DeferredParts, Kind, Work, scope_of
 
 MIN_MICROS = 100
 """pytest spends longer than this on any test, so tests recorded as 0 still spread out."""
@@ -16,10 +17,12 @@ MAX_DEPTH = 16
 
 
 def build_trees(inventory: Inventory, num_shards: int, together: Globs) -> dict[str, Work]:
-    total = sum(entry.micros for file in inventory.files for entry in (*file.tests, *file.totals))
-    slice_micros = max(total // (num_shards * SLICES_PER_SHARD), MIN_MICROS)
+    slice_micros = MIN_MICROS
+    if any(file.totals for file in inventory.files):
+        total = sum(each.micros for file in inventory.files for each in (*file.tests, *file.totals))
+        slice_micros = max(total // (num_shards * SLICES_PER_SHARD), MIN_MICROS)
     return {
-        file.path: _Builder(file, inventory.workers, slice_micros, together).build()
+        file.path: _Builder(file, inventory.workers, slice_micros, together).outline()
         for file in inventory.files
     }
 
@@ -32,12 +35,35 @@ def scopes_around(function: str) -> list[str]:
     return ["::".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
-@dataclass(frozen=True)
-class _Builder:
+def _deepest(names: Iterable[str]) -> int:
+    """No function of these lies deeper."""
+    return max([name.count("::") for name in names]) + 1
+
+
+class _Builder(NamedTuple):
     file: FileInventory
     workers: int
     slice_micros: int
     together: Globs
+
+    def outline(self) -> Work:
+        """What ``build`` gives. Most files are never cut, so a plain one gets its parts later."""
+        file = self.file
+        if (
+            not file.tests
+            or file.totals
+            or file.uncut
+            or self.together
+            or file.setups.keys() - {""}
+        ):
+            return self.build()
+        names, times, alone, repeats, _ = zip(*file.tests, strict=True)
+        if any(alone) or max(repeats) > 1 or _deepest(names) >= MAX_DEPTH:
+            return self.build()
+        parallel = sum([each if each > MIN_MICROS else MIN_MICROS for each in times])
+        longest = self._leaf("test", Entry("", max(times), alone=False))
+        all_tests = longest._replace(parallel=parallel, tests=len(names), units=len(names))
+        return self._scope("", [all_tests], depth=0)._replace(parts=DeferredParts(self.build))
 
     def build(self) -> Work:
         leaves: dict[str, list[Work]] = defaultdict(list)

@@ -5,8 +5,9 @@ a serial test, costs its time multiplied by the worker count.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["scope", "bundle", "test", "slice"]
 
@@ -58,6 +59,26 @@ class Work(NamedTuple):
             work = pending.pop()
             yield work
             pending += work.parts
+
+
+class DeferredParts(Sequence[Work]):
+    """The parts of a tree that is built when they are first looked at."""
+
+    def __init__(self, build: Callable[[], Work]) -> None:
+        self._build = build
+
+    @cached_property
+    def _parts(self) -> Sequence[Work]:
+        return self._build().parts
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __iter__(self) -> Iterator[Work]:
+        return iter(self._parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._parts[index]
 
 
 class Piece(NamedTuple):

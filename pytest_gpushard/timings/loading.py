@@ -1,9 +1,8 @@
 """Find the timings that a plan reads."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG, TimingTable
@@ -13,8 +12,7 @@ from pytest_gpushard.timings import native, pytest_split
 from pytest_gpushard.timings.seconds import Sieve
 
 
-@dataclass(frozen=True)
-class LoadedTable:
+class LoadedTable(NamedTuple):
     table: TimingTable
     path: Path | None = None
     """Where it was read from. None when there is no file."""

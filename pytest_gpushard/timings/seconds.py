@@ -1,15 +1,23 @@
 """Which durations can be real, and how finely they are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeGuard
 
+from pytest_gpushard import model
 from pytest_gpushard.errors import Warn
 from pytest_gpushard.model import MAX_SECONDS
 
 
 def is_possible(value: object) -> TypeGuard[float]:
-    """NaN fails the comparison, and ``True`` is no number."""
-    return (type(value) is float or type(value) is int) and 0 <= value <= MAX_SECONDS
+    """For parsed JSON, where anything may stand, and ``True`` is no number."""
+    return (type(value) is float or type(value) is int) and model.is_possible(value)
+
+
+def _are_surely_possible(values: Collection[Any]) -> bool:
+    """With no call for each. Where none is negative, their sum bounds them all, and shows a NaN."""
+    if not set(map(type, values)) <= {float}:
+        return False
+    return bool(min(values, default=0) >= 0 and sum(values) <= MAX_SECONDS)
 
 
 def rounded(seconds: float) -> float:
@@ -36,7 +44,7 @@ class Sieve:
 
     def sift(self, entries: Mapping[str, Any], file: str) -> Mapping[str, float]:
         """The possible ones of a test file's durations."""
-        if all(map(is_possible, entries.values())):
+        if _are_surely_possible(entries.values()):
             return entries
         return {
             name: value for name, value in entries.items() if self.accepts(value, f"{file}::{name}")
