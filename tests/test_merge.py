@@ -189,6 +189,26 @@ def test_a_checkout_that_cannot_be_written_still_runs(suite):
     result.stdout.fnmatch_lines(["*warning: cannot write a receipt*--gpushard-dir*"])
 
 
+def test_a_disk_that_fills_within_a_line_leaves_the_receipt_incomplete(suite, gpushard):
+    suite.write("conftest.py", "")
+    suite.write(
+        "test_a.py",
+        """
+        import pathlib, resource
+        USUAL = resource.getrlimit(resource.RLIMIT_FSIZE)
+        def test_fills_the_disk():
+            (receipt,) = pathlib.Path(".gpushard/runs").iterdir()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (receipt.stat().st_size + 20, USUAL[1]))
+        def test_frees_it():
+            resource.setrlimit(resource.RLIMIT_FSIZE, USUAL)
+        """,
+    )
+    result = suite.run("--gpushard", "-q", isolated=True)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*warning: cannot write a receipt*File too large*"])
+    assert gpushard("merge").exit_code == 3
+
+
 @pytest.mark.parametrize("workers", [(), ("-n1",)])
 def test_each_outcome_is_recorded_as_the_schema_says(suite, monkeypatch, workers):
     monkeypatch.setenv("GITHUB_TOKEN", "ghs_secret")

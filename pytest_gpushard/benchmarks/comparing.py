@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from statistics import median
 from typing import NamedTuple
 
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Comparison, Measurement
@@ -45,6 +44,8 @@ def compare(measurement: Measurement, baseline: Baseline | None, tolerance: floa
 
 def new_baselines(attempts: Iterable[Attempt]) -> dict[Subject, Baseline]:
     """The middle of all attempts, since retries stop at a lucky one."""
+    from statistics import median  # Slow to import, and no pytest run needs it.
+
     found = defaultdict(list)
     for attempt in attempts:
         for each in attempt.measurements:

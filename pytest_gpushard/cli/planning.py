@@ -10,8 +10,9 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import Selection
 from pytest_gpushard.planning import Inventory, inventory_from_timings
-from pytest_gpushard.project import FileKeys, find_project, select
+from pytest_gpushard.project import find_project
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.spelling import FileKeys, select
 from pytest_gpushard.timings import load_table
 
 

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_gpushard.model import Attempt
 
 
-@dataclass(frozen=True)
-class Flake:
+class Flake(NamedTuple):
     first_failure: Attempt
     failures: int
     passes: int

@@ -6,33 +6,31 @@ import re
 import sys
 
 _STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
-_STICKY_TEXT = re.compile(
+_STICKY_TEXT = (
     r"device-side assert triggered|illegal memory access|illegal instruction was encountered"
     r"|(?:CUDA|HIP)\W+(?:error\W+)?misaligned address|unspecified launch failure"
     r"|hardware stack error|launch timed out and was terminated|invalid program counter"
     r"|CUDA_ERROR_(?:ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|ASSERT|LAUNCH_FAILED|LAUNCH_TIMEOUT"
     r"|MISALIGNED_ADDRESS|HARDWARE_STACK_ERROR|INVALID_PC|INVALID_ADDRESS_SPACE|CONTAINED)\b"
     r"|(?:cuda|hip)Error(?:IllegalAddress|IllegalInstruction|Assert|LaunchFailure|LaunchTimeout"
-    r"|MisalignedAddress)\b|_ERROR_DEVICE_LOST",
-    re.IGNORECASE,
+    r"|MisalignedAddress)\b|_ERROR_DEVICE_LOST"
 )
-_OUT_OF_MEMORY_TEXT = re.compile(
+_OUT_OF_MEMORY_TEXT = (
     r"OutOfMemoryError|(?:CUDA|HIP|XPU|GPU)\W+(?:error\W+)?out of memory|cudaErrorMemoryAllocation"
     r"|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|_STATUS_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
-    r"|RESOURCE_EXHAUSTED: Out of memory",
-    re.IGNORECASE,
+    r"|RESOURCE_EXHAUSTED: Out of memory"
 )
 _MAX_CAUSES = 10
 
 
 def tells_of_dead_context(error: BaseException) -> str:
     """The words in an error that only a dead context brings, if any."""
-    match = _STICKY_TEXT.search(_words_of(error))
+    match = re.search(_STICKY_TEXT, _words_of(error), re.IGNORECASE)
     return match[0] if match else ""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return _OUT_OF_MEMORY_TEXT.search(_words_of(error)) is not None
+    return re.search(_OUT_OF_MEMORY_TEXT, _words_of(error), re.IGNORECASE) is not None
 
 
 def _words_of(error: BaseException | None) -> str:

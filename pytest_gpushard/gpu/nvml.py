@@ -1,10 +1,10 @@
 """Read the NVIDIA cards through NVML, which creates no CUDA context."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from pytest_gpushard.gpu.device import Device
 
@@ -13,10 +13,9 @@ LIBRARY = "libnvidia-ml.so.1"
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     device: Device
-    instances: dict[str, Device] = field(default_factory=dict)
+    instances: Mapping[str, Device] = {}
     """Its MIG instances, by ``GPU instance/compute instance`` where known, else by UUID."""
 
 

@@ -1,7 +1,6 @@
 """What collection found, as the process that collected tells the rest of the run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_gpushard.model.receipt import FileRecord, ListedTest, PlanRecord
@@ -21,17 +20,16 @@ SERIAL = Phase(1, "serial")
 REGRESSION = Phase(2, "regression")
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     plan: PlanRecord
     files: Sequence[FileRecord]
     keys: Sequence[str]
     """The tests to run, in the order of pytest's items."""
-    phases: Mapping[int, Phase] = field(default_factory=dict)
+    phases: Mapping[int, Phase] = {}
     """By place in ``keys``, where a test may not be parallel."""
-    groups: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    groups: Mapping[int, tuple[str, ...]] = {}
     """By place in ``keys``, the names in ``xdist_group`` marks."""
-    excuses: Mapping[int, str] = field(default_factory=dict)
+    excuses: Mapping[int, str] = {}
     """By place in ``keys``, why a test cannot fail the job."""
     listed: Sequence[ListedTest] = ()
 

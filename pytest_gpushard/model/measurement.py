@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Comparison = Literal["new", "same", "slower", "faster"]
 
 
-@dataclass(frozen=True)
-class ClockState:
+class ClockState(NamedTuple):
     """What became of the ``clocks`` setting for the regression phase."""
 
     mhz: int = 0

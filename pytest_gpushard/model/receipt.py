@@ -44,8 +44,7 @@ class Header:
     """Tells the CI jobs of one attempt apart."""
 
 
-@dataclass(frozen=True)
-class PlanRecord:
+class PlanRecord(NamedTuple):
     """This shard's part of the plan."""
 
     digest: str
@@ -55,8 +54,7 @@ class PlanRecord:
     """How many of the shard's tests had one."""
 
 
-@dataclass(frozen=True, slots=True)
-class FileRecord:
+class FileRecord(NamedTuple):
     """One file that collection met. A ``foreign`` one is another shard's, and was not imported."""
 
     path: str
@@ -152,8 +150,7 @@ class ListedTest:
     added: str = ""
 
 
-@dataclass(frozen=True)
-class Closing:
+class Closing(NamedTuple):
     """Why and when a run stopped. A process that died unseen wrote none."""
 
     reason: StopReason

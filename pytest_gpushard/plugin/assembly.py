@@ -20,13 +20,13 @@ from pytest_gpushard.plugin.ledger import Ledger
 from pytest_gpushard.plugin.phases import PhaseSorter
 from pytest_gpushard.plugin.receipt import ReceiptKeeper
 from pytest_gpushard.plugin.regression import ClockCheck, RegressionSummary
-from pytest_gpushard.plugin.repeats import Repeater, RepeatSummary
 from pytest_gpushard.plugin.sharding import PlanGuard, Sharding
 from pytest_gpushard.plugin.signals import interrupt_on_sigterm
 from pytest_gpushard.plugin.switch import as_usage_error, mark_as_outer_run
 from pytest_gpushard.plugin.terminal import Terminal
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.workers.excuses import Excuser
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _LISTING_OPTIONS = (
@@ -47,7 +47,7 @@ def assemble(config: pytest.Config, settings: Settings) -> None:
     with as_usage_error():
         features = _in_worker(run) if run.is_worker else _in_main_process(run)
     for feature in features:
-        config.pluginmanager.register(feature, f"gpushard-{type(feature).__name__}")
+        feature.register(config)
 
 
 def _default_paths(config: pytest.Config, settings: Settings) -> list[str]:
@@ -58,15 +58,15 @@ def _default_paths(config: pytest.Config, settings: Settings) -> list[str]:
     return list(map(str, settings.paths))
 
 
-def _in_worker(run: Run) -> list[object]:
+def _in_worker(run: Run) -> list[Feature]:
     from pytest_gpushard.workers.loop import WorkerLoop
 
     return [WorkerLoop(run), MemoryShare(), *_where_tests_run(run)]
 
 
-def _in_main_process(run: Run) -> list[object]:
+def _in_main_process(run: Run) -> list[Feature]:
     mark_as_outer_run(run.config)
-    features: list[object] = [Terminal(run), PlanGuard(run), RegressionSummary(run)]
+    features: list[Feature] = [Terminal(run), PlanGuard(run), RegressionSummary(run)]
     run.collected.listen(lambda manifest: warn_of_idle_globs(run, manifest))
     if run.settings.problems:
         from pytest_gpushard.plugin.problems import read_problems
@@ -85,12 +85,17 @@ def _in_main_process(run: Run) -> list[object]:
     return [*features, GpushardScheduling(run)]
 
 
-def _around_the_tests(run: Run) -> list[object]:
+def _around_the_tests(run: Run) -> list[Feature]:
     config, settings = run.config, run.settings
-    features: list[object] = [Ledger(run), ClockGuard(run)]
+    features: list[Feature] = [Ledger(run), ClockGuard(run)]
     features += [] if settings.replay else [ReceiptKeeper(run)]
     features += [Heartbeat(run)] if settings.heartbeat else []
-    features += [RepeatSummary(run) if settings.mode == RERUN_DISABLED else FlakySummary(run)]
+    if settings.mode == RERUN_DISABLED:
+        from pytest_gpushard.plugin.repeats import RepeatSummary
+
+        features += [RepeatSummary(run)]
+    else:
+        features += [FlakySummary(run)]
     if settings.mode == LEAK_CHECK:
         from pytest_gpushard.plugin.leaks import LeakSummary
 
@@ -105,7 +110,7 @@ def _around_the_tests(run: Run) -> list[object]:
     return features
 
 
-def _where_tests_run(run: Run) -> list[object]:
+def _where_tests_run(run: Run) -> list[Feature]:
     features = [Sharding(run), PhaseSorter(run), AttemptObserver(run), HealthCheck(run)]
     features += [ClockCheck(run)] if run.settings.clocks else []
     if run.settings.problems:
@@ -117,6 +122,8 @@ def _where_tests_run(run: Run) -> list[object]:
 
         features += [DisabledTests(run), Excuser(run)]
     if run.settings.mode == RERUN_DISABLED:
+        from pytest_gpushard.plugin.repeats import Repeater
+
         features += [Repeater(run)]
     if run.settings.mode == LEAK_CHECK:
         from pytest_gpushard.plugin.leaks import LeakCheck

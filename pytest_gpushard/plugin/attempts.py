@@ -10,14 +10,15 @@ from pytest_gpushard.model import Attempt, Outcome
 from pytest_gpushard.plugin.fixture_times import SharedFixtureTimer
 from pytest_gpushard.workers import failures
 from pytest_gpushard.workers.excuses import is_excused
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class AttemptObserver:
+class AttemptObserver(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._fixtures = SharedFixtureTimer()
-        run.config.pluginmanager.register(self._fixtures, "gpushard-SharedFixtureTimer")
+        self._fixtures.register(run.config)
         self._reports: list[pytest.TestReport] = []
         self._started = 0.0
         self._number = 0
@@ -25,14 +26,13 @@ class AttemptObserver:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        self._run.item, self._number, self._started = item, 0, clock.now()
-        self._reports.clear()
-        self._key = self._run.key(item)
-        self._run.running[""] = (self._key, self._started)
+        run = self._run
+        run.item, self._number, self._reports = item, 0, []
+        self._key, self._started = run.running[""] = (run.key(item), clock.now())
         result = yield
         # A plugin with a protocol of its own may not announce the end.
         if self._reports:
-            self._finish_attempt()
+            self.pytest_runtest_logfinish()
         return result
 
     @pytest.hookimpl(trylast=True)
@@ -45,31 +45,28 @@ class AttemptObserver:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logfinish(self) -> None:
-        self._finish_attempt()
-
-    def _finish_attempt(self) -> None:
-        item, reports = self._run.item, self._reports
+        run, item, reports = self._run, self._run.item, self._reports
         if item is None or not reports:
             return
         now = clock.now()
         self._number += 1
-        run, shared = self._run, self._fixtures.take()
         attempt = Attempt(
             self._key,
             "passed",
             self._started,
             now - self._started,
-            shared,
+            self._fixtures.take(),
             run.worker_id,
             number=self._number,
             phase=run.phase.name,
-            excused=bool(run.excuses) and item in run.excuses,
         )
+        if run.excuses and item in run.excuses:
+            attempt = attempt._replace(excused=True)
         for report in reports:
             if report.outcome != "passed" or hasattr(report, "wasxfail"):
                 attempt = _with_outcome(attempt, item, reports)
                 break
-        if notes := self._run.notes:
+        if notes := run.notes:
             attempt = attempt._replace(**notes)
             notes.clear()
         self._reports, self._started = [], now

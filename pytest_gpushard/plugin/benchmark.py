@@ -26,7 +26,7 @@ class GpuBenchmark:
         self._measured: list[Measurement] = []
         item.stash[MEASURED] = self._measured
         if run and not run.config.pluginmanager.has_plugin(_JUDGE):
-            run.config.pluginmanager.register(RegressionJudge(run), _JUDGE)
+            RegressionJudge(run).register(run.config)
 
     def __call__(
         self,

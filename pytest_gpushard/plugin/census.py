@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -12,19 +11,20 @@ from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import FileRecord, FileStatus
 from pytest_gpushard.planning import CollectedTest
 from pytest_gpushard.workers.failures import failure_text, skip_reason
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-@dataclass
 class _File:
-    status: FileStatus = "collected"
-    seconds: float = 0.0
-    message: str = ""
-    others: list[str] = field(default_factory=list)
-    uncut: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.status: FileStatus = "collected"
+        self.seconds = 0.0
+        self.message = ""
+        self.others: list[str] = []
+        self.uncut: set[str] = set()
 
 
-class Census:
+class Census(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._files: defaultdict[str, _File] = defaultdict(_File)
@@ -56,24 +56,33 @@ class Census:
         for file, name in map(self._run.locate, items):
             self._files[file].others.append(name)
 
-    def describe(self, item: pytest.Item) -> CollectedTest:
-        file, name = self._run.locate(item)
-        uncut, phases = self._files[file].uncut, self._run.phases
-        is_uncut = bool(uncut) and function_of(name) in uncut
-        return CollectedTest(file, name, bool(phases) and item in phases, is_uncut)
+    def describe(self, items: Iterable[pytest.Item]) -> list[CollectedTest]:
+        locate, phases = self._run.locate, self._run.phases
+        uncut = {path: file.uncut for path, file in self._files.items() if file.uncut}
+        tests = []
+        for item in items:
+            file, name = locate(item)
+            is_alone = item in phases if phases else False
+            is_uncut = file in uncut and function_of(name) in uncut[file]
+            tests.append(CollectedTest(file, name, is_alone, is_uncut))
+        return tests
 
-    def records(self, owned: Iterable[CollectedTest]) -> list[FileRecord]:
-        by_file = defaultdict(list)
-        for test in owned:
-            by_file[test.file].append(test)
+    def records(self, tests: Iterable[CollectedTest]) -> list[FileRecord]:
+        """``tests`` are the ones that this shard owns."""
+        owned: defaultdict[str, list[str]] = defaultdict(list)
+        alone: defaultdict[str, list[str]] = defaultdict(list)
+        for test in tests:
+            owned[test.file].append(test.name)
+            if test.alone:
+                alone[test.file].append(test.name)
         return [
             FileRecord(
                 path,
                 file.status,
-                owned=tuple(test.name for test in by_file[path]),
+                owned=tuple(owned[path]),
                 others=tuple(file.others),
                 import_seconds=round(file.seconds, 4),
-                alone=tuple(test.name for test in by_file[path] if test.alone),
+                alone=tuple(alone[path]),
                 uncut=tuple(sorted(file.uncut)),
                 message=file.message,
             )

@@ -9,13 +9,14 @@ import pytest
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import REGRESSION, ClockState, Phase
 from pytest_gpushard.reports.text import one_line, plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 if TYPE_CHECKING:
     from pytest_gpushard.clocks import ClockLock
 
 
-class ClockGuard:
+class ClockGuard(Feature):
     """For the main process. Most runs have no such phase, and never import ``clocks``."""
 
     def __init__(self, run: Run) -> None:

@@ -12,6 +12,7 @@ from pytest_gpushard.disabled.matching import Matcher, file_of
 from pytest_gpushard.disabled.platforms import Platform
 from pytest_gpushard.disabled.reenabling import reenabled_issues
 from pytest_gpushard.model import RERUN_DISABLED, ListedTest
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
@@ -34,7 +35,7 @@ def read_lists(run: Run) -> None:
     run.handover["disabled"] = _Lists(entries, applying, frozenset(platform.device_types))
 
 
-class DisabledTests:
+class DisabledTests(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._lists: _Lists = run.handover["disabled"]

@@ -6,11 +6,12 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import clock
+from pytest_gpushard.workers.feature import Feature
 
 _SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}
 
 
-class SharedFixtureTimer:
+class SharedFixtureTimer(Feature):
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
         self._open: list[str] = []

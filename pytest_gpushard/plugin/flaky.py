@@ -8,10 +8,11 @@ import pytest
 from pytest_gpushard.flakes.detection import Flake, find_flakes
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.reports.text import listing, plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class FlakySummary:
+class FlakySummary(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._retried: dict[str, list[Attempt]] = {}

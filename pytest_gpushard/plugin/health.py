@@ -11,13 +11,15 @@ from pytest_gpushard import _compat
 from pytest_gpushard.gpu.health import CudaDriver, is_out_of_memory, tells_of_dead_context
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.workers.devices import MEMORY_FRACTION
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class HealthCheck:
+class HealthCheck(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._driver = CudaDriver()
+        self._ask_plugins = run.config.hook.pytest_gpushard_dead_context
         self._has_company = run.worker_input.get("gpushard_has_company", False)
         self._first: pytest.Item | None = None
         run.remarked.listen(self._release_frames)
@@ -46,7 +48,7 @@ class HealthCheck:
         self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None
     ) -> tuple[str, bool]:
         """Why the context is dead, if it is, and whether it was alive before this test."""
-        hook = item.config.hook.pytest_gpushard_dead_context
+        hook = self._ask_plugins
         if hook.get_hookimpls() and (reason := hook(item=item, report=report)):
             return reason if isinstance(reason, str) else "a plugin says so", True
         code = self._driver.sticky_error(thorough=error is not None or self._run.is_worker)
@@ -83,7 +85,7 @@ def forget_last_error() -> None:
         vars(sys).pop(name, None)
 
 
-class MemoryShare:
+class MemoryShare(Feature):
     """Applies a worker's share to torch, once the tests have imported it."""
 
     def __init__(self) -> None:

@@ -7,10 +7,11 @@ from typing import TextIO
 
 from pytest_gpushard import clock
 from pytest_gpushard.reports.text import duration, one_line
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class Heartbeat:
+class Heartbeat(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._interval = run.settings.heartbeat

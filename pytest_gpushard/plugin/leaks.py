@@ -16,10 +16,11 @@ from pytest_gpushard.model import Attempt
 from pytest_gpushard.plugin.health import forget_last_error
 from pytest_gpushard.plugin.switch import as_usage_error
 from pytest_gpushard.reports.leaks import failure_text, growth_lines
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class LeakCheck:
+class LeakCheck(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._before: Reading | None = None
@@ -132,7 +133,7 @@ def _passed(reports: list[pytest.TestReport]) -> bool:
     return all(report.passed and not hasattr(report, "wasxfail") for report in reports)
 
 
-class LeakSummary:
+class LeakSummary(Feature):
     def __init__(self, run: Run) -> None:
         self._grown: list[Attempt] = []
         run.remarked.listen(self._note)

@@ -6,17 +6,17 @@ import pytest
 
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, Manifest
 from pytest_gpushard.reports.text import listing, one_line, plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _HARMLESS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-class Ledger:
+class Ledger(Feature):
     def __init__(self, run: Run) -> None:
         self._manifest: Manifest | None = None
         self._may_be_empty = run.settings.mode == RERUN_DISABLED
-        # Counted, since two items can have the same id.
-        self._awaited: Counter[str] = Counter()
+        self._settled: list[str] = []
         self._lost: list[str] = []
         self._faults: list[tuple[str, str]] = []
         run.failed.listen(lambda message, details: self._faults.append((message, details)))
@@ -25,11 +25,10 @@ class Ledger:
 
     def _open(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._awaited.update(manifest.keys)
 
     def _enter(self, attempt: Attempt) -> None:
         if attempt.final:
-            self._awaited[attempt.key] -= 1
+            self._settled.append(attempt.key)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -37,11 +36,19 @@ class Ledger:
         may_be_empty = manifest and (manifest.others_have_tests or self._may_be_empty)
         if status == pytest.ExitCode.NO_TESTS_COLLECTED and may_be_empty:
             status = session.exitstatus = pytest.ExitCode.OK
-        unearned = manifest is None or +self._awaited
+        awaited = self._awaited()
+        unearned = manifest is None or awaited
         if (status == pytest.ExitCode.OK and unearned) or (status in _HARMLESS and self._faults):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if not session.shouldfail and status != pytest.ExitCode.INTERRUPTED:
-            self._lost = list(self._awaited.elements())
+            self._lost = awaited
+
+    def _awaited(self) -> list[str]:
+        owned = self._manifest.keys if self._manifest else []
+        if owned == self._settled:
+            return []
+        # Counted, since two items can have the same id.
+        return list((Counter(owned) - Counter(self._settled)).elements())
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for message, details in self._faults:

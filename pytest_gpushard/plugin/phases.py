@@ -8,10 +8,11 @@ import pytest
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import PARALLEL, REGRESSION, SERIAL, Phase
 from pytest_gpushard.reports.text import plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class PhaseSorter:
+class PhaseSorter(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._serial = Globs(run.settings.serial)
@@ -48,7 +49,7 @@ class PhaseSorter:
         if self._run.phases:
             session.items.sort(key=self._run.phase_of)
             if not self._run.is_worker:
-                session.config.pluginmanager.register(PhaseWalker(self._run))
+                PhaseWalker(self._run).register(session.config)
         return (yield)
 
     def _phase_of(self, item: pytest.Item, marks: set[str]) -> Phase:
@@ -78,7 +79,7 @@ def _gpus_wanted(item: pytest.Item) -> int:
     return given[0]
 
 
-class PhaseWalker:
+class PhaseWalker(Feature):
     """Announces each phase when its first test is reached, in a run without xdist."""
 
     def __init__(self, run: Run) -> None:

@@ -4,10 +4,11 @@ import pytest
 
 from pytest_gpushard.benchmarks.problems import Problem, parse_problems
 from pytest_gpushard.downloads import read_source
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class Problems:
+class Problems(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
 

@@ -10,19 +10,20 @@ import pytest
 
 from pytest_gpushard import clock
 from pytest_gpushard.environment import ci_job, detect_origin
-from pytest_gpushard.model import Closing, Header, Manifest, StopReason
+from pytest_gpushard.model import Attempt, Closing, Header, Manifest, StopReason
 from pytest_gpushard.receipts import ReceiptWriter
 from pytest_gpushard.receipts.codec import Listing, Record
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class ReceiptKeeper:
+class ReceiptKeeper(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._writer: ReceiptWriter | None = None
         self._collection_failed = False
         run.collected.listen(self._record_manifest)
-        run.attempted.listen(self._record)
+        run.attempted.listen(self._record_attempt)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -78,6 +79,13 @@ class ReceiptKeeper:
         if status == pytest.ExitCode.INTERRUPTED:
             return "collection-error" if self._collection_failed else "interrupted"
         return "finished"
+
+    def _record_attempt(self, attempt: Attempt) -> None:
+        if self._writer:
+            try:
+                self._writer.write_attempt(attempt)
+            except OSError as error:
+                self._give_up(error)
 
     def _record(self, *records: Record) -> None:
         if self._writer:

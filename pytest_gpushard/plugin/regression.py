@@ -8,6 +8,7 @@ from pytest_gpushard import _compat
 from pytest_gpushard.benchmarks.baselines import baseline_path, read_baselines
 from pytest_gpushard.model import REGRESSION, Attempt, ClockState, Measurement
 from pytest_gpushard.reports.measurements import measurement_lines, objection
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 MEASURED = pytest.StashKey[list[Measurement]]()
@@ -22,21 +23,21 @@ def _clock(run: Run) -> ClockState:
     return state
 
 
-class ClockCheck:
+class ClockCheck(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         run = self._run
-        if "clock" in run.handover and run.phase_of(item) == REGRESSION and _clock(run).refusal:
+        if run.phase_of(item) == REGRESSION and _clock(run).refusal:
             if not run.settings.allow_unlocked:
                 _compat.forbid_reruns_here(item)
                 pytest.fail(_clock(run).refusal, pytrace=False)
             item.user_properties.append(("gpushard_clock", "unlocked"))
 
 
-class RegressionJudge:
+class RegressionJudge(Feature):
     """Registered when a test first takes ``gpu_benchmark``."""
 
     def __init__(self, run: Run) -> None:
@@ -58,7 +59,7 @@ class RegressionJudge:
         return report
 
 
-class RegressionSummary:
+class RegressionSummary(Feature):
     def __init__(self, run: Run) -> None:
         self._measured: list[Attempt] = []
         if (named := run.settings.baseline) and not named.exists():

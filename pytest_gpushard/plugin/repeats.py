@@ -7,10 +7,11 @@ import pytest
 from pytest_gpushard import _compat, clock
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.reports.text import listing
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class Repeater:
+class Repeater(Feature):
     """Takes the place of pytest's protocol, and so of pytest-rerunfailures' too."""
 
     def __init__(self, run: Run) -> None:
@@ -48,7 +49,7 @@ def _is_stopping(item: pytest.Item) -> bool:
     return bool(item.session.shouldfail or item.session.shouldstop)
 
 
-class RepeatSummary:
+class RepeatSummary(Feature):
     def __init__(self, run: Run) -> None:
         self._tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)
         run.attempted.listen(self._count)

@@ -13,6 +13,7 @@ from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.sequences import worker_sequence
 from pytest_gpushard.reports.text import plural
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _RECEIPT = pytest.StashKey[Receipt]()
@@ -47,7 +48,7 @@ def _receipt(config: pytest.Config, settings: Settings) -> Receipt:
     return config.stash[_RECEIPT]
 
 
-class Replay:
+class Replay(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         settings = run.settings

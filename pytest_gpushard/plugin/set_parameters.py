@@ -5,9 +5,10 @@ from typing import Any
 import pytest
 
 from pytest_gpushard.plugin.census import Census
+from pytest_gpushard.workers.feature import Feature
 
 
-class SetWatcher:
+class SetWatcher(Feature):
     def __init__(self, census: Census) -> None:
         self._census = census
 

@@ -11,7 +11,6 @@ from pytest_gpushard.keys import Globs, join_key, split_key
 from pytest_gpushard.model import Manifest, PlanRecord
 from pytest_gpushard.planning import (
     CollectedTest,
-    Estimator,
     Plan,
     inventory_from_tests,
     inventory_from_timings,
@@ -20,6 +19,7 @@ from pytest_gpushard.planning import (
 from pytest_gpushard.plugin.census import Census
 from pytest_gpushard.plugin.set_parameters import SetWatcher
 from pytest_gpushard.reports.text import plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _BARELY_TIMED = 0.1
@@ -40,7 +40,7 @@ def plan_from_timings(run: Run) -> Plan | None:
     return make_plan(inventory, run.group.num_shards, Globs(run.settings.together))
 
 
-class PlanGuard:
+class PlanGuard(Feature):
     """Refuses to start on bad timings or on another plan than the expected one."""
 
     def __init__(self, run: Run) -> None:
@@ -62,7 +62,7 @@ class PlanGuard:
             )
 
 
-class Sharding:
+class Sharding(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._plan = plan_from_timings(run)
@@ -70,9 +70,9 @@ class Sharding:
         self._skips_files = run.settings.collect == "own" and run.settings.mode == "normal"
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
         self._census = Census(run)
-        run.config.pluginmanager.register(self._census, "gpushard-Census")
+        self._census.register(run.config)
         if run.group.num_shards > 1 or run.is_worker:
-            run.config.pluginmanager.register(SetWatcher(self._census), "gpushard-SetWatcher")
+            SetWatcher(self._census).register(run.config)
         self._described: tuple[list[pytest.Item], list[CollectedTest]] = ([], [])
 
     def pytest_sessionstart(self) -> None:
@@ -124,13 +124,14 @@ class Sharding:
             return
         run = self._run
         tests = self._describe(session.items)
+        self._described = ([], [])
         foretells = self._timed and run.wanted is None
         record = PlanRecord(
             self._plan.digest,
             expected_seconds=self._plan.loads[run.shard - 1].seconds if foretells else None,
             timed=self._count_timed(tests),
         )
-        keys = [join_key(test.file, test.name) for test in tests]
+        keys = [join_key(file, name) for file, name, _, _ in tests]
         items = session.items
         phases = {place: run.phase_of(items[place]) for place in _places(items, run.phases)}
         excuses = {place: run.excuses[items[place]] for place in _places(items, run.excuses)}
@@ -141,7 +142,7 @@ class Sharding:
 
     def _describe(self, items: list[pytest.Item]) -> list[CollectedTest]:
         if items != self._described[0]:
-            self._described = (list(items), list(map(self._census.describe, items)))
+            self._described = (list(items), self._census.describe(items))
         return self._described[1]
 
     def _is_foreign(self, path: Path) -> bool:
@@ -172,14 +173,11 @@ class Sharding:
         return make_plan(inventory, run.group.num_shards, Globs(run.settings.together))
 
     def _count_timed(self, tests: Sequence[CollectedTest]) -> int:
-        table = self._run.timings.table
-        if not table.files:
-            return 0
-        estimator = Estimator(table)
-        summed = {path for path, file in table.files.items() if file.totals}
+        files = self._run.timings.table.files
         return sum(
-            test.file in summed or estimator.recorded(test.file, test.name) is not None
-            for test in tests
+            test.name in file.tests or bool(file.totals)
+            for test in (tests if files else ())
+            if (file := files.get(test.file))
         )
 
     def _warn_if_barely_timed(self, tests: Sequence[CollectedTest]) -> None:

@@ -7,18 +7,20 @@ from types import FrameType
 
 import pytest
 
+from pytest_gpushard.workers.feature import Feature
+
 
 def interrupt_on_sigterm(config: pytest.Config) -> None:
     is_main_thread = threading.current_thread() is threading.main_thread()
     if not is_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         return
-    handler = _Handler()
-    config.pluginmanager.register(handler, "gpushard-signals")
+    handler = SigtermHandler()
+    handler.register(config)
     signal.signal(signal.SIGTERM, handler)
     config.add_cleanup(handler.uninstall)
 
 
-class _Handler:
+class SigtermHandler(Feature):
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._is_ending = False

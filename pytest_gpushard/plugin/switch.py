@@ -10,6 +10,7 @@ import pytest
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.table import find_table
+from pytest_gpushard.workers.parcels import unpack
 
 OUTER_RUN = "GPUSHARD_OUTER_RUN"
 """Set during a run. It lists the variables that a pytest started by a test must not obey."""
@@ -33,7 +34,8 @@ def early_settings(config: pytest.Config) -> Settings | None:
 
 def settings_if_used(config: pytest.Config, options: object) -> Settings | None:
     if hasattr(config, "workerinput"):
-        return _from_controller(config.workerinput.get("gpushard_settings"))
+        given: Settings | None = unpack(config.workerinput.get("gpushard_settings"))
+        return given
     declared = Settings.declared()
     flags = {name: getattr(options, f"gpushard_{name}".replace("-", "_")) for name in declared}
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -76,10 +78,3 @@ def _drop_inherited(config: pytest.Config, flags: dict[str, Any], environ: dict[
 
 def _entry(name: str, value: str) -> str:
     return f"{name}={value!a}"
-
-
-def _from_controller(packed: bytes | None) -> Settings | None:
-    import pickle
-
-    settings: Settings | None = pickle.loads(packed) if packed else None
-    return settings

@@ -5,10 +5,11 @@ import pytest
 from pytest_gpushard import clock
 from pytest_gpushard.model import DEFAULT_CONFIG, Manifest
 from pytest_gpushard.reports.text import duration, one_line, plural
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 
-class Terminal:
+class Terminal(Feature):
     """A quiet run gets the header and the warnings in its summary instead."""
 
     def __init__(self, run: Run) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import types
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from pytest_gpushard.model import Attempt, Closing, FileRecord, Header, ListedTest, PlanRecord
 
@@ -14,15 +14,13 @@ _LARGEST = 1e100
 """Far beyond any real figure, yet sums and ratios of such numbers stay finite."""
 
 
-@dataclasses.dataclass(frozen=True)
-class ForeignFiles:
+class ForeignFiles(NamedTuple):
     """Most of the files that a shard meets are foreign, so they share one line."""
 
     paths: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     tests: tuple[ListedTest, ...]
 
 
@@ -45,8 +43,8 @@ def encode(record: Record) -> dict[str, Any]:
     """For all but attempts, which ``writing`` spells out itself."""
     data: dict[str, Any] = {"type": _TYPE_NAMES[type(record)]}
     if isinstance(record, Header):
-        data["version"] = VERSION
-    return data | fields_of(record)
+        return data | {"version": VERSION} | fields_of(record)
+    return data | record._asdict()
 
 
 def fields_of(value: Any) -> dict[str, Any]:

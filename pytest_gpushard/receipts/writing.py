@@ -10,53 +10,56 @@ from pytest_gpushard.model import Attempt, FileRecord, Header
 from pytest_gpushard.receipts.codec import ForeignFiles, Record, encode, fields_of
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=fields_of, check_circular=False).encode
-_DEFAULTS = tuple(Attempt("", "passed"))[4:]
+_ATTEMPT = '{"type":"attempt","key":%s,"outcome":"%s","started":%.3f,"elapsed":%.5f%s}\n'
+_DEFAULTS = tuple(Attempt("", "passed"))
+_USUAL_END = _DEFAULTS[6:]
 
 
 class ReceiptWriter:
-    """Each record reaches the operating system before ``write`` returns. Raises ``OSError``."""
+    """Each record reaches the operating system before its call returns. Raises ``OSError``."""
 
     def __init__(self, folder: Path, header: Header) -> None:
         config = re.sub(r"[^\w.-]+", "_", header.group.config, flags=re.ASCII)[:40].lstrip(".")
         shard = f"{header.shard}-of-{header.group.num_shards}"
         self.path = folder / f"{config}-{shard}-{header.id}.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = self.path.open("xb")
+        self._file = self.path.open("xb", buffering=0)
         self.write(header)
 
     def write(self, record: Record) -> None:
-        self._file.write(_line(record))
-        self._file.flush()
+        self.write_all([record])
 
     def write_all(self, records: Iterable[Record]) -> None:
         foreign = []
         for record in records:
-            if isinstance(record, FileRecord) and record.status == "foreign":
+            if isinstance(record, Attempt):
+                self.write_attempt(record)
+            elif isinstance(record, FileRecord) and record.status == "foreign":
                 foreign.append(record.path)
             else:
-                self._file.write(_line(record))
+                self._append(_to_json(encode(record)) + "\n")
         if foreign:
-            self._file.write(_line(ForeignFiles(tuple(foreign))))
-        self._file.flush()
+            self.write(ForeignFiles(tuple(foreign)))
+
+    def write_attempt(self, attempt: Attempt) -> None:
+        """Every test has one, so the common part skips the encoder and defaults are left out."""
+        key, outcome, started, elapsed, shared, worker = attempt[:6]
+        if shared is None and attempt[6:] == _USUAL_END:
+            rest = worker and f',"worker":{encode_basestring_ascii(worker)}'
+        else:
+            rest = "," + _to_json(_unusual_fields(attempt))[1:-1]
+        self._append(_ATTEMPT % (encode_basestring_ascii(key), outcome, started, elapsed, rest))
 
     def close(self) -> None:
         self._file.close()
 
+    def _append(self, line: str) -> None:
+        data = line.encode()
+        # A filling disk takes part of a line, and names the cause when it is given the rest.
+        while data:
+            data = data[self._file.write(data) :]
 
-def _line(record: Record) -> bytes:
-    if type(record) is Attempt:
-        return _attempt_line(record)
-    return (_to_json(encode(record)) + "\n").encode()
 
-
-def _attempt_line(attempt: Attempt) -> bytes:
-    """Written for every test, so the common part skips the encoder and defaults are left out."""
-    key, outcome, started, elapsed = attempt[:4]
-    rest = ""
-    if attempt[4:] != _DEFAULTS:
-        given = zip(Attempt._fields[4:], attempt[4:], _DEFAULTS, strict=True)
-        rest = "," + _to_json({name: value for name, value, usual in given if value != usual})[1:-1]
-    return (
-        f'{{"type":"attempt","key":{encode_basestring_ascii(key)},"outcome":"{outcome}",'
-        f'"started":{started:.3f},"elapsed":{elapsed:.5f}{rest}}}\n'
-    ).encode()
+def _unusual_fields(attempt: Attempt) -> dict[str, object]:
+    optional = zip(Attempt._fields[4:], attempt[4:], _DEFAULTS[4:], strict=True)
+    return {name: value for name, value, usual in optional if value != usual}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_CONTROL_CHARACTERS = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
 _WORKFLOW_COMMAND = re.compile(r"^\s*::|##(?:vso)?\[")
 
 
@@ -26,8 +26,9 @@ def plural(number: int, noun: str, nouns: str = "") -> str:
 
 def one_line(text: str) -> str:
     """Text that can neither start a new line of a log nor steer the terminal or a CI runner."""
-    line = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
-    return _WORKFLOW_COMMAND.sub(lambda match: f"{match[0][:-1]}\\{match[0][-1]}", line)
+    if not text.isprintable():
+        text = re.sub(_CONTROL_CHARACTERS, lambda match: ascii(match[0])[1:-1], text)
+    return _WORKFLOW_COMMAND.sub(lambda match: f"{match[0][:-1]}\\{match[0][-1]}", text)
 
 
 def listing(entries: Iterable[str], limit: int = 10, indent: str = "  ") -> list[str]:

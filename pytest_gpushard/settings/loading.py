@@ -1,6 +1,5 @@
 """Combine flags, variables and the table into the settings in force."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +82,8 @@ def _layer(file: Path, title: str, table: Mapping[str, Any]) -> _Layer:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
+    import difflib
+
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]!r}?" if nearest else "`pytest --help` lists the settings."
 

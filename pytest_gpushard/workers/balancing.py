@@ -59,13 +59,13 @@ def take_over(waiting: Sequence[Unit], busy_seconds: float, setup: SetupSeconds)
     That worker has been on its present test for ``busy_seconds``. All figures are in the
     units' own estimate of seconds.
     """
+    if not waiting:
+        return []
     remaining = sum(unit.seconds for unit in waiting)
     start, taken = len(waiting), 0.0
     while start and (not taken or taken + waiting[start - 1].seconds <= remaining / 2):
         start -= 1
         taken += waiting[start].seconds or 1e-9
-    if not waiting:
-        return []
     file = waiting[start].file
     if file != waiting[0].file:
         # A file that has not been started moves whole, which costs nothing.

@@ -72,7 +72,6 @@ class Dispatcher:
         for test in range(len(self._manifest.keys)):
             self._later.setdefault(self._manifest.phases.get(test, PARALLEL), []).append(test)
         self._deal(self._later.pop(PARALLEL, []))
-        self.advance()
 
     def advance(self) -> None:
         """Do whatever the state of the slots calls for. It is safe to call at any time."""

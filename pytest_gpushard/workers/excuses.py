@@ -5,6 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _EXCUSED = "gpushard_excused"
@@ -20,7 +21,7 @@ def is_excused(report: pytest.TestReport) -> bool:
     return hasattr(report, _EXCUSED)
 
 
-class Excuser:
+class Excuser(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._subtest_failed = False

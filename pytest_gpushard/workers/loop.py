@@ -18,6 +18,7 @@ import pytest
 from pytest_gpushard import _compat, clock
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.workers import failures
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.messages import (
     Abandoned,
     Collected,
@@ -46,7 +47,7 @@ class _Unknown(pytest.Item):
         raise NotImplementedError
 
 
-class WorkerLoop:
+class WorkerLoop(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._input = run.worker_input

@@ -17,6 +17,7 @@ from pytest_gpushard.model import PARALLEL, Phase
 from pytest_gpushard.reports.text import duration
 from pytest_gpushard.workers import bootstrap
 from pytest_gpushard.workers.devices import device_environment
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.messages import Message
 from pytest_gpushard.workers.process import WorkerProcess
 from pytest_gpushard.workers.run import Run
@@ -31,7 +32,7 @@ _GRACE_SECONDS = 1.0
 """How long an interrupted worker has to tear its fixtures down."""
 
 
-class Pool:
+class Pool(Feature):
     """All callbacks are made in the controller's main thread."""
 
     def __init__(

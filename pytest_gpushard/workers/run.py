@@ -1,7 +1,6 @@
 """What the features of a run share within one process."""
 
 import os
-import pickle
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic, ParamSpec
@@ -10,28 +9,27 @@ import pytest
 
 from pytest_gpushard import clock
 from pytest_gpushard.gpu import Device, declared_devices, visible_devices
-from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import PARALLEL, Attempt, Group, ListedTest, Manifest, Phase
-from pytest_gpushard.project import FileKeys, select
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.spelling import FileKeys, select
 from pytest_gpushard.timings import LoadedTable, load_table
+from pytest_gpushard.workers.naming import Names
+from pytest_gpushard.workers.parcels import unpack
 
 P = ParamSpec("P")
-
-_TEST = pytest.StashKey[tuple[str, str]]()
 
 
 class Event(Generic[P]):
     """Something that features announce and others listen to. Calling it tells each listener."""
 
     def __init__(self) -> None:
-        self._listeners: list[Callable[P, object]] = []
+        self.listeners: list[Callable[P, object]] = []
 
     def listen(self, listener: Callable[P, object]) -> None:
-        self._listeners.append(listener)
+        self.listeners.append(listener)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener(*args, **kwargs)
 
 
@@ -44,12 +42,12 @@ class Run:
         self.is_worker = hasattr(config, "workerinput")
         self.worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self.worker_id: str = self.worker_input.get("workerid", "")
-        self.handover: dict[str, Any] = (
-            pickle.loads(self.worker_input["gpushard_handover"]) if self.is_worker else {}
-        )
+        self.handover: dict[str, Any] = unpack(self.worker_input.get("gpushard_handover")) or {}
         """What the main process finds out once, for itself and for every worker."""
         self.started: float = self.handover.setdefault("started", clock.now())
         self.file_keys = FileKeys(config.rootpath)
+        names = Names(self.file_keys)
+        self.locate, self.key = names.locate, names.key
         self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
         self.group = self._group(num_shards)
 
@@ -89,7 +87,8 @@ class Run:
 
     def record(self, attempt: Attempt) -> None:
         self.running.pop(attempt.worker, None)
-        self.attempted(attempt)
+        for listener in self.attempted.listeners:  # For every test, so without the detour.
+            listener(attempt)
         is_plain = attempt.outcome == "passed" and attempt.final and attempt.number == 1
         if not is_plain or attempt.growth or attempt.measurements:
             self.remarked(attempt)
@@ -127,17 +126,6 @@ class Run:
         specs = self.config.getoption("tx") if self.is_distributed else ["popen"]
         repeats = (spec.partition("*")[0] for spec in specs)
         return sum(int(each) if each.isdecimal() else 1 for each in repeats)
-
-    def locate(self, node: pytest.Item) -> tuple[str, str]:
-        """The file and name of a test, as they were when first asked for."""
-        stash = node.stash
-        if _TEST in stash:
-            return stash[_TEST]
-        test = stash[_TEST] = (self.file_keys.key(node.path), node.nodeid.partition("::")[2])
-        return test
-
-    def key(self, item: pytest.Item) -> str:
-        return join_key(*self.locate(item))
 
     def _group(self, num_shards: int) -> Group:
         config, option = self.config, self.config.option

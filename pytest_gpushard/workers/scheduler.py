@@ -7,12 +7,13 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.workers.dispatcher import Dispatcher
+from pytest_gpushard.workers.feature import Feature
 from pytest_gpushard.workers.run import Run
 
 _MODES = ("load", "worksteal", "loadfile", "loadscope", "loadgroup")
 
 
-class GpushardScheduling:
+class GpushardScheduling(Feature):
     """Tests and their results travel as our own messages, so xdist needs little of it."""
 
     def __init__(self, run: Run) -> None:
@@ -20,7 +21,7 @@ class GpushardScheduling:
         self._run = run
         self._dispatcher = Dispatcher(run)
         self.nodes: list[Any] = []
-        run.config.pluginmanager.register(self._dispatcher.pool, "gpushard-Pool")
+        self._dispatcher.pool.register(run.config)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config) -> "GpushardScheduling":

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
-from pytest_gpushard.keys import Globs, function_of, split_key
+from pytest_gpushard.keys import Globs, class_of, function_of, join_key, split_key
 from pytest_gpushard.model import Manifest
 
 
@@ -19,7 +19,7 @@ def make_units(
     manifest: Manifest, seconds: Mapping[int, float], dist: str, together: Globs
 ) -> list[Unit]:
     """Units for the tests in ``seconds``. Tests that share any tie end up in the same one."""
-    uncut = {f"{file.path}::{name}" for file in manifest.files for name in file.uncut}
+    uncut = {join_key(file.path, name) for file in manifest.files for name in file.uncut}
     leader = {test: test for test in seconds}
 
     def find(test: int) -> int:
@@ -50,7 +50,7 @@ def _ties(
     if dist == "loadfile":
         ties.append(("scope", split_key(key)[0]))
     elif dist == "loadscope":
-        ties.append(("scope", function_of(key).rpartition("::")[0]))
+        ties.append(("scope", class_of(key)))
     if unit := together.unit_of(key):
         ties.append(("together", unit))
     if uncut and function_of(key) in uncut:
