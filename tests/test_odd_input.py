@@ -3,11 +3,12 @@
 import codecs
 import gzip
 import json
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pytest_gpushard.benchmarks.baselines import read_baselines, update_baselines
@@ -16,6 +17,7 @@ from pytest_gpushard.benchmarks.problems import parse_problems
 from pytest_gpushard.ci.job_lists import parse_job_list
 from pytest_gpushard.ci.rows import parse_matrix, read_matrix
 from pytest_gpushard.disabled.loading import load_entries
+from pytest_gpushard.disabled.targets import BadEntry, parse_target
 from pytest_gpushard.downloads import read_source
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
@@ -167,6 +169,36 @@ def test_stars_in_parameters_match_as_in_a_shell(pattern, parameters):
 def test_too_many_double_stars_are_refused():
     with pytest.raises(GpushardError, match="at most 3 times"):
         Globs(["**a" * 4])
+
+
+def pattern_of(text):
+    return parse_target(f't[r"{text}"]@regexp').pattern
+
+
+@pytest.mark.parametrize("step", [".*", ".*?", ".*a", ".*a-"])
+def test_many_stars_in_a_disabled_pattern_do_not_backtrack(step):
+    pattern = pattern_of(step * 6 + "x")
+    assert not pattern.match("a-" * 500)
+    assert pattern.match("a-" * 500 + "xax")
+
+
+PIECES = (".*", ".*?", "a", "b", "ab", "|", "$", r"\.*", "[].*a.*]", "(.*a.*)", "(?#.*a.*)")
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), st.text("ab.]\n", max_size=8))
+def test_a_disabled_pattern_matches_as_written(text, parameters):
+    assume(text.count("*") <= 6)
+    assert bool(pattern_of(text).match(parameters)) is bool(re.match(text, parameters))
+
+
+def test_clashing_flags_make_a_bad_entry():
+    with pytest.raises(BadEntry, match="is invalid"):
+        pattern_of("(?a)(?u)x")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pattern_that_python_warns_of_still_applies():
+    assert pattern_of("[[a]").match("[")
 
 
 def receipt_with(tmp_path, fields, warn):

@@ -1,6 +1,7 @@
 """What the ``test`` of an entry names. Every format shares this grammar."""
 
 import re
+import warnings
 from typing import NamedTuple
 
 from pytest_gpushard.keys import normalize_key, split_key
@@ -11,6 +12,10 @@ MAX_CHOICES = 12
 
 _PYTORCH = re.compile(r"(?!\S*::)(\S+)\s+\((?:[\w.-]*\.)?([\w-]+)\)")
 _BARE_NAME = re.compile(r"\w+(?:\[.*\])?", re.DOTALL)
+# Escapes, sets and comments are matched only to be passed over.
+_BETWEEN_STARS = re.compile(
+    r"\\.|\[\^?\]?(?:\\.|[^\\\]])*\]|\(\?#[^)]*\)|\.\*\??([\w-]*)(?=\.\*)", re.DOTALL
+)
 
 
 class BadEntry(ValueError):
@@ -86,6 +91,17 @@ def _compile(pattern: str) -> re.Pattern[str]:
             f"use at most {MAX_WILDCARDS} repeats and {MAX_CHOICES} groups or optional parts"
         )
     try:
-        return re.compile(pattern)
-    except (re.error, OverflowError) as error:
+        # A project that turns warnings into errors must read the same list as any other.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            re.compile(pattern)  # As written, so that an error gives the right position.
+            return re.compile(_BETWEEN_STARS.sub(_at_first_place, pattern))
+    except (re.error, OverflowError, ValueError) as error:
         raise BadEntry(f"the pattern {pattern[:200]!r} is invalid ({error}). Correct it") from None
+
+
+def _at_first_place(match: re.Match[str]) -> str:
+    """Text between two ``.*`` is best matched at its first place, so no other place is tried."""
+    if (text := match[1]) is None:
+        return match[0]
+    return f"(?:(?!{text}).)*{text}" if text else ""
