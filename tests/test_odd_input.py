@@ -16,6 +16,7 @@ from pytest_gpushard.benchmarks.comparing import Baseline, new_baselines
 from pytest_gpushard.benchmarks.problems import parse_problems
 from pytest_gpushard.ci.job_lists import parse_job_list
 from pytest_gpushard.ci.rows import parse_matrix, read_matrix
+from pytest_gpushard.cli import common
 from pytest_gpushard.disabled.loading import load_entries
 from pytest_gpushard.disabled.targets import BadEntry, parse_target
 from pytest_gpushard.downloads import read_source
@@ -234,3 +235,23 @@ def test_an_impossible_measurement_does_not_spoil_the_baseline_file(tmp_path, fi
     fresh = new_baselines([Attempt("a.py::t", "passed", measurements=measurements)])
     path = update_baselines(Settings(tmp_path), fresh)
     assert list(read_baselines(path).values()) == [Baseline(0.25, 0.1)]
+
+
+def merge_with(gpushard, pytester, old, new, *options):
+    text = (SAMPLES / "receipt.jsonl").read_text()
+    assert old in text
+    timed = '"line":2,"measurements":[{"median":0.5,"spread":0,"samples":1}]'
+    path = pytester.makefile(".jsonl", text.replace(old, new).replace('"line":2', timed))
+    return gpushard("merge", path, *options)
+
+
+def test_a_receipt_cannot_add_lines_to_the_notes_of_a_merge(gpushard, pytester):
+    tags = r'"tags":[["a","b\n::error::c"]]'
+    result = merge_with(gpushard, pytester, '"tags":[]', tags, "--update-timings")
+    assert r"Timings not taken from default a=b\n::error::c" in result.output
+    assert "\n::error" not in result.output
+
+
+def test_a_warning_stays_on_one_line(capsys):
+    common.warn("a\n::error::b\x1b[0m")
+    assert capsys.readouterr().err == "gpushard: warning: a\\n::error::b\\x1b[0m\n"

@@ -11,6 +11,7 @@ import click
 
 from pytest_gpushard.cli.progress import wipe
 from pytest_gpushard.project import find_project
+from pytest_gpushard.reports.text import one_line
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.loading import load_settings
 
@@ -63,7 +64,7 @@ def settings_from(flags: dict[str, Any]) -> Settings:
 
 def warn(message: str) -> None:
     wipe()
-    click.echo(f"gpushard: warning: {message}", err=True)
+    click.echo(f"gpushard: warning: {one_line(message)}", err=True)
 
 
 def echo_json(data: object) -> None:

@@ -27,7 +27,7 @@ from pytest_gpushard.planning.garbage import collector_paused
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reading import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.reports.leaks import growth_lines
-from pytest_gpushard.reports.text import listing, plural
+from pytest_gpushard.reports.text import listing, one_line, plural
 from pytest_gpushard.reports.verdict import headline, verdict_data, verdict_lines
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table
@@ -125,7 +125,7 @@ def merge(
             title = f"The timings know {plural(len(unseen), 'test')} that no shard saw"
             notes[:0] = [f"{title}. Unless deleted, try --gpushard-collect=all.", *listing(unseen)]
         for line in notes:
-            click.echo(line)
+            click.echo(one_line(line))
         colour = "green" if verdict.status is Status.PASSED else "red"
         click.secho(headline(verdict), fg=colour, bold=True)
     raise SystemExit(int(verdict.status))

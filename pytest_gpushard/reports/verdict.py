@@ -100,7 +100,7 @@ def _shard_line(receipt: Receipt) -> str:
 def _problem_lines(problem: Problem) -> Iterator[str]:
     yield one_line(f"gpushard: {problem.message}")
     yield from listing(problem.tests)
-    yield f"  {problem.cure}"
+    yield one_line(f"  {problem.cure}")
 
 
 def verdict_data(verdict: Verdict, new_leaks: NewLeaks) -> dict[str, Any]:
