@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Origin
+from pytest_gpushard.sizes import whole_number
 
 
 class _ShardVariables(NamedTuple):
@@ -73,7 +74,7 @@ def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
         origin = f"{position} and {total}"
         if not index and count == "1":
             return "1/1", origin
-        if not (index.isdecimal() and count.isdecimal()):
+        if whole_number(index) is None or whole_number(count) is None:
             raise GpushardError(
                 f"--shard auto found {position}={index!r} and {total}={count!r}. "
                 "Set both to whole numbers, or give --shard I/N."
@@ -130,12 +131,12 @@ def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
     # Outside CI people edit between runs, and a run of other code must not fill a gap.
     if commit and not ci_run(environ) and (changes := _git(root, "diff", "--no-ext-diff", "HEAD")):
         commit += f"+{_digest(changes)}"
-    attempt = _first(environ, "attempt")
+    attempt = whole_number(_first(environ, "attempt"))
     return Origin(
         commit=commit or _first(environ, "commit"),
         branch=_first(environ, "branch") or ("" if branch == "HEAD" else branch),
         run=ci_run(environ),
-        attempt=int(attempt) if attempt.isdecimal() else 1,
+        attempt=1 if attempt is None else attempt,
     )
 
 

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Sizes in bytes and whole numbers, as people write and read them."""
 
 import re
 
@@ -16,3 +16,8 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(text)
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def whole_number(text: str) -> int | None:
+    """None for any other text, and for more digits than a real figure has."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None

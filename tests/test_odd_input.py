@@ -20,6 +20,7 @@ from pytest_gpushard.cli import common
 from pytest_gpushard.disabled.loading import load_entries
 from pytest_gpushard.disabled.targets import BadEntry, parse_target
 from pytest_gpushard.downloads import read_source
+from pytest_gpushard.environment import detect_origin, detect_shard
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import Attempt, Measurement
@@ -255,3 +256,25 @@ def test_a_receipt_cannot_add_lines_to_the_notes_of_a_merge(gpushard, pytester):
 def test_a_warning_stays_on_one_line(capsys):
     common.warn("a\n::error::b\x1b[0m")
     assert capsys.readouterr().err == "gpushard: warning: a\\n::error::b\\x1b[0m\n"
+
+
+def test_an_endless_run_id_is_no_workflow_number(gpushard, pytester):
+    run = f'"run":"{"9" * 5000}"'
+    merge_with(gpushard, pytester, '"run":""', run, "--run=newest", "--pytorch-results=a.json")
+    (record,) = json.loads((pytester.path / "a.json").read_text())
+    assert "workflow_id" not in record
+
+
+def test_an_endless_number_in_a_variable_is_no_number(tmp_path):
+    assert detect_origin(tmp_path, {"GITHUB_RUN_ATTEMPT": "9" * 5000}).attempt == 1
+    with pytest.raises(GpushardError, match="Set both to whole numbers"):
+        detect_shard({"SHARD_NUMBER": "9" * 5000, "NUM_TEST_SHARDS": "2"})
+
+
+@pytest.mark.parametrize(
+    "line", ["repeats = 0x" + "f" * 5000, "dir" + ".a" * 2000 + " = 1"], ids=["long", "deep"]
+)
+def test_an_endless_value_in_the_table_is_refused(tmp_path, line):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.gpushard]\n{line}")
+    with pytest.raises(GpushardError, match=r"pyproject\.toml"):
+        load_settings(tmp_path, tmp_path, {}, {})

@@ -72,5 +72,5 @@ def _pull_request(environ: Mapping[str, str]) -> int | None:
     request = read_event(environ).get("pull_request")
     if isinstance(request, dict) and type(request.get("number")) is int:
         return int(request["number"])
-    match = re.fullmatch(r"refs/pull/([0-9]+)/\w+", environ.get("GITHUB_REF", ""))
+    match = re.fullmatch(r"refs/pull/([0-9]{1,12})/\w+", environ.get("GITHUB_REF", ""))
     return int(match[1]) if match else None

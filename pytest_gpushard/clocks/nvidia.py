@@ -11,8 +11,8 @@ from pytest_gpushard.clocks.records import Record
 from pytest_gpushard.clocks.setter import ClockError, Declined, Survey
 from pytest_gpushard.errors import Warn
 from pytest_gpushard.gpu import Device, nvml
-from pytest_gpushard.gpu.device import whole_number
 from pytest_gpushard.gpu.tools import ask
+from pytest_gpushard.sizes import whole_number
 
 _TOLERANCE_MHZ = 10
 _SETTLE_SECONDS = 1.0

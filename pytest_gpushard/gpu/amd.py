@@ -3,15 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pytest_gpushard.gpu.device import (
-    Device,
-    by_position,
-    by_uuid,
-    select,
-    selectors,
-    whole_number,
-)
+from pytest_gpushard.gpu.device import Device, by_position, by_uuid, select, selectors
 from pytest_gpushard.gpu.tools import ask_json, number_at, text_at, value_at
+from pytest_gpushard.sizes import whole_number
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 

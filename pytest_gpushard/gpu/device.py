@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from pytest_gpushard.sizes import whole_number
+
 Vendor = Literal["nvidia", "amd", "intel"]
 
 
@@ -58,7 +60,3 @@ def by_uuid(devices: Iterable[Device], prefix: str) -> Device | None:
 
 def selectors(devices: Iterable[Device]) -> str:
     return ",".join(device.selector for device in devices)
-
-
-def whole_number(text: str) -> int | None:
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None

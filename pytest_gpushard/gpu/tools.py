@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 
-from pytest_gpushard.gpu.device import whole_number
+from pytest_gpushard.sizes import whole_number
 
 TIMEOUT_SECONDS = 20.0
 """A wedged driver makes its tool hang."""

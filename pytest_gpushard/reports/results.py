@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_gpushard.model import Attempt, Header, Measurement
 from pytest_gpushard.reports.measurements import label
+from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.verify import Verdict
 
 
@@ -56,9 +57,9 @@ def _metadata(header: Header, attempt: Attempt, environ: Mapping[str, str]) -> d
         "repo": environ.get("GITHUB_REPOSITORY"),
         "head_branch": origin.branch,
         "head_sha": origin.commit,
-        "workflow_id": origin.run.isdecimal() and int(origin.run),
+        "workflow_id": whole_number(origin.run),
         "run_attempt": origin.attempt,
-        "job_id": job.isdecimal() and int(job),
+        "job_id": whole_number(job),
     }
     return {name: value for name, value in known.items() if value}
 

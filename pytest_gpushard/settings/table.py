@@ -30,6 +30,7 @@ def read_toml(file: Path) -> dict[str, Any]:
 
     try:
         document: dict[str, Any] = tomllib.loads(read_text(file))
+        repr(document)  # Messages quote values, and hex or dotted keys pass the parser's limits.
     except (ValueError, RecursionError) as error:
         raise GpushardError(f"{file} is not valid TOML: {error}. Correct it there.") from None
     return document
