@@ -166,7 +166,9 @@ def _download(url: str, known: _Copy | None) -> _Copy:
 def _request(url: str, known: _Copy | None) -> _Copy:
     import requests
 
-    headers = {"If-None-Match": known.etag} if known and known.etag else {}
+    # A tag that cannot be sent would fail every request, and so never be replaced.
+    is_tagged = known and re.fullmatch(r"[!-~][ -~]*", known.etag)
+    headers = {"If-None-Match": known.etag} if known and is_tagged else {}
     try:
         with requests.Session() as session:
             # Take proxies and certificates from the environment, but no password from ~/.netrc.

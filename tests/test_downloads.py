@@ -56,6 +56,17 @@ def test_a_page_is_sent_again_only_when_it_has_changed(server, read, warnings):
     assert not warnings
 
 
+@pytest.mark.parametrize("etag", ["a\nb", " a", "\u20ac"])
+def test_a_damaged_etag_does_not_keep_the_old_copy_for_good(server, read, warnings, tmp_path, etag):
+    url = server.serve("/list", "[1]")
+    read(url)
+    (copy,) = (tmp_path / "cache").glob("*.json")
+    copy.write_text(json.dumps(json.loads(copy.read_text()) | {"etag": etag}))
+    server.serve("/list", "[2]")
+    assert read(url) == [2]
+    assert not warnings
+
+
 def test_runs_that_start_together_share_one_download(server, read):
     url = server.serve("/list", "[1]")
     with ThreadPoolExecutor(4) as pool:
