@@ -11,6 +11,7 @@ from pytest_gpushard import clock
 from pytest_gpushard.gpu import Device, declared_devices, visible_devices
 from pytest_gpushard.model import PARALLEL, Attempt, Group, ListedTest, Manifest, Phase
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.spelling import FileKeys, select
 from pytest_gpushard.timings import LoadedTable, load_table
 from pytest_gpushard.workers.naming import Names
@@ -125,7 +126,7 @@ class Run:
     def worker_count(self) -> int:
         specs = self.config.getoption("tx") if self.is_distributed else ["popen"]
         repeats = (spec.partition("*")[0] for spec in specs)
-        return sum(int(each) if each.isdecimal() else 1 for each in repeats)
+        return sum(1 if count is None else count for count in map(whole_number, repeats))
 
     def _group(self, num_shards: int) -> Group:
         config, option = self.config, self.config.option
