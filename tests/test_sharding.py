@@ -271,3 +271,23 @@ def test_plan_without_timings_says_how_to_get_them(suite, gpushard):
     result = gpushard("plan", "--num-shards=2")
     assert result.exit_code == 2
     assert "--update-timings" in result.output
+
+
+def test_a_test_that_a_plugin_makes_up_is_in_the_receipt(suite, gpushard):
+    """Linters add items for files that no collector has met."""
+    suite.files(1, 1)
+    suite.conftest(
+        """
+        class Ini(pytest.File):
+            def collect(self): return []
+
+        class Lint(pytest.Item):
+            def runtest(self): pass
+
+        def pytest_collection_modifyitems(session, items):
+            path = session.path / "pytest.ini"
+            items.append(Lint.from_parent(Ini.from_parent(session, path=path), name="lint"))
+        """
+    )
+    suite.shards(2)
+    assert "passed: 2 tests ran exactly once" in gpushard("merge").output

@@ -52,7 +52,7 @@ def aggregate(file: str, entries: Sequence[Entry]) -> Draft:
 
 def evidence(sentences: Mapping[str, str]) -> str:
     """A code block in which no line can pass for a ``Platforms:`` line or a fence."""
-    lines = "\n".join(f"- {_one_line(f'{test}: {why}')}" for test, why in sentences.items())
+    lines = "\n".join(f"- {_printable(f'{test}: {why}')}" for test, why in sentences.items())
     return _fenced([lines[:_MAX_EVIDENCE]])
 
 
@@ -84,7 +84,7 @@ def _fenced(lines: Iterable[str]) -> str:
     return "\n".join(["```", *lines, "```"])
 
 
-def _one_line(text: str) -> str:
+def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 

@@ -75,6 +75,8 @@ class Census(Feature):
             owned[test.file].append(test.name)
             if test.alone:
                 alone[test.file].append(test.name)
+        # A plugin can make up tests in a file that no collector has met.
+        files = self._files | {path: _File() for path in owned if path not in self._files}
         return [
             FileRecord(
                 path,
@@ -86,7 +88,7 @@ class Census(Feature):
                 uncut=tuple(sorted(file.uncut)),
                 message=file.message,
             )
-            for path, file in self._files.items()
+            for path, file in files.items()
         ]
 
     def _file(self, path: Path) -> _File:
