@@ -39,7 +39,11 @@ from pytest_gpushard.compat.rerunfailures import (
     rerun_filter,
     set_rerun_counts,
 )
-from pytest_gpushard.compat.triton import building_without_loading, surround_launcher_builds
+from pytest_gpushard.compat.triton import (
+    building_without_loading,
+    surround_launcher_builds,
+    watch_compile_options,
+)
 from pytest_gpushard.compat.xdist import (
     XdistController,
     XdistWorker,
@@ -91,5 +95,6 @@ __all__ = [
     "surround_imports",
     "surround_launcher_builds",
     "unreported",
+    "watch_compile_options",
     "worker_specs",
 ]

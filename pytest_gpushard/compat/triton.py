@@ -1,4 +1,4 @@
-"""Our uses of Triton's private API. Both concern the C modules that launch its kernels."""
+"""Our uses of Triton's private API: a compilation's options, and the C modules of launchers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -7,6 +7,24 @@ from typing import Any, NoReturn
 
 class _BuiltError(Exception):
     """A module is in the cache, and is not to be loaded."""
+
+
+def watch_compile_options(note: Callable[[Any], None]) -> Callable[[], None]:
+    """Pass the options of each compilation to ``note`` first. Return a function that undoes this.
+
+    A kernel's metadata cannot replace them. The compiler overwrites ``num_warps`` there, and
+    metadata from the cache names the files of the installation that wrote it.
+    """
+    from triton.compiler import compiler
+
+    real = compiler.get_cache_key
+
+    def watched(source: Any, backend: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        note(options)
+        return real(source, backend, options, *args, **kwargs)
+
+    compiler.get_cache_key = watched
+    return lambda: setattr(compiler, "get_cache_key", real)
 
 
 def surround_launcher_builds(

@@ -92,6 +92,7 @@ ONLY_IN_SOME_RELEASES = [
     "pytest_rerunfailures:_is_rerun_path_excluded",
     "pytest_rerunfailures:get_reruns_delay_backoff_factor",
     "pytest_rerunfailures:ServerStatusDB.run_connection",
+    "triton.compiler.compiler:get_cache_key",
     "triton.runtime.build:_build",
     "triton.runtime.build:_load_module_from_path",
 ]

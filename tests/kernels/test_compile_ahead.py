@@ -4,12 +4,14 @@ Each process pays over a second to hash the compiler, so every test checks sever
 """
 
 import gzip
+import importlib.util
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -132,7 +134,11 @@ def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
     edit(kernels, "exp(x) * 2", "exp(x) + 2")
     edit(kernels, "tl.constexpr(2)", "tl.constexpr(5)")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cpu-job"))
-    assert gpushard("kernels", "compile").output.startswith("Compiled 4 kernels ahead, in ")
+    with monkeypatch.context() as patch:  # That job has installed Triton in another place.
+        (elsewhere := tmp_path / "site-packages").mkdir()
+        (elsewhere / "triton").symlink_to(Path(importlib.util.find_spec("triton").origin).parent)
+        patch.setenv("PYTHONPATH", str(elsewhere), prepend=os.pathsep)
+        assert gpushard("kernels", "compile").output.startswith("Compiled 4 kernels ahead, in ")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(shutil.move(tmp_path / "cpu-job", tmp_path / "gpu")))
     (project.path / "gpushard-kernels.json.gz").unlink()  # So that only the moved cache can help.
     output, compiled = run(project)
@@ -141,8 +147,37 @@ def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
     assert "with 4 of 6 Triton kernels ready" in output
     figures = json.loads(gpushard("merge", "--json").stdout)["groups"][0]["compiling"]
     assert (figures["kernels"], figures["ready"]) == (6, 4)
+    assert "4 kernels of 4 tests." in gpushard("merge", "--update-timings").output
     for launcher in tmp_path.glob("gpu/*/__triton_launcher*"):
         assert b"libcuda.so.1" in launcher.read_bytes()
+
+
+SPECIALIZED_WARPS = """
+    import triton
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+
+    @gluon.jit
+    def part(X): gl.store(X, 1.0)
+
+    @gluon.jit
+    def split(X): gl.warp_specialize([(part, (X,)), (part, (X,))], [4], [48])
+
+    def test():
+        kernel = split.warmup(triton.MockTensor(gl.float32), grid=(1,), num_warps=4)
+        assert kernel.metadata.num_warps == 8
+"""
+
+
+def test_a_kernel_keeps_an_option_that_the_compiler_overwrites(
+    project, gpushard, tmp_path, monkeypatch
+):
+    project.write("test_a.py", SPECIALIZED_WARPS)
+    assert run(project)[1] == ["split"]
+    gpushard("merge", "--update-timings")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    assert gpushard("kernels", "compile").output.startswith("Compiled 1 kernel ahead")
+    assert run(project)[1] == []
 
 
 FATES = """

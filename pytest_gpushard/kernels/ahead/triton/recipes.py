@@ -9,7 +9,6 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,15 +40,10 @@ class Specialized(NamedTuple):
     target: Any
 
 
-def changed_options(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options in a compiled kernel's metadata that are not the target's defaults."""
-    defaults = vars(make_backend(metadata["target"]).parse_options({}))
-    # Metadata from the cache has been through JSON, which turns tuples into lists.
-    return {
-        name: metadata[name]
-        for name, default in defaults.items()
-        if json.dumps(metadata[name]) != json.dumps(default)
-    }
+def changed_options(options: Any, target: Any) -> dict[str, Any]:
+    """Return the options that are not the target's defaults. Like Triton, it compares text."""
+    defaults = vars(make_backend(target).parse_options({}))
+    return {name: each for name, each in vars(options).items() if str(each) != str(defaults[name])}
 
 
 def write_recipe(kernel: Specialized, root: Path) -> Recipe:

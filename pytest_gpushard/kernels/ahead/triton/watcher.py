@@ -1,9 +1,10 @@
 """Report each kernel that a test's process compiles, takes from the cache, or launches again."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Watcher:
         """The kernels that need not be reported again. Clear it between tests."""
         self._root, self._cache, self._report = root, cache, report
         self._other_listener = triton.knobs.compilation.listener
+        self._current = threading.local()  # Triton can compile in several threads.
         self._run = run = triton.JITFunction.run
 
         # Triton calls no hook for a kernel that an earlier test has left in memory.
@@ -40,12 +42,14 @@ class Watcher:
 
         triton.JITFunction.run = run_and_report
         triton.knobs.compilation.listener = self._listen
+        self._stop_noting = compat.watch_compile_options(partial(setattr, self._current, "options"))
         self._stop_timing = compat.surround_launcher_builds(self._timing)
 
     def stop(self) -> None:
         """Leave Triton as it was."""
         triton.JITFunction.run = self._run
         triton.knobs.compilation.listener = self._other_listener
+        self._stop_noting()
         self._stop_timing()
 
     def _listen(self, **event: Any) -> None:
@@ -63,12 +67,12 @@ class Watcher:
             self._other_listener(**event)
 
     def _specialized(self, event: Mapping[str, Any]) -> Specialized:
-        source, metadata = event["src"], event["metadata"]
+        source, target = event["src"], event["metadata"]["target"]
         if not hasattr(source, "fn"):
             raise NotCoveredError("generated at run time")
         if Path(triton.knobs.cache.dir).resolve() != self._cache.resolve():
             raise NotCoveredError("kept in another cache folder")
-        options, target = changed_options(metadata), metadata["target"]
+        options = changed_options(self._current.options, target)
         return Specialized(
             source.fn, source.signature, source.constants, source.attrs, options, target
         )
