@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ class Watcher:
         self._root, self._cache, self._report = root, cache, report
         self._other_listener = triton.knobs.compilation.listener
         self._current = threading.local()  # Triton can compile in several threads.
-        self._run = run = triton.JITFunction.run
+        run = triton.JITFunction.run
 
         # Triton calls no hook for a kernel that an earlier test has left in memory.
         @wraps(run)
@@ -40,17 +40,17 @@ class Watcher:
                 report(Compilation(kernel.hash[:_ID_LENGTH], cached=True))
             return kernel
 
+        self._undo = undo = ExitStack()
         triton.JITFunction.run = run_and_report
+        undo.callback(setattr, triton.JITFunction, "run", run)
         triton.knobs.compilation.listener = self._listen
-        self._stop_noting = compat.watch_compile_options(partial(setattr, self._current, "options"))
-        self._stop_timing = compat.surround_launcher_builds(self._timing)
+        undo.callback(setattr, triton.knobs.compilation, "listener", self._other_listener)
+        undo.callback(compat.watch_compile_options(partial(setattr, self._current, "options")))
+        undo.callback(compat.surround_launcher_builds(self._timing))
 
     def stop(self) -> None:
         """Leave Triton as it was."""
-        triton.JITFunction.run = self._run
-        triton.knobs.compilation.listener = self._other_listener
-        self._stop_noting()
-        self._stop_timing()
+        self._undo.close()
 
     def _listen(self, **event: Any) -> None:
         metadata, recipe, obstacle = event["metadata"], None, ""
