@@ -23,6 +23,8 @@ import json, os, pathlib, time
 import pytest
 
 LOG = pathlib.Path(__file__).with_name("ran.log")
+if "GPUSHARD_CONFIRMING" in os.environ:
+    LOG = LOG.with_name("replayed.log")
 
 @pytest.fixture(autouse=True)
 def _witness(request):
@@ -76,9 +78,13 @@ class Suite:
             return self.pytester.runpytest_subprocess(*arguments, timeout=120)
         return self.pytester.runpytest_inprocess(*arguments)
 
-    def ran(self):
+    def replayed(self):
+        """Like ``ran``, for the replays that resumed runs have started."""
+        return self.ran("replayed.log")
+
+    def ran(self, name="ran.log"):
         """The ids of the tests that started since the last call, in order."""
-        log = self.path / "ran.log"
+        log = self.path / name
         lines = log.read_text().splitlines() if log.exists() else []
         log.unlink(missing_ok=True)
         return [json.loads(line) for line in lines]

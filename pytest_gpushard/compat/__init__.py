@@ -3,8 +3,8 @@
 A new release of one of them can break these. ``tests/compat`` then names what has moved.
 """
 
-from pytest_gpushard.compat.atexit import run_exit_handlers
 from pytest_gpushard.compat.coverage import is_any_measured, save_coverage
+from pytest_gpushard.compat.environ import watch_environ
 from pytest_gpushard.compat.importlib_bootstrap import noting_import_statements, surround_imports
 from pytest_gpushard.compat.pytest import (
     JunitState,
@@ -39,6 +39,7 @@ from pytest_gpushard.compat.rerunfailures import (
     rerun_filter,
     set_rerun_counts,
 )
+from pytest_gpushard.compat.shutdown import call_as_shutdown_begins, run_exit_handlers
 from pytest_gpushard.compat.triton import (
     building_without_loading,
     surround_launcher_builds,
@@ -58,6 +59,7 @@ __all__ = [
     "XdistController",
     "XdistWorker",
     "building_without_loading",
+    "call_as_shutdown_begins",
     "collect_in_full_under_last_failed",
     "count_failures_with",
     "count_unittest_subtest",
@@ -96,5 +98,6 @@ __all__ = [
     "surround_launcher_builds",
     "unreported",
     "watch_compile_options",
+    "watch_environ",
     "worker_specs",
 ]

@@ -88,6 +88,7 @@ class DisabledTests(Feature):
                 run.rules.allowed_failures[item] = f"quarantined: {why}"
             else:
                 item.add_marker(pytest.mark.skip(reason=f"disabled: {why}"))
+                run.rules.listed_skips.add(item)
         run.rules.listed = [
             self._listed(entry) for entry in self._lists.entries if self._can_tell(entry)
         ]

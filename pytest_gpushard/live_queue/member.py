@@ -5,7 +5,6 @@ import threading
 from queue import SimpleQueue
 
 from pytest_gpushard.live_queue.choice import Chooser
-from pytest_gpushard.live_queue.second_try import FAILED, LEFT_CLEANLY
 from pytest_gpushard.live_queue.server import Queue, QueueError, Reply, Request
 from pytest_gpushard.model import Phase
 
@@ -22,7 +21,7 @@ class Member:
         self._queue, self._name, self._chooser = queue, name, chooser
         self._held: set[int] = set()
         self._revoked: set[int] = set()
-        self._news: SimpleQueue[tuple[int | None, str]] = SimpleQueue()
+        self._news: SimpleQueue[int] = SimpleQueue()
         self._reply: Reply | None = None
         self._idle_since = 0.0
         self._lock = threading.Lock()
@@ -61,19 +60,13 @@ class Member:
             return False
         return reply.oldest_beat < max(self._idle_since, reply.now - _OVERDUE_SECONDS)
 
-    def note_failure(self, unit: int) -> None:
-        """Log that a test of this unit has failed, for a re-run of the job."""
-        self._news.put((None, f"{FAILED}{unit} "))
-
     def finish(self, unit: int) -> None:
         """Give up the lease on a unit whose tests all have a verdict. This does not wait."""
-        self._news.put((unit, f"{unit} "))
+        self._news.put(unit)
         self._wake.set()
 
-    def leave(self, *, is_clean: bool) -> None:
+    def leave(self) -> None:
         """Return the unfinished units at once, so that nobody waits for their leases to expire."""
-        if is_clean:
-            self._news.put((None, LEFT_CLEANLY))
         self._sync(Request(leaves=True))
 
     def _beat(self) -> None:
@@ -87,10 +80,9 @@ class Member:
             if self.error or self._has_left:
                 return None
             self._has_left = request.leaves
-            news = [self._news.get() for _ in range(self._news.qsize())]
-            finished = [unit for unit, _ in news if unit is not None]
+            finished = [self._news.get() for _ in range(self._news.qsize())]
             self._held.difference_update(finished)
-            log = "".join(entry for _, entry in news)
+            log = "".join(f"{unit} " for unit in finished)
             request = request._replace(finished=finished, log=log, holds=bool(self._held))
             try:
                 reply = self._queue.sync(self._name, request)

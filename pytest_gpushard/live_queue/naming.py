@@ -24,8 +24,8 @@ def queue_name(
     machine = header.platform, bool(header.device)
     plan = {path: file.tests or file.totals for path, file in timings.files.items()}
     run = _digest([origin.run, origin.commit, code, asdict(header.group), machine, plan])
-    # As in the merge, the second command of each job divides the suite anew.
-    command = header.step or _digest(header.options_without_seed)
+    # The second command of each job divides the suite anew, even if it is the same command.
+    command = header.id if header.execution else _digest(header.options_without_seed)
     commands = server.enlist(f"{run}:commands:{header.shard}:{header.execution}", command)
     return f"{run}:{commands.index(command)}"
 

@@ -3,28 +3,29 @@
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import pytest
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.keys import join_key
 from pytest_gpushard.live_queue.choice import Chooser
 from pytest_gpushard.live_queue.layout import Layout, lay_out
 from pytest_gpushard.live_queue.member import Member
 from pytest_gpushard.live_queue.naming import queue_name
-from pytest_gpushard.live_queue.second_try import track_failure, units_to_repeat
 from pytest_gpushard.live_queue.server import QueueError, Server
 from pytest_gpushard.model import (
     PARALLEL,
+    Activity,
     Attempt,
-    Header,
     Manifest,
     Phase,
     Receipt,
     SetupSeconds,
     Unit,
 )
-from pytest_gpushard.receipts.chains import receipts_at_hand
+from pytest_gpushard.receipts.reuse import earlier_attempts
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import one_line, plural
@@ -33,7 +34,8 @@ from pytest_gpushard.support.text import one_line, plural
 class LiveQueue(Feature):
     """The controller's ``WorkSource``. It translates between the queue's units and our tests."""
 
-    _header: Header
+    _now: Receipt
+    _at_hand: Sequence[Receipt]
     _chooser: Chooser
 
     def __init__(self, run: Run, url: str) -> None:
@@ -58,12 +60,12 @@ class LiveQueue(Feature):
         self._awaited: dict[int, list[str]] = {}
         """By claimed unit, the keys of its tests that have no verdict yet."""
         self._revoked: set[int] = set()
-        self._failing: set[str] = set()
+        self._is_idle = False
         self._tally: Counter[str] = Counter()
         self._origins: dict[int, str] = {}
         run.use_source(self)
-        run.events.began.listen(self._note_header)
-        run.events.imported.listen(self._sources.update)
+        run.events.began.listen(self._note_beginning)
+        run.events.read.listen(lambda reads: self._sources.update(reads.digests))
 
     def join(
         self, manifest: Manifest, units: Mapping[Phase, Sequence[Unit]], setup: SetupSeconds
@@ -105,6 +107,7 @@ class LiveQueue(Feature):
         if not self._member or not (units := self._member.pop_revoked()):
             return ()
         self._revoked.update(units)
+        self._note_if_idle()
         self._run.warn(
             "this shard was silent for too long, so the queue gave its tests to the others. "
             "A test that had begun may run twice."
@@ -121,7 +124,9 @@ class LiveQueue(Feature):
         """Stop with the queue's error, once the tests that we hold have run."""
         result = yield
         if error := self._refusal or (self._member and self._member.error):
+            self._run.events.doing(Activity("testing"))  # The queue may well have tests left.
             raise pytest.Session.Interrupted(one_line(f"gpushard: {error}"))
+        self._run.events.doing(Activity("testing" if self.unfinished() else "idle"))
         return result
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -134,13 +139,13 @@ class LiveQueue(Feature):
                 "gpushard: ran no test, since other shards or earlier attempts have taken them all"
             )
 
-    def _note_header(self, header: Header) -> None:
-        self._header = header
+    def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        self._now, self._at_hand = now, at_hand
 
     def _join(
         self, manifest: Manifest, units: Mapping[Phase, Sequence[Unit]], setup: SetupSeconds
     ) -> Manifest:
-        run, header = self._run, self._header
+        run, header = self._run, self._now.header
         name = queue_name(self._server, header, run.timings.table, self._sources)
         queue = self._server.open(name, lambda: lay_out(manifest, units, setup, run.worker_count))
         layout = queue.layout
@@ -151,21 +156,53 @@ class LiveQueue(Feature):
         self._chooser = Chooser(
             layout, run.shard, run.group.num_shards, lambda at: setup(scopes[self._units[at][0]])
         )
-        if logs := queue.sign_in(run.shard, header.id):
-            for unit in self._units_to_repeat(layout, logs):
-                self._to_repeat.setdefault(self._chooser.share_of(unit).phase, []).append(unit)
+        manifest = manifest._replace(keys=self._keys, plan=manifest.plan._replace(queue=queue.id))
+        if finished := queue.sign_in(run.shard, header.id):
+            manifest = self._go_on_from(finished, manifest)
         self._member = Member(queue, header.id, self._chooser)
         # These listeners come after the receipt's, so the queue never knows more than the receipt.
         run.events.attempted.listen(self._note_attempt)
         run.events.ended.listen(self._leave)
-        return manifest._replace(keys=self._keys, plan=manifest.plan._replace(queue=queue.id))
+        return manifest
 
-    def _units_to_repeat(self, layout: Layout, logs: Mapping[str, str]) -> list[int]:
-        if self._run.measures_coverage:  # It would measure only the tests that run again.
-            return units_to_repeat(layout, logs, [], trusts_logs=False)
-        # A resumed job has been given every earlier receipt that the merge will get.
-        trusts_logs = not self._run.settings.resume
-        return units_to_repeat(layout, logs, self._read(logs), trusts_logs=trusts_logs)
+    def _go_on_from(self, finished: Mapping[str, Sequence[int]], manifest: Manifest) -> Manifest:
+        """Set aside the units that this shard must run again. ``finished`` are by earlier run.
+
+        The queue offers only what nobody has finished. So a re-run adds its shard's failures, and
+        the results that it may not reuse. Return the manifest, which names the reused ones.
+        """
+        run, queue = self._run, manifest.plan.queue
+        at_hand = [each for each in self._at_hand if each.plan and each.plan.queue == queue]
+        found = run.reusable(self._now, at_hand)
+        # Outside CI the same command may well be meant to run its tests again.
+        if not run.settings.values.get("resume", bool(self._now.header.origin.run)):
+            found = "--gpushard-resume is off"
+        receipts = earlier_attempts(self._now.header, at_hand)
+        unit_of = {self._keys[test]: unit for unit, own in enumerate(self._units) for test in own}
+        failed = (a.key for each in receipts for a in each.attempts if a.fails_the_job)
+        units = dict.fromkeys([*chain(*finished.values()), *map(unit_of.__getitem__, failed)])
+        # A run whose receipt is missing may have failed a test that an earlier one passed.
+        unseen = finished.keys() - {each.header.id for each in receipts}
+        unknown = {unit for member in unseen for unit in finished[member]}
+        reused: set[str] = set()
+        for unit in units:
+            keys = [self._keys[test] for test in self._units[unit]]
+            if not isinstance(found, str) and unit not in unknown and found.keys.issuperset(keys):
+                reused.update(keys)
+            else:
+                self._to_repeat.setdefault(self._chooser.share_of(unit).phase, []).append(unit)
+        if isinstance(found, str):
+            return manifest._replace(resume_note=f"this shard repeats its earlier tests: {found}.")
+        files = [
+            file._replace(reused=tuple(n for n in file.owned if join_key(file.path, n) in reused))
+            for file in manifest.files
+        ]
+        repeated = sum(len(self._units[unit]) for unit in units) - len(reused)
+        return manifest._replace(
+            files=files,
+            plan=manifest.plan._replace(resumes=found.receipts if reused else ()),
+            resume_note=found.describe(len(reused), repeated),
+        )
 
     def _hand_out(self, units: Iterable[int], *, is_repeat: bool = False) -> list[int]:
         tests = []
@@ -180,32 +217,33 @@ class LiveQueue(Feature):
                 self._origins[unit] = "planned for this shard"
             else:
                 self._origins[unit] = "taken from other shards"
+        self._note_if_idle()
         return tests
+
+    def _note_if_idle(self) -> None:
+        """Tell the receipt whether we hold tests. A death without any is the run's own doing."""
+        is_idle = self._awaited.keys() <= self._revoked
+        if is_idle != self._is_idle and self._origins:
+            self._is_idle = is_idle
+            self._run.events.doing(Activity("idle" if is_idle else "testing"))
 
     def _note_attempt(self, attempt: Attempt) -> None:
         assert self._member
         key, unit = attempt.key, self._unit_of[attempt.key]
-        track_failure(self._failing, attempt)
         if not attempt.final:
             return
         self._tally[self._origins[unit]] += 1
-        if key in self._failing:
-            self._member.note_failure(unit)
         with suppress(KeyError, ValueError):  # A test can run twice after a lease has expired.
             self._awaited[unit].remove(key)
             if not self._awaited[unit]:
                 del self._awaited[unit]
                 self._member.finish(unit)
+                self._note_if_idle()
 
     def _leave(self, status: int) -> None:
         assert self._member
-        own = self._read([self._header.id])
-        self._member.leave(is_clean=bool(own) and own[0].outlasts_a_re_run)
+        self._member.leave()
         self._server.close()
-
-    def _read(self, ids: Collection[str]) -> list[Receipt]:
-        """Return those of the receipts with these ids that are at hand."""
-        return receipts_at_hand(self._run.settings.runs_dir, lambda header: header.id in ids)
 
 
 def _places_in(manifest: Manifest, layout: Layout) -> list[int]:

@@ -96,12 +96,18 @@ class Server:
                     ) from None
             time.sleep(_PAUSE_SECONDS)
 
-    def enlist(self, name: str, entry: str) -> list[str]:
-        """Add an entry to a list on the server. Return the distinct entries, oldest first."""
+    def enlist(self, name: str, entry: str, needed_by: str = "") -> list[str]:
+        """Add an entry to a list on the server. Return the distinct entries, oldest first.
+
+        ``needed_by`` is the key of a queue that counts as lost if the server drops the list.
+        """
         key = f"{_PREFIX}:{name}"
 
         def push() -> Any:
             steps = self._client.pipeline().rpush(key, entry).expire(key, _LIFETIME_SECONDS)
+            if needed_by:
+                # The queue has just been opened or found, so this key is there and will expire.
+                steps.hset(needed_by, f"needs {key}", 1)
             return steps.lrange(key, 0, -1).execute()[-1]
 
         return [each.decode(errors="replace") for each in dict.fromkeys(self.call(push))]
@@ -109,12 +115,13 @@ class Server:
     def open(self, name: str, lay_out: Callable[[], Layout]) -> "Queue":
         """Return the queue with this name. If there is none, make it from ``lay_out()``."""
         keys = [f"{_PREFIX}:{name}:{each}" for each in ("queue", "open", "leases", "beats")]
-        identity, packed = self.call(lambda: self._client.hmget(keys[0], "id", "layout"))
+        script = self.script("open.lua")
+        identity, packed = self.call(lambda: script(keys, []))
         if identity is None:
             layout = lay_out()
             stops = json.dumps([share.stop for share in layout.shares])
             arguments = [uuid.uuid4().hex[:16], layout.pack(), _LIFETIME_SECONDS, stops]
-            identity, packed = self.call(lambda: self.script("open.lua")(keys, arguments))
+            identity, packed = self.call(lambda: script(keys, arguments))
         try:
             return Queue(self, keys, identity.decode(), Layout.unpack(packed or b""))
         except ValueError:
@@ -146,10 +153,15 @@ class Queue:
         self._server, self._keys = server, keys
         self._sync = server.script("sync.lua")
 
-    def sign_in(self, shard: int, member: str) -> dict[str, str]:
-        """Add a member. Return the logs of the earlier members of its shard, oldest first."""
-        earlier = [m for m in self._server.enlist(f"{self.id}:{shard}", member) if m != member]
-        return dict(zip(earlier, self._server.read(list(map(self._log, earlier))), strict=True))
+    def sign_in(self, shard: int, member: str) -> dict[str, list[int]]:
+        """Add a member. Return the units that each earlier member of its shard has finished."""
+        members = self._server.enlist(f"{self.id}:{shard}", member, needed_by=self._keys[0])
+        earlier = [each for each in members if each != member]
+        logs = self._server.read(list(map(self._log, earlier)))
+        return {
+            name: [int(word) for word in log.split() if word.isdecimal()]
+            for name, log in zip(earlier, logs, strict=True)
+        }
 
     def sync(self, member: str, request: Request) -> Reply:
         """Send a member's request, which is also its heartbeat."""
@@ -157,8 +169,8 @@ class Queue:
         keys, text = [*self._keys, self._log(member)], json.dumps(request._asdict() | known)
         if (reply := self._server.call(lambda: self._sync(keys, [text]))) is None:
             raise QueueError(
-                f"the server at {self._server.address} has lost the queue, as after a restart. "
-                "Run the shards again."
+                f"the server at {self._server.address} has lost the queue or a part of it, as "
+                "after a restart or when it is short of memory. Run the shards again."
             )
         now, oldest_beat, is_revoked, is_granted, pairs = reply
         numbers = map(int, pairs.split())

@@ -3,11 +3,18 @@
 -- open    hash: the first unit of an unclaimed range -> its stop, negative if it was returned
 -- leases  hash: a claimed unit that is not finished -> the member that holds it
 -- beats   sorted set: each member that holds a lease, by the time of its last call
--- log     text: what this member has finished
+-- log     text: the units that this member has finished
 local queue, open, leases, beats, log = unpack(KEYS)
 local ask = cjson.decode(ARGV[1])
 if redis.call("HGET", queue, "id") ~= ask.queue then
   return nil
+end
+-- Without one of its keys the queue would look finished. The next shard opens a new one.
+for i = 2, #KEYS do
+  if redis.call("EXISTS", KEYS[i]) < redis.call("HEXISTS", queue, "needs " .. KEYS[i]) then
+    redis.call("DEL", queue)
+    return nil
+  end
 end
 local time = redis.call("TIME")
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -74,7 +81,11 @@ end
 
 local lifetime = redis.call("PTTL", queue)
 for i = 2, #KEYS do
-  redis.call("PEXPIRE", KEYS[i], lifetime)
+  if redis.call("PEXPIRE", KEYS[i], lifetime) == 1 then
+    redis.call("HSET", queue, "needs " .. KEYS[i], 1)
+  else
+    redis.call("HDEL", queue, "needs " .. KEYS[i])
+  end
 end
 return {
   now,

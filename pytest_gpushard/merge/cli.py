@@ -46,6 +46,7 @@ from pytest_gpushard.merge.verify.expected import against_matrix, jobs_of
 from pytest_gpushard.merge.verify.lost_tests import gone_from_unchanged_files
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Origin, Receipt, TimingTable
 from pytest_gpushard.receipts import find_receipts, read_receipt
+from pytest_gpushard.receipts.inputs import file_digests
 from pytest_gpushard.receipts.reader import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
@@ -238,15 +239,29 @@ def _edits(receipts: Sequence[Receipt], root: Path, here: Origin) -> dict[str, s
         header, then = receipt.header, receipt.header.origin.commit
         if header.origin.run or header.root != str(root):
             continue
+        opened_now = file_digests(root, receipt.opened)
         changed = [
             path for path, old in receipt.sources.items() if digest_now(path) not in ("", old)
         ]
+        changed += (
+            path
+            for path, old in receipt.opened.items()
+            if opened_now[path] != old and not _is_written_by_a_run(root / path, receipts)
+        )
         # A "+" marks uncommitted changes. Committing those changes the commit but not the code.
         if then and "+" not in then and here.commit and not here.commit.startswith(then):
             changed.append("the commit")
         if changed:
             edits[header.id] = changed[0]
     return edits
+
+
+def _is_written_by_a_run(path: Path, receipts: Sequence[Receipt]) -> bool:
+    """Return whether a file last changed while tests ran, which makes it one of their outputs."""
+    if not path.is_file():  # Tests also remove files, and jobs leave their reports in folders.
+        return True
+    written = path.stat().st_ctime
+    return any(0 <= written - each.header.started <= each.seconds for each in receipts)
 
 
 def _check_strictly(verdict: GroupVerdict, settings: Settings) -> GroupVerdict:

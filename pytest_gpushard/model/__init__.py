@@ -1,6 +1,7 @@
 """Define the immutable values that the other packages exchange."""
 
 from pytest_gpushard.model.compilation import Compilation, Recipe
+from pytest_gpushard.model.inputs import EVERY_VARIABLE, Inputs, Reads
 from pytest_gpushard.model.manifest import (
     PARALLEL,
     REGRESSION,
@@ -12,7 +13,9 @@ from pytest_gpushard.model.manifest import (
 )
 from pytest_gpushard.model.measurement import ClockState, Comparison, Measurement, Timing
 from pytest_gpushard.model.receipt import (
+    CONFIRMING,
     UNLISTED_GPU,
+    Activity,
     Attempt,
     Cause,
     Closing,
@@ -42,7 +45,9 @@ from pytest_gpushard.model.timings import MAX_SECONDS, FileTimings, TimingTable,
 from pytest_gpushard.model.work import SetupSeconds, Unit, WorkSource
 
 __all__ = [
+    "CONFIRMING",
     "DEFAULT_CONFIG",
+    "EVERY_VARIABLE",
     "LEAK_CHECK",
     "MAX_SECONDS",
     "PARALLEL",
@@ -50,6 +55,7 @@ __all__ = [
     "RERUN_DISABLED",
     "SERIAL",
     "UNLISTED_GPU",
+    "Activity",
     "Attempt",
     "Cause",
     "ClockState",
@@ -66,6 +72,7 @@ __all__ = [
     "Growth",
     "GrowthVerdict",
     "Header",
+    "Inputs",
     "ListedTest",
     "Manifest",
     "Measurement",
@@ -73,6 +80,7 @@ __all__ = [
     "Outcome",
     "Phase",
     "PlanRecord",
+    "Reads",
     "Receipt",
     "Recipe",
     "Selection",

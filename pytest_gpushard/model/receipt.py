@@ -3,12 +3,13 @@
 Field names are the keys of the stored receipt, so renaming a field changes the format.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model.compilation import Compilation
+from pytest_gpushard.model.inputs import Inputs
 from pytest_gpushard.model.measurement import Measurement
 from pytest_gpushard.model.selection import Group
 
@@ -23,6 +24,9 @@ StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "
 
 UNLISTED_GPU = "unlisted GPU"
 """The device of a run in which a variable names a GPU, and no vendor's tool lists one."""
+
+CONFIRMING = "GPUSHARD_CONFIRMING"
+"""This variable is set for a replay that another run starts. It names its receipt's folder."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,7 @@ class Header:
     execution: str = ""
     """Is the same for all commands of one CI job, and changes when that job is re-run."""
     step: str = ""
-    """A digest of the variables and the other options, to tell a CI job's commands apart."""
-    variables: str = ""
-    """A digest of the variables and the Python environment alone, for ``--gpushard-resume``."""
+    """A digest of the variables, packages and options, to tell a CI job's commands apart."""
     root: str = ""
     """pytest's rootdir."""
     cwd: str = ""
@@ -176,6 +178,8 @@ class Attempt(NamedTuple):
     """It is one of the tries that ``repeat-new`` asks for, of which none may fail."""
     compilations: tuple[Compilation, ...] = ()
     """The kernels that it needed, if ``compile-ahead`` was on."""
+    listed: bool = False
+    """A disabled list skipped it."""
 
     @property
     def failed(self) -> bool:
@@ -196,6 +200,11 @@ class Attempt(NamedTuple):
     def fails_the_job(self) -> bool:
         """Return whether this is the test's last attempt and a failure that is not allowed."""
         return self.final and self.failed and not self.excused
+
+    @property
+    def counts_against_its_test(self) -> bool:
+        """Return whether this is a failure of the test itself that only a pass makes up for."""
+        return self.failed and not self.excused and self.cause != "teardown"
 
     @property
     def is_failed_try(self) -> bool:
@@ -247,6 +256,22 @@ class WorkerRecord(NamedTuple):
     """Its ``PYTHONHASHSEED``, which decides the order of a set. None if that is unknown."""
 
 
+class Activity(NamedTuple):
+    """Says what a run is doing, so that its receipt can tell what it died of.
+
+    - ``testing``: it has tests to run.
+    - ``trying``: it runs the tries of a new test, in the main process.
+    - ``idle``: it holds no test of its queue.
+    - ``replayed``: the test has passed after the tests that it had failed after.
+    - ``crashed``: it met a fatal signal, or ``os._exit``.
+    - ``exiting``: Python shuts down.
+    - ``exited``: that went well.
+    """
+
+    doing: Literal["testing", "trying", "idle", "crashed", "exiting", "exited", "replayed"]
+    test: str = ""
+
+
 class Closing(NamedTuple):
     """Says why and when a run stopped. A run that was killed has no such record."""
 
@@ -275,10 +300,20 @@ class Receipt:
     """Where it was read from, for messages."""
     listed: Sequence[ListedTest] = ()
     sources: Mapping[str, str] = field(default_factory=dict)
-    """Digests of the project's files that the run used."""
+    """Digests of the project's source files that the run imported."""
     workers: Sequence[WorkerRecord] = ()
     faults: Sequence[str] = ()
     """What failed the run, where no test is to blame. A killed run has them too."""
+    inputs: Inputs | None = None
+    """None in a receipt of release 0.1.0, whose results are never reused."""
+    opened: Mapping[str, str] = field(default_factory=dict)
+    """Digests of the other files that the suite opened."""
+    variables: Collection[str] = ()
+    """The names of the variables that the suite read."""
+    replayed: Collection[str] = ()
+    """The tests that passed in a replay of the process in which they had failed."""
+    is_idle: bool = False
+    """The run of a queue had a verdict for every test that it had claimed."""
     unjoined: "Receipt | None" = None
     """Set when ``attempts`` also holds the reused results of earlier receipts."""
 
@@ -310,18 +345,18 @@ class Receipt:
         )
 
     @property
-    def outlasts_a_re_run(self) -> bool:
-        """Return whether the verdicts of this run of a queue still count once its shard runs again.
+    def has_tests_left(self) -> bool:
+        """Return whether the run still had tests to run where its receipt ends."""
+        if self.header.queued:
+            return not self.is_idle
+        own = self.as_written
+        to_run = sum(len(file.owned) - len(file.reused) for file in own.files)
+        return sum(attempt.final for attempt in own.attempts) < to_run
 
-        Outside CI they do not, since anything may have changed. Nor do they after a failure for
-        which no one test is to blame, since any test may be needed to repeat it.
-        """
-        has_broken_fixture = any(a.cause == "teardown" or a.broke_fixture for a in self.attempts)
-        if not self.header.origin.run or self.faults or has_broken_fixture:
-            return False
-        if self.closing is None or self.closing.reason != "finished":
-            return self.closing is None or self.closing.reason != "error"
-        return self.closing.is_success or self.has_failure
+    @property
+    def files_read(self) -> dict[str, str]:
+        """Return the digests of all files that the run imported or opened."""
+        return {**self.opened, **self.sources}
 
     @property
     def seconds(self) -> float:

@@ -5,7 +5,9 @@ tests, and the controller loads those that record and report. A feature that onl
 imported where its condition holds.
 """
 
+import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +17,7 @@ from pytest_gpushard.clocks.plugin import ClockGuard
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.plugin import FlakySummary, NewTests
 from pytest_gpushard.kernels.plugin.caches import kernel_caches
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED
+from pytest_gpushard.model import CONFIRMING, LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.fixtures import RUN, START_NOTE
 from pytest_gpushard.plugin.startup import mark_as_outer_run, runs_tests
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig, as_usage_error
@@ -24,6 +26,7 @@ from pytest_gpushard.runner.attempts.observer import AttemptObserver
 from pytest_gpushard.runner.attempts.review import ReportReview
 from pytest_gpushard.runner.collection.phases import PhaseSorter, warn_of_idle_globs
 from pytest_gpushard.runner.collection.sequence import Collection
+from pytest_gpushard.runner.collection.used_files import UsedFiles
 from pytest_gpushard.runner.results.completion import CompletionCheck
 from pytest_gpushard.runner.results.receipt import ReceiptKeeper
 from pytest_gpushard.runner.results.stops import interrupt_on_sigterm
@@ -41,6 +44,8 @@ def load_features(config: pytest.Config, settings: Settings) -> None:
         config.args = _default_paths(config, settings) or config.args
     note = config.stash.get(START_NOTE, None)
     run = config.stash[RUN] = Run(config, settings, note.header.started if note else walltime.now())
+    if note:
+        run.environ = note.environ
     with as_usage_error():
         features = _in_worker(run, run.worker) if run.worker else _in_main_process(run)
     if _repeats_new_tests(run):
@@ -86,7 +91,7 @@ def _in_main_process(run: Run) -> list[Feature]:
         return [*features, *_where_tests_run(run)]
     from pytest_gpushard.runner.controller.plugin import GpushardScheduling
 
-    return [*features, GpushardScheduling(run)]
+    return [*features, UsedFiles(run), GpushardScheduling(run)]
 
 
 def _around_the_tests(run: Run) -> list[Feature]:
@@ -94,17 +99,23 @@ def _around_the_tests(run: Run) -> list[Feature]:
     config, settings = run.config, run.settings
     features: list[Feature] = [CompletionCheck(run), ClockGuard(run)]
     if not settings.replay:
-        features += [ReceiptKeeper(run, config.stash.get(START_NOTE, None))]
+        features += [ReceiptKeeper(run, settings.runs_dir, config.stash.get(START_NOTE, None))]
+    elif CONFIRMING in os.environ:
+        features += [ReceiptKeeper(run, Path(os.environ[CONFIRMING]), None)]
     if settings.queue_url:
         from pytest_gpushard.live_queue.plugin import LiveQueue
 
         features += [LiveQueue(run, settings.queue_url)]
     elif settings.queue and not settings.replay:
         run.warn("the queue is not used, since this run has no --shard.")
-    if settings.resume and not run.has_source:  # A queue knows by itself what is left to do.
-        from pytest_gpushard.rerun.plugin import read_earlier_attempts
+    if (settings.resume or run.has_source) and not settings.replay:
+        from pytest_gpushard.rerun.plugin import Resume
 
-        run.events.began.listen(partial(read_earlier_attempts, run))
+        features += [Resume(run)]
+    if (settings.resume or run.has_source or run.worker_count > 1) and not settings.replay:
+        from pytest_gpushard.rerun.plugin import Confirmation
+
+        features += [Confirmation(run)]
     if settings.heartbeat:
         features += [Heartbeat(run)]
     if settings.mode == RERUN_DISABLED:

@@ -8,11 +8,12 @@ import pytest
 
 from pytest_gpushard import skip_assertion_rewriting
 from pytest_gpushard.kernels.plugin.caches import kernel_caches
-from pytest_gpushard.model import RERUN_DISABLED
+from pytest_gpushard.model import CONFIRMING, RERUN_DISABLED
 from pytest_gpushard.plugin.fixtures import START_NOTE
 from pytest_gpushard.plugin.options import end_of_options
 from pytest_gpushard.plugin.startup import OUTER_RUN, runs_tests
 from pytest_gpushard.runner.api import as_usage_error
+from pytest_gpushard.runner.collection.used_files import watch_reads
 from pytest_gpushard.runner.results.receipt import StartNote
 from pytest_gpushard.settings import Settings
 
@@ -29,6 +30,7 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
         patch.setenv(name, os.environ.get(name, value))
     if known.help or known.collectonly:
         return
+    watch_reads(config)
     # A worker has its caches from the controller, but cannot tell yet that it is one.
     if OUTER_RUN not in os.environ:
         if runs_tests(known) and not settings.replay:
@@ -49,6 +51,7 @@ def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     """Do what must precede a worker's first conftest. It does not have the run's settings yet."""
     from pytest_gpushard.runner.worker.imports import ImportReporter
 
+    watch_reads(config)
     skip_assertion_rewriting()  # A forked worker has not run the package's __init__.
     # As pytest-cov starts, it would erase the data of the workers that have ended.
     config.known_args_namespace.cov_append = True
@@ -71,6 +74,8 @@ def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> No
     needs_recovery = settings.timeout or settings.mode == RERUN_DISABLED
     is_open = known.numprocesses is None and not known.tx
     if settings.replay:
+        if CONFIRMING in os.environ:  # It has the -n of the process that it repeats.
+            return
         known.numprocesses = 0
     elif settings.queue_url and runs_tests(known) and not known.numprocesses and not known.tx:
         known.numprocesses = 1  # Even for -n 0: a test in this process could block the heartbeat.

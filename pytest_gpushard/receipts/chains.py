@@ -38,6 +38,11 @@ def missing_links(receipt: Receipt, earlier: Iterable[Receipt]) -> list[str]:
     return [each for each in receipt.resumes if each not in present]
 
 
+def chain_of(receipt: Receipt, earlier: Iterable[Receipt]) -> list[Receipt]:
+    """Return the receipts that ``receipt`` builds on, and then itself, as they were written."""
+    return [*(each for each in earlier if each.header.id in receipt.resumes), receipt.as_written]
+
+
 def join(receipt: Receipt, earlier: Sequence[Receipt]) -> Receipt:
     """Return ``receipt`` with the last verdict on each test that it reuses.
 
@@ -47,7 +52,6 @@ def join(receipt: Receipt, earlier: Sequence[Receipt]) -> Receipt:
     wanted = set(receipt.reused)
     if not wanted:
         return receipt
-    links = [*(each for each in earlier if each.header.id in receipt.resumes), receipt]
     verdicts: dict[str, tuple[Receipt, Attempt]] = {}
     for each in earlier:
         is_link = each.header.id in receipt.resumes
@@ -56,13 +60,23 @@ def join(receipt: Receipt, earlier: Sequence[Receipt]) -> Receipt:
                 verdicts[attempt.key] = each, attempt
     borrowed = [borrow(holder, attempt) for holder, attempt in verdicts.values()]
     holders = {function_of(key): holder for key, (holder, _) in verdicts.items()}
+    files = [_with_values_that_ran(file, holders) for file in receipt.files]
+    return splice(chain_of(receipt, earlier), files, [*borrowed, *receipt.attempts])
+
+
+def splice(
+    runs: Sequence[Receipt], files: Sequence[FileRecord], attempts: Sequence[Attempt]
+) -> Receipt:
+    """Return the last of a shard's runs with these records, and with all that the runs read."""
     return replace(
-        receipt,
-        files=[_with_values_that_ran(file, holders) for file in receipt.files],
-        attempts=[*borrowed, *receipt.attempts],
-        sources={path: digest for each in links for path, digest in each.sources.items()},
-        workers=[worker for each in links for worker in each.workers],
-        unjoined=receipt,
+        runs[-1],
+        files=files,
+        attempts=attempts,
+        sources={path: digest for each in runs for path, digest in each.sources.items()},
+        opened={path: digest for each in runs for path, digest in each.opened.items()},
+        variables={name for each in runs for name in each.variables},
+        workers=[worker for each in runs for worker in each.workers],
+        unjoined=runs[-1],
     )
 
 

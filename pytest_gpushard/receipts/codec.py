@@ -4,16 +4,18 @@
 """
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pytest_gpushard.model import (
+    Activity,
     Attempt,
     Closing,
     FileRecord,
     Header,
+    Inputs,
     ListedTest,
     PlanRecord,
+    Reads,
     WorkerRecord,
 )
 from pytest_gpushard.support.decode import decoder_for
@@ -34,12 +36,6 @@ class Listing(NamedTuple):
     tests: tuple[ListedTest, ...]
 
 
-class Sources(NamedTuple):
-    """Holds the digests of the project's files that the run used."""
-
-    digests: Mapping[str, str]
-
-
 class Fault(NamedTuple):
     """Says what fails the run, where no test is to blame."""
 
@@ -48,11 +44,13 @@ class Fault(NamedTuple):
 
 Record = (
     Header
+    | Inputs
     | PlanRecord
     | FileRecord
     | ForeignFiles
     | Listing
-    | Sources
+    | Reads
+    | Activity
     | Attempt
     | WorkerRecord
     | Fault
@@ -60,11 +58,13 @@ Record = (
 )
 RECORD_TYPES: dict[str, type[Record]] = {
     "header": Header,
+    "inputs": Inputs,
     "plan": PlanRecord,
     "file": FileRecord,
     "foreign": ForeignFiles,
     "disabled": Listing,
-    "sources": Sources,
+    "sources": Reads,
+    "activity": Activity,
     "attempt": Attempt,
     "worker": WorkerRecord,
     "fault": Fault,

@@ -42,6 +42,8 @@ class Options(NamedTuple):
     """The options that may change what a test does, such as a project's own ``--device=cuda``."""
     of_both: tuple[Option, ...]
     """The same, plus those that choose and schedule tests. Store only a digest: it is unmasked."""
+    of_verdicts: tuple[Option, ...]
+    """The options that may change a verdict, apart from our settings. They too are unmasked."""
 
 
 def command_words(config: pytest.Config) -> list[str]:
@@ -50,10 +52,17 @@ def command_words(config: pytest.Config) -> list[str]:
     return [*added, *map(str, config.invocation_params.args)]
 
 
+def with_options(arguments: Sequence[str], options: Sequence[str]) -> list[str]:
+    """Return pytest's arguments with further options, which come last so that they win."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:end], *options, *arguments[end:]]
+
+
 def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:
     """Sort the options in ``words`` by what they affect, and drop those that affect only output."""
     of_tests: list[Option] = []
     of_both: list[Option] = []
+    of_verdicts: list[Option] = []
 
     class RecordOption(argparse.Action):
         def __call__(self, parser: Any, namespace: Any, values: Any, *_: Any) -> None:
@@ -64,6 +73,9 @@ def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:
             of_both.append(tuple(_spell(self.option_strings, values)))
             if not only_schedules or name in _OUR_TEST_OPTIONS:
                 of_tests.append(masked_words(of_both[-1], os.environ))
+            # A re-run often has another random seed.
+            if (not only_schedules or group == "timeout") and name != "randomly_seed":
+                of_verdicts.append(of_both[-1])
 
     # A copy of pytest's parser knows which words belong to which option.
     parser = argparse.ArgumentParser(
@@ -76,7 +88,7 @@ def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:
             copy.metavar = group  # This carries the option's group to RecordOption.
     with suppress(argparse.ArgumentError):
         parser.parse_known_args(words)
-    return Options(tuple(of_tests), tuple(of_both))
+    return Options(tuple(of_tests), tuple(of_both), tuple(of_verdicts))
 
 
 def _spell(flags: Sequence[str], values: str | list[str] | None) -> list[str]:

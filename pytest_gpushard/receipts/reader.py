@@ -4,18 +4,22 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import (
+    Activity,
     Attempt,
     Closing,
     FileRecord,
     Header,
+    Inputs,
     PlanRecord,
+    Reads,
     Receipt,
     WorkerRecord,
 )
@@ -25,7 +29,6 @@ from pytest_gpushard.receipts.codec import (
     ForeignFiles,
     Listing,
     Record,
-    Sources,
     decode,
 )
 from pytest_gpushard.support.files import NotTextError, check_version, read_text
@@ -94,7 +97,7 @@ def read_receipt(
             records[FileRecord] += map(_foreign_file, record.paths)
         elif record is not None:
             records[type(record)].append(record)
-    return Receipt(
+    receipt = Receipt(
         header,
         plan=next(iter(records[PlanRecord]), None),
         files=records[FileRecord],
@@ -102,11 +105,42 @@ def read_receipt(
         closing=next(iter(records[Closing]), None),
         source=str(path),
         listed=[test for listing in records[Listing] for test in listing.tests],
-        sources={
-            path: digest for (digests,) in records[Sources] for path, digest in digests.items()
-        },
+        sources={path: each for read in records[Reads] for path, each in read.digests.items()},
         workers=records[WorkerRecord],
         faults=[message for (message,) in records[Fault]],
+        inputs=next(iter(records[Inputs]), None),
+        opened={path: each for read in records[Reads] for path, each in read.files.items()},
+        variables={name for read in records[Reads] for name in read.variables},
+    )
+    if receipt.inputs is None and receipt.listed:
+        receipt = replace(receipt, attempts=list(map(_with_listed, receipt.attempts)))
+    return _with_activities(receipt, records[Activity])
+
+
+def _with_listed(attempt: Attempt) -> Attempt:
+    """Mark a listed skip in a receipt of release 0.1.0, which recorded only its text."""
+    is_listed = attempt.outcome == "skipped" and attempt.message.startswith("disabled: ")
+    return attempt._replace(listed=True) if is_listed else attempt
+
+
+def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receipt:
+    """Return the receipt with what its run could not record itself, since it had died."""
+    if not activities:
+        return receipt
+    work = [each for each in activities if each.doing in ("testing", "trying", "idle")]
+    doing, test = work[-1] if work else Activity("testing")
+    attempts, faults = receipt.attempts, receipt.faults
+    tries = [each for each in attempts if each.key == test] if test else []
+    if receipt.closing is None and doing == "trying" and not any(each.final for each in tries):
+        death = Attempt(test, "failed", number=len(tries) + 1, cause="crash", repeat=True)
+        attempts = [*attempts, death._replace(message="pytest died in this try")]
+    elif receipt.closing is None and Activity("crashed") in activities:
+        faults = [*faults, "pytest itself crashed."]
+    elif Activity("exiting") in activities and Activity("exited") not in activities:
+        faults = [*faults, "Python crashed, or was killed, as it exited."]
+    replayed = {each.test for each in activities if each.doing == "replayed"}
+    return replace(
+        receipt, attempts=attempts, faults=faults, replayed=replayed, is_idle=doing == "idle"
     )
 
 

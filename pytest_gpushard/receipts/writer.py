@@ -1,6 +1,7 @@
 """Write a receipt during the run, so that a run that dies still leaves its results."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii
@@ -23,7 +24,7 @@ class ReceiptWriter:
         shard = f"{header.shard}-of-{header.group.num_shards}"
         self.path = folder / f"{config}-{shard}-{header.id}.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = self.path.open("xb", buffering=0)
+        self._file = open(self.path, "xb", buffering=0, opener=_appending)  # noqa: SIM115
         self.write(header)
 
     def write(self, record: Record) -> None:
@@ -39,7 +40,7 @@ class ReceiptWriter:
             elif isinstance(record, FileRecord) and record.status == "foreign":
                 foreign.append(record.path)
             else:
-                self._append(_to_json(encode(record)) + "\n")
+                self._append(line_of(record))
         if foreign:
             self.write(ForeignFiles(tuple(foreign)))
 
@@ -64,6 +65,22 @@ class ReceiptWriter:
         # A nearly full disk accepts part of a line. Writing the rest raises the real error.
         while data:
             data = data[self._file.write(data) :]
+
+
+def line_of(record: Record) -> str:
+    """Return a record as a line of a receipt."""
+    return _to_json(encode(record)) + "\n"
+
+
+def append_to(receipt: Path, record: Record) -> None:
+    """Add a record to a receipt that has been closed."""
+    with open(os.open(receipt, os.O_WRONLY | os.O_APPEND), "w", encoding="ascii") as file:
+        file.write(line_of(record))
+
+
+def _appending(path: str, flags: int) -> int:
+    """Open a file so that no line overwrites one that another process has added."""
+    return os.open(path, flags | os.O_APPEND, 0o666)
 
 
 def _unusual_fields(attempt: Attempt) -> dict[str, object]:

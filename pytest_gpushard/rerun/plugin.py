@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -10,19 +10,24 @@ from typing import Any
 import pytest
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import Attempt, Header, Receipt
+from pytest_gpushard.history.pollution import bisect_command
+from pytest_gpushard.model import Activity, Attempt, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
-from pytest_gpushard.receipts.command_line import command_words, sort_options
+from pytest_gpushard.receipts.chains import chain_of, receipts_at_hand
+from pytest_gpushard.receipts.command_line import command_words, sort_options, with_options
+from pytest_gpushard.receipts.order import Suspect, order_suspects
+from pytest_gpushard.receipts.reuse import Reusable, earlier_attempts, other_code
+from pytest_gpushard.rerun.confirm import Command, confirm
 from pytest_gpushard.rerun.replay import worker_sequence
-from pytest_gpushard.rerun.resume import NotResumableError, Reusable, failed_tries, find_reusable
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
-from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.text import one_line, plural
 
 _RECEIPT = pytest.StashKey[Receipt]()
 _REUSABLE = SharedKey[Reusable | str]("reusable")
+_NO_REPORTS = {"junitxml": "--junitxml=", "pytest_cov": "--no-cov"}
+"""By plugin, the flag that keeps a replay from overwriting the resumed run's report."""
 
 
 class Replay(Feature):
@@ -110,34 +115,94 @@ def _receipt(config: pytest.Config, settings: Settings) -> Receipt:
     return config.stash[_RECEIPT]
 
 
-def read_earlier_attempts(run: Run, header: Header) -> None:
-    """Share with every process what this run may reuse, or why it may reuse nothing."""
-    if run.settings.repeat_new > 1:
-        _keep_failed_tries(run, failed_tries(header, run.settings.runs_dir))
-    option = run.config.getoption
-    fail_on_flaky = run.settings.fail_on_flaky or option("fail_on_flaky", False)
-    try:
-        if run.measures_coverage:
-            raise NotResumableError("--cov would measure only a part of them")
-        with collector_paused():
-            found = find_reusable(header, run.settings.runs_dir, fail_on_flaky=fail_on_flaky)
-        run.shared[_REUSABLE] = found
-    except NotResumableError as error:
-        run.shared[_REUSABLE] = str(error)
+class Resume(Feature):
+    """Finds what a run may reuse, and keeps the failed tries of its earlier attempts."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._failed_tries: set[str] = set()
+        run.events.began.listen(self._read_earlier_attempts)
 
-def _keep_failed_tries(run: Run, keys: set[str]) -> None:
-    """Fail the run if one of these new tests now passes, since that shows it to be flaky."""
+    def _read_earlier_attempts(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        run = self._run
+        self._failed_tries = {
+            attempt.key
+            for receipt in earlier_attempts(now.header, at_hand)
+            if (tries := [each for each in receipt.attempts if each.is_failed_try])
+            and not other_code(receipt, now)
+            for attempt in tries
+        }
+        if self._failed_tries and run.settings.repeat_new > 1:
+            run.events.attempted.listen(self._refuse_late_pass)
+        if not run.has_source:  # What a queue may reuse depends on which queue it joins.
+            run.shared[_REUSABLE] = run.reusable(now, at_hand)
 
-    def check(attempt: Attempt) -> None:
-        if attempt.key in keys and attempt.final and attempt.passed and not attempt.excused:
-            run.events.failed(
-                f"the new test {attempt.key} failed a try in an earlier attempt, and under "
+    def _refuse_late_pass(self, attempt: Attempt) -> None:
+        """Fail the run if a new test that failed a try now passes, which shows it to be flaky."""
+        key = attempt.key
+        if key in self._failed_tries and attempt.final and attempt.passed and not attempt.excused:
+            self._run.events.failed(
+                f"the new test {key} failed a try in an earlier attempt, and under "
                 "repeat-new no pass makes up for that. Fix or quarantine it.",
                 "",
             )
 
-    run.events.attempted.listen(check)
+
+class Confirmation(Feature):
+    """Replays each process in which a test failed that has now passed without the tests before it.
+
+    That happens when a shard is resumed, and when a test that ran out of memory is tried alone.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._is_needed = False
+        run.events.began.listen(self._note_beginning)
+        run.events.collected.listen(lambda manifest: self._need_if(manifest.plan.resumes))
+        run.events.notable_attempt.listen(lambda attempt: self._need_if(attempt.cause == "oom"))
+
+    def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        self._id, self._earlier = now.header.id, earlier_attempts(now.header, at_hand)
+
+    def _need_if(self, reason: object) -> None:
+        self._is_needed |= bool(reason)
+
+    @pytest.hookimpl(tryfirst=True)  # After the GPUs are free, and before the status is checked.
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._is_needed and not session.shouldfail and session.exitstatus in (0, 1):
+            for own in receipts_at_hand(self._run.settings.runs_dir, lambda h: h.id == self._id):
+                self._confirm_all(own)
+
+    def _confirm_all(self, own: Receipt) -> None:
+        passed = {each.key for each in own.attempts if each.final and each.passed}
+        suspects = order_suspects(chain_of(own, self._earlier))
+        by_process = defaultdict(list)
+        for key, suspect in suspects.items():
+            if key in passed:
+                by_process[suspect.receipt.source, suspect.attempt.worker].append(suspect)
+        for together in by_process.values():
+            self._confirm(together)
+
+    def _confirm(self, suspects: Sequence[Suspect]) -> None:
+        run, last = self._run, max(suspects, key=lambda each: each.place)
+        if reporter := run.config.pluginmanager.get_plugin("terminalreporter"):
+            line = (
+                f"gpushard: {last.attempt.key} had failed after {plural(last.place, 'other test')}"
+                ", so it must also pass in a replay of that order"
+            )
+            reporter.write_line(f"\n{one_line(line)}")
+            reporter.flush()
+        config, has_plugin = run.config, run.config.pluginmanager.has_plugin
+        quiet = [flag for name, flag in _NO_REPORTS.items() if has_plugin(name)]
+        arguments = with_options(list(map(str, config.invocation_params.args)), quiet)
+        has_xdist = hasattr(config.option, "numprocesses")
+        command = Command(arguments, run.environ, config.invocation_params.dir, has_xdist)
+        for key, doubt, details in confirm(suspects, command):
+            if doubt:
+                fix = bisect_command(key, os.path.relpath(last.receipt.source))
+                run.events.failed(f"{key} passes alone, but {doubt}. Find out why: {fix}", details)
+            else:
+                run.events.doing(Activity("replayed", key))
 
 
 def choose_reused(run: Run, plan: str, units: Iterable[Sequence[pytest.Item]]) -> Reuse:
@@ -157,11 +222,7 @@ def choose_reused(run: Run, plan: str, units: Iterable[Sequence[pytest.Item]]) -
     units = list(units)
     counts = Counter(run.key(item) for unit in units for item in unit)
     items = [item for unit in units if all(map(is_settled, unit)) for item in unit]
-    note = (
-        f"resuming: {plural(len(items), 'result')} reused from "
-        f"{plural(len(found.receipts), 'earlier attempt')}, "
-        f"{plural(counts.total() - len(items), 'test')} left to run"
-    )
+    note = found.describe(len(items), counts.total() - len(items))
     return Reuse(items, found.receipts if items else (), note)
 
 

@@ -24,7 +24,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import pytest
 
@@ -33,6 +33,7 @@ from pytest_gpushard.gpu import Device, devices_in
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import (
     PARALLEL,
+    Activity,
     Attempt,
     Cause,
     ClockState,
@@ -41,20 +42,25 @@ from pytest_gpushard.model import (
     FixtureStep,
     Group,
     Growth,
-    Header,
     ListedTest,
     Manifest,
     Measurement,
     Phase,
     PlanRecord,
+    Reads,
+    Receipt,
     Stop,
     WorkerRecord,
     WorkSource,
 )
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.timings import LoadedTable, load_table
+
+if TYPE_CHECKING:
+    from pytest_gpushard.receipts.reuse import Reusable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,19 +96,19 @@ class Event(Generic[P]):
 class Events:
     """The events of a run, in roughly the order in which they happen.
 
-    With workers, ``collected``, ``imported``, ``attempted`` and ``notable_attempt`` happen in the
+    With workers, ``collected``, ``read``, ``attempted`` and ``notable_attempt`` happen in the
     worker and then again in the controller. So a listener in the main process sees every test.
     """
 
     def __init__(self) -> None:
-        self.began: Event[[Header]] = Event()
-        """The run's receipt starts with this header. No worker has been started yet."""
+        self.began: Event[[Receipt, Sequence[Receipt]]] = Event()
+        """The run's receipt has begun, and these of its group are at hand. No worker runs yet."""
         self.selected: Event[[list[pytest.Item]]] = Event()
         """pytest's own filters have left these tests. They are not yet split into shards."""
         self.collected: Event[[Manifest]] = Event()
         """Collection has ended, and these are this shard's tests."""
-        self.imported: Event[[Mapping[str, str]]] = Event()
-        """The run has used these files of the project, each with the digest of its content."""
+        self.read: Event[[Reads]] = Event()
+        """The suite has read these files and variables."""
         self.queued: Event[[Sequence[str]]] = Event()
         """The workers have all parallel tests, and are expected to start them in this order."""
         self.phase_starting: Event[[Phase]] = Event()
@@ -121,6 +127,8 @@ class Events:
         """A worker's process is gone. Only the controller hears of this."""
         self.phase_ended: Event[[Phase]] = Event()
         """A phase has ended, and its workers have exited."""
+        self.doing: Event[[Activity]] = Event()
+        """The main process notes in the receipt what it is doing, in case it dies of that."""
         self.failed: Event[[str, str]] = Event()
         """The run fails although no test is to blame. It carries a message and details."""
         self.stopped: Event[[Stop]] = Event()
@@ -220,6 +228,8 @@ class TestRules:
     """The tests whose failure does not fail the job, each with the reason."""
     first_failures: dict[pytest.Item, str] = field(default_factory=dict)
     """The tests that are being retried, each with the message of its first failure."""
+    listed_skips: set[pytest.Item] = field(default_factory=set)
+    """The tests that a disabled list skips."""
     listed: list[ListedTest] = field(default_factory=list)
     """The entries of the disabled lists, for the receipt."""
 
@@ -321,6 +331,8 @@ class Run:
         """None in the main process."""
         self.started = self.worker.started if self.worker else started
         self.shared = self.worker.shared if self.worker else SharedValues()
+        self.environ = dict(os.environ)
+        """The variables that the run began with."""
         self.events = Events()
         self.warn: Event[[str]] = Event()
         """Show the user a warning, once. It works in any process."""
@@ -371,6 +383,19 @@ class Run:
     def sharing_shards(self) -> int:
         """Over how many shards the tests that this process collects are spread."""
         return self.group.num_shards if self.has_source else 1
+
+    def reusable(self, now: Receipt, at_hand: Iterable[Receipt]) -> "Reusable | str":
+        """Return what this run may reuse of earlier receipts, or why it may reuse nothing."""
+        from pytest_gpushard.receipts.reuse import NotReusableError, find_reusable
+
+        if self.measures_coverage:
+            return "--cov would measure only a part of them"
+        fail_on_flaky = self.settings.fail_on_flaky or self.config.getoption("fail_on_flaky", False)
+        try:
+            with collector_paused():
+                return find_reusable(now, at_hand, fail_on_flaky=fail_on_flaky)
+        except NotReusableError as error:
+            return str(error)
 
     def phase_of(self, item: pytest.Item) -> Phase:
         """Return a test's phase.

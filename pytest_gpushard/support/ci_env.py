@@ -68,10 +68,12 @@ _STEP_NOISE = re.compile(
     r"_|SHLVL|OLDPWD|PYTEST_CURRENT_TEST|GPUSHARD_RESUME|GITHUB_.*|SYSTEM_TASK.*|TASK_DISPLAYNAME"
 )
 """Variables that change from step to step of a job without anyone having set them."""
-_SHELL_NOISE = re.compile(
-    r"PYTEST_ADDOPTS|(SSH|TERM|TMUX|XDG_SESSION|DBUS|VSCODE)(_.*)?|STY|DISPLAY|WINDOWID|COLUMNS|LINES"
+_OF_THE_JOB = re.compile(
+    r"(GITHUB|RUNNER|ACTIONS|CI|GITLAB|BUILD|BUILDKITE|SYSTEM|AGENT|CIRCLE|SEMAPHORE|BITBUCKET|JOB"
+    r"|KUBERNETES|SLURM|GPUSHARD|PYTEST|SSH|TERM|TMUX|XDG|DBUS|VSCODE)_.*|.*_VISIBLE_DEVICES"
+    r"|ZE_AFFINITY_MASK|HOSTNAME|HOME|USER|USERNAME|LOGNAME|PWD|OLDPWD|TMPDIR|TEMP|TMP|SHLVL|_"
+    r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|ImageVersion|TERM|TMUX|STY|WINDOWID|COLUMNS|LINES"
 )
-"""Variables that differ between two terminals, or that the recorded options already cover."""
 _MODE_VARIABLES = {
     "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": "mem-leak-check",
     "PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests",
@@ -160,10 +162,12 @@ def ci_step(environ: Mapping[str, str], options: object) -> str:
     return _digest(ascii([variables, options]).encode())
 
 
-def variables_digest(environ: Mapping[str, str], prefix: str) -> str:
-    """Return a token that differs if the variables that a user sets, or Python's prefix, do."""
-    names = (n for n in environ if not _STEP_NOISE.fullmatch(n) and not _SHELL_NOISE.fullmatch(n))
-    return _digest(ascii([sorted((name, environ[name]) for name in names), prefix]).encode())
+def describes_the_job(variable: str) -> bool:
+    """Return whether a variable says where a job runs, or holds what the recorded command covers.
+
+    Such a variable differs between jobs. Libraries read it all the time, to no effect on a verdict.
+    """
+    return _OF_THE_JOB.fullmatch(variable) is not None
 
 
 def ci_run(environ: Mapping[str, str]) -> str:

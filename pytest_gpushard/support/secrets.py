@@ -33,5 +33,10 @@ def masked_words(words: Sequence[str], environ: Mapping[str, str]) -> tuple[str,
     return tuple(masked)
 
 
+def may_be_secret(name: str, value: str) -> bool:
+    """Return whether a variable is named like a secret, or may hold a URL with a login."""
+    return "@" in value or _is_secret(name)
+
+
 def _is_secret(name: str) -> bool:
     return re.search(rf"(?i){_SECRET_NAME}$", name) is not None

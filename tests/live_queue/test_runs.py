@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 
+from pytest_gpushard.receipts import read_receipt
 from tests.live_queue.conftest import GATE, SHORT_LEASE
 from tests.suite import wait_for
 from tests.test_docs import ROOT
@@ -24,6 +25,10 @@ STUCK = """
     def test_stuck(gate): assert "BREAK" not in os.environ
     def test_last(): pass
 """
+
+
+def read(path):
+    return read_receipt(path, print)
 
 
 def names(ids):
@@ -195,7 +200,9 @@ def test_a_failure_counts_in_either_run_of_a_test_until_its_job_is_run_again(
     assert "RAN TWICE test_a.py::test_stuck" in shards.merge().output
 
     monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
-    assert (shards.run(2).ret, names(suite.ran())) == (0, ["test_stuck"])
+    again = shards.run(2)
+    assert (again.ret, names(suite.ran())) == (0, ["test_first", "test_stuck"])
+    assert "repeats its earlier tests: the variable BREAK has changed" in again.stdout.str()
     assert shards.merge().output.endswith("passed: 4 tests ran, 1 of them twice\n")
 
 
@@ -207,7 +214,7 @@ POLLUTED = """
 """
 
 
-def test_a_re_run_takes_its_failures_and_replay_and_bisect_find_their_cause(
+def test_a_re_run_takes_its_failures_but_hides_no_polluter_and_bisect_finds_that(
     shards, suite, gpushard, monkeypatch
 ):
     suite.write("test_a.py", POLLUTED)
@@ -222,11 +229,74 @@ def test_a_re_run_takes_its_failures_and_replay_and_bisect_find_their_cause(
 
     suite.ran()
     monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
-    assert shards.run(1, "--gpushard-dir=second").ret == 0
-    assert names(suite.ran()) == ["test_victim"]
-    assert shards.merge("second").exit_code == 3
-    merged = shards.merge("first", "second")
-    assert (merged.exit_code, "FLAKY test_a.py::test_victim" in merged.output) == (0, True)
+    assert shards.run(1, "--gpushard-dir=first").ret == 1
+    assert (names(suite.ran()), len(suite.replayed())) == (["test_victim"], 3)
+    merged = shards.merge("first")
+    assert (merged.exit_code, "only without them" in merged.output) == (1, True)
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "3")  # With no receipt at hand, it reuses nothing.
+    shards.run(1, "--gpushard-dir=third").assert_outcomes(passed=2, failed=1)
+
+
+def test_a_re_run_reuses_only_what_has_the_same_inputs(shards, suite, monkeypatch):
+    suite.write(
+        "test_a.py",
+        """
+        import os
+        def test_flaky(): assert not os.path.exists("outage")
+        def test_data(): assert open("data.txt").read() == "good"
+        """,
+    )
+    suite.write("data.txt", "good")
+    outage = suite.write("outage", "")
+    assert shards.run(1).ret == 1
+    outage.unlink()
+    suite.ran()
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    assert (shards.run(1).ret, names(suite.ran()), shards.verdict()[0]) == (0, ["test_flaky"], 0)
+    suite.write("data.txt", "bad")
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "3")
+    shards.run(1).assert_outcomes(passed=1, failed=1)
+    assert shards.verdict()[0] == 1
+
+
+def test_the_same_command_twice_in_one_job_gets_two_queues(shards, suite):
+    suite.files(1, 2)
+    for _ in range(2):
+        shards.run(1).assert_outcomes(passed=2)
+    assert len({each.plan.queue for each in map(read, suite.receipt_paths())}) == 2
+
+
+ENDINGS = {
+    "crash": ("not hasattr(session.config, 'workerinput')", "os.kill(os.getpid(), 9)"),
+    "hang": ("hasattr(session.config, 'workerinput')", "open('hangs', 'w'); time.sleep(100)"),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_death_after_the_last_test_is_no_preemption(shards, suite, ending):
+    suite.files(1, 2)
+    suite.conftest("def pytest_sessionfinish(session):\n    if {}: {}".format(*ENDINGS[ending]))
+    with suite.start(*shards.arguments(1)) as process:
+        if ending == "hang":
+            wait_for((suite.path / "hangs").exists)
+            process.terminate()
+        process.communicate(timeout=60)
+    status, group = shards.verdict()
+    assert (status, "after its last test" in group["problems"][0]["message"]) == (1, True)
+
+
+@pytest.mark.parametrize("key", ["*:open", "*:leases", "*:log:*", "*[0-9a-f]:2"])
+def test_a_queue_that_has_lost_a_key_is_opened_anew(shards, suite, monkeypatch, key):
+    write_stuck_suite(suite)
+    process = shards.start_until(2, "test_stuck")
+    shards.wait_until_told(1)
+    client = shards.server.client()
+    assert client.delete(*client.keys(key)) == 1
+    process.terminate()
+    process.wait(60)
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    shards.run(2).assert_outcomes(passed=4)
+    assert shards.verdict()[0] == 0
 
 
 def test_a_re_run_repeats_the_tests_of_a_receipt_that_was_lost(shards, suite, monkeypatch):

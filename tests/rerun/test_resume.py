@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from tests.merge.test_merge import DATA, problems
+from tests.suite import wait_for
 
 RESUME = "--gpushard-resume"
 BROKEN = "import os, pytest\ndef broken(name): return os.path.exists(name)\n"
@@ -112,12 +113,21 @@ def test_workers_resume_downloaded_receipts_of_their_own_shard(suite, gpushard, 
     assert gpushard("merge").stdout.endswith("passed: 6 tests ran exactly once\n")
 
 
-def test_one_job_may_resume_its_own_command_with_other_scheduling(suite, gpushard, in_ci):
+def test_the_second_command_of_a_job_is_no_re_run(suite, in_ci):
+    attempt(suite)
+    _, ran, output = attempt(suite)
+    assert (ran, "a second command is no re-run" in output) == ("a b c", True)
+    in_ci()  # Nothing shows which of the two this one repeats.
+    assert attempt(suite)[1] == "a b c"
+
+
+def test_a_re_run_may_have_other_scheduling(suite, gpushard, in_ci):
     suite.write("b", "")
     suite.run("--gpushard", "-x")
     (suite.path / "b").unlink()
     suite.ran()
-    assert attempt(suite, "-n0")[:2] == (0, "b c")
+    in_ci()
+    assert attempt(suite, "-n0", "--reruns=1", "-v")[:2] == (0, "b c")
     assert problems(gpushard) == (0, {})
 
 
@@ -134,7 +144,20 @@ def test_d(): pass
     suite.write("test_x.py", BROKEN + source)
     assert attempt(suite, broken="c", isolated=True)[:2] == (-9, "a b c")
     assert attempt(suite, isolated=True)[:2] == (0, "a c d")
-    assert gpushard("merge").exit_code == 0
+    assert (gpushard("merge").exit_code, suite.replayed()) == (0, [])
+
+
+@pytest.mark.parametrize("death", ["os.abort()", "os._exit(0)"])
+def test_a_crash_without_workers_is_not_taken_for_a_kill(suite, gpushard, death):
+    source = f"STATE = []\ndef test_a(): STATE.append(1)\ndef test_b(): STATE and {death}"
+    suite.write("test_x.py", BROKEN + source)
+    first = suite.run(RESUME, isolated=True)
+    assert ("Fatal Python error" in first.stderr.str()) == (death == "os.abort()")
+    wait_for(lambda: suite.receipt().faults)
+    suite.ran()
+    _, ran, output = attempt(suite, isolated=True)
+    assert (ran, "pytest itself crashed" in output) == ("a b", True)
+    assert gpushard("merge").exit_code == 3
 
 
 UNITS = {
@@ -239,9 +262,11 @@ def test_a_shard_that_fail_on_flaky_failed_runs_everything(suite):
 CHANGES = {
     "test_x.py has changed": lambda suite, _: suite.write("test_x.py", BROKEN + TESTS + "#"),
     "new.py has changed": lambda suite, _: suite.write("new.py", ""),
-    "other environment variables": lambda _, patch: patch.setenv("DEVICE", "cpu"),
+    "the variable DEVICE": lambda _, patch: patch.setenv("DEVICE", "cpu"),
     "another plan": lambda suite, _: suite.durations({"test_x.py::test_a": 5}),
     "no earlier receipt": lambda _, patch: patch.setenv("PYTEST_ADDOPTS", "--runxfail"),
+    "other options or settings": lambda _, patch: patch.setenv("GPUSHARD_REPEAT_NEW", "3"),
+    "another build": lambda _, patch: patch.setenv("BUILD_NUMBER", "2"),
     "this run and command": lambda _, patch: patch.setenv("GITHUB_RUN_ID", "2"),
     "the commit": lambda _, patch: patch.setenv("GITHUB_SHA", "abc"),
 }
@@ -271,7 +296,13 @@ def test_commands_that_differ_only_in_variables_are_not_paired_up(suite, monkeyp
     assert attempt(suite)[1] == "a b c"
 
 
-def test_a_green_job_without_workers_may_have_crashed_at_exit(suite, in_ci):
-    attempt(suite)
-    in_ci()
-    assert attempt(suite)[1] == "a b c"
+@pytest.mark.parametrize("skip", ["pytest.skip('disabled: x')", "pytest.xfail('disabled: x')"])
+def test_a_skip_is_not_taken_for_a_listed_one_by_its_text(suite, gpushard, skip):
+    suite.write("test_x.py", BROKEN + f"def test_a(): assert not broken('a'); {skip}")
+    suite.write("list.txt", "test_x.py::test_other")
+    attempt(suite, "--gpushard-disabled=list.txt", broken="a")
+    assert attempt(suite, "--gpushard-disabled=list.txt")[0] == 0
+    assert list(problems(gpushard)[1]) == ["failed-then-skipped"]
+    suite.write("list.txt", "test_x.py::test_a")
+    attempt(suite, "--gpushard-disabled=list.txt")
+    assert problems(gpushard) == (0, {})

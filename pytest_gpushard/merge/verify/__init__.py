@@ -30,6 +30,9 @@ lost_tests.py: were tests skipped or dropped unnoticed?
     failed-try *           A new test failed under repeat-new, and passed in a re-run.
     cut-group *            A test was skipped because its group was split between processes.
     vanished-tests         With --strict: known tests are gone from unchanged files.
+re_runs.py: do the results from before a re-run still hold?
+    other-inputs           A package, variable or file has changed since a shard ran.
+    order-dependent *      A test failed after other tests, and has passed only without them.
 stale_receipts.py: are the receipts up to date?
     outdated               The checkout has changed since the run.
     incomplete-shard       A later run of a shard stopped before collection.

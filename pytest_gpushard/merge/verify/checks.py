@@ -14,8 +14,10 @@ from pytest_gpushard.merge.verify.lost_tests import (
 )
 from pytest_gpushard.merge.verify.problems import Problem, Status, name_shards
 from pytest_gpushard.merge.verify.queued import Credited
+from pytest_gpushard.merge.verify.re_runs import other_inputs, unconfirmed_passes
 from pytest_gpushard.model import RERUN_DISABLED, Group, Receipt
 from pytest_gpushard.receipts.chains import missing_links
+from pytest_gpushard.receipts.reuse import failure_outside_tests
 from pytest_gpushard.support.text import plural
 
 _STOPS = {
@@ -55,6 +57,12 @@ def find_problems(group: Group, chosen: Chosen, coverage: Coverage) -> list[Prob
         problems += plan_problems
     else:
         problems += _other_tests(coverage, has_all_shards)
+    problems += other_inputs(chosen)
+    if unconfirmed := list(unconfirmed_passes(chosen)):
+        # It explains why these shards failed, so that is not reported too.
+        explained = [("exit-status", each.shards) for each in unconfirmed]
+        problems = [each for each in problems if (each.kind, each.shards) not in explained]
+        problems += unconfirmed
     if not problems:
         problems += [*failed_then_skipped(chosen), *failed_tries(chosen), *cut_groups(listed)]
     needs_tests = group.mode != RERUN_DISABLED and not chosen.follows_up
@@ -163,26 +171,15 @@ def _shard_problems(receipt: Receipt) -> Iterator[Problem]:
 
 def _failures_outside_tests(receipt: Receipt) -> Iterator[Problem]:
     """Yield a problem if a shard failed in a way that the verdicts of its tests do not show."""
-    shard, closing = receipt.header.shard, receipt.closing
+    shard = receipt.header.shard
     name = f"shard {shard} of {receipt.header.group.num_shards}"
-    cause = closing.message if closing else " ".join(receipt.faults)
-    why = f" The cause: {cause}" if cause else ""
     if late := [attempt for attempt in receipt.attempts if attempt.cause == "teardown"]:
         message = f"on {name}, a shared fixture failed to tear down: {late[0].message}"
         fix, tests = "Look at the fixtures of these tests.", tuple(each.key for each in late)
         yield Problem("teardown-error", message, fix, (shard,), tests, Status.FAILED)
-    elif not receipt.has_failure and _has_failed_all_the_same(receipt):
-        how = f"exited with status {closing.exit_status}" if closing else "failed"
-        message = f"{name} {how}, though no test failed.{why}"
-        fix = "Read its log." if why else "Read its log: another plugin may have failed the run."
-        yield Problem("exit-status", message, fix, (shard,), status=Status.FAILED)
-
-
-def _has_failed_all_the_same(receipt: Receipt) -> bool:
-    """Return whether a run failed. One that was only killed or interrupted did not."""
-    if receipt.closing is None or receipt.closing.reason == "interrupted":
-        return bool(receipt.faults)
-    return not receipt.closing.is_success
+    elif not receipt.has_failure and (failure := failure_outside_tests(receipt)):
+        fix = f"Read its log, then run shard {shard} again."
+        yield Problem("exit-status", f"{name} {failure}", fix, (shard,), status=Status.FAILED)
 
 
 def _queue_problems(group: Group, queue: Credited) -> Iterator[Problem]:

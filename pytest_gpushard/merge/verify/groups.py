@@ -55,7 +55,7 @@ def by_group(receipts: Sequence[Receipt]) -> dict[Group, Chosen]:
     """Sort one run's receipts, which come oldest first, into their groups."""
     current, outdated = _split_by_code(receipts)
     groups: defaultdict[Group, Chosen] = defaultdict(Chosen)
-    for receipt in _tag_commands(sorted(current, key=_order_of)):
+    for receipt in _tag_commands(sorted(current, key=order_of)):
         chosen, shard = groups[receipt.header.group], receipt.header.shard
         if shard in chosen.latest:
             chosen.earlier.append(chosen.latest[shard])
@@ -82,7 +82,8 @@ def differing_flags(headers: Iterable[Header]) -> set[str]:
     return {flag for flag in flags if any(c.get(flag) != commands[0].get(flag) for c in commands)}
 
 
-def _order_of(receipt: Receipt) -> tuple[int, float]:
+def order_of(receipt: Receipt) -> tuple[int, float]:
+    """Return a key that sorts the receipts of one run, oldest first."""
     return receipt.header.origin.attempt, receipt.header.started
 
 
@@ -111,7 +112,7 @@ def _follow_up(partial: Chosen, full: Chosen) -> None:
     """
     partial.follows_up = True
     for shard, receipt in list(partial.latest.items()):
-        if shard in full.latest and _order_of(full.latest[shard]) > _order_of(receipt):
+        if shard in full.latest and order_of(full.latest[shard]) > order_of(receipt):
             full.earlier.append(partial.latest.pop(shard))
 
 

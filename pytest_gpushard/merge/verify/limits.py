@@ -40,6 +40,9 @@ def unproved(group: Group, receipts: Sequence[Receipt], unmatched: Sequence[str]
     for name in ("device", "platform"):
         if len({getattr(header, name) for header in headers}) > 1:
             differences.append(f"the {name}")
+    packages = [set(each.inputs.packages.items()) for each in receipts if each.inputs]
+    if packages and (odd := set.union(*packages) - set.intersection(*packages)):
+        differences.append(f"the package {min(odd)[0]}")
     if differences:
         names = ", ".join(differences)
         yield f"that each test passes on each set-up, since the shards differ in {names}."

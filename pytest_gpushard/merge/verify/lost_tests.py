@@ -7,6 +7,7 @@ from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.merge.verify.groups import Chosen
 from pytest_gpushard.merge.verify.problems import Problem, Status, name_shards
 from pytest_gpushard.model import UNLISTED_GPU, Attempt, Receipt, TimingTable
+from pytest_gpushard.receipts.reuse import first_failures
 from pytest_gpushard.support.text import plural
 from pytest_gpushard.support.ties import DEPENDS_ON
 
@@ -50,12 +51,8 @@ def failed_then_skipped(chosen: Chosen) -> Iterator[Problem]:
     Only a pass makes up for a failure, within a job or across its re-runs.
     """
     latest = list(chosen.latest.values())
-    failed = {
-        attempt.key: attempt.message
-        for receipt in (*chosen.earlier, *latest)
-        for attempt in receipt.attempts
-        if attempt.failed and not attempt.excused and attempt.cause != "teardown"
-    }
+    attempts = (each for receipt in (*chosen.earlier, *latest) for each in receipt.attempts)
+    failed = {key: attempt.message for key, attempt in first_failures(attempts).items()}
     broken = {f.path for receipt in chosen.earlier for f in receipt.files if f.status == "error"}
     if not failed and not broken:
         return
@@ -130,8 +127,7 @@ def _skipped_under_another_id(earlier: Receipt, finals: Iterable[Attempt]) -> di
 
 def _is_unlisted_skip(final: Attempt) -> bool:
     """Return True if a test was skipped or xfailed, and no disabled list asked for that."""
-    is_listed = final.excused or final.message.startswith("disabled: ")
-    return final.outcome in ("skipped", "xfailed") and not is_listed
+    return final.outcome in ("skipped", "xfailed") and not (final.excused or final.listed)
 
 
 def _functions(receipt: Receipt, *fields: str) -> Iterator[str]:

@@ -6,12 +6,13 @@ test is owned by the one shard whose verdict counts. A test without a verdict is
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import Attempt, FileRecord, Receipt
-from pytest_gpushard.receipts.chains import borrow
+from pytest_gpushard.receipts.chains import borrow, splice
+from pytest_gpushard.receipts.reuse import failure_outside_tests
 
 _FAILED = 2
 
@@ -98,11 +99,19 @@ def _selected(receipts: Iterable[Receipt]) -> tuple[Counter[str], dict[str, set[
 def _verdicts_of(runs: Sequence[Receipt]) -> dict[str, _Verdict]:
     """Return one shard's last verdict on each test. Only its own re-run makes up for a failure."""
     verdicts: dict[str, _Verdict] = {}
+    last = next((each for each in reversed(runs) if _queue_of(each)), runs[-1])
+    reused = set(last.reused)
     for receipt in runs:
-        is_void = receipt is not runs[-1] and not receipt.outlasts_a_re_run
+        # A re-run of release 0.1.0 does not name the results that it reuses.
+        is_whole = receipt is runs[-1] or (
+            (receipt is last or (last.inputs is None and bool(last.header.origin.run)))
+            and not failure_outside_tests(receipt)
+        )
+        is_link = receipt.header.id in last.resumes
         own: dict[str, _Verdict] = {}
         for attempt in receipt.attempts:
-            if attempt.final and (attempt.fails_the_job or not is_void):
+            counts = is_whole or (is_link and attempt.key in reused) or attempt.fails_the_job
+            if attempt.final and counts:
                 own.setdefault(attempt.key, _Verdict(receipt, [])).finals.append(attempt)
         verdicts |= own
     return verdicts
@@ -152,17 +161,11 @@ def _with_verdicts(
     owned = _by_file([*(each.key for each in attempts if each.final), *unrun.elements()])
     reused = _by_file(each.key for each in borrowed)
     files = {path: FileRecord(path) for path in owned} | {each.path: each for each in last.files}
-    return replace(
-        last,
-        files=[
-            file._replace(owned=tuple(owned[path]), others=(), reused=tuple(reused[path]))
-            for path, file in files.items()
-        ],
-        attempts=attempts,
-        sources={path: digest for each in runs for path, digest in each.sources.items()},
-        workers=[worker for each in runs for worker in each.workers],
-        unjoined=last,
-    )
+    records = [
+        file._replace(owned=tuple(owned[path]), others=(), reused=tuple(reused[path]))
+        for path, file in files.items()
+    ]
+    return splice(runs, records, attempts)
 
 
 def _by_file(keys: Iterable[str]) -> defaultdict[str, list[str]]:

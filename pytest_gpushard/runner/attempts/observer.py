@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import compat, walltime
-from pytest_gpushard.model import Attempt, FixtureStep, Outcome
+from pytest_gpushard.model import Activity, Attempt, FixtureStep, Outcome
 from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
 from pytest_gpushard.runner.attempts import failures
 from pytest_gpushard.runner.attempts.allowed_failures import is_allowed_failure
@@ -38,6 +38,8 @@ class AttemptObserver(Feature):
         run = self._run
         run.item, self._number, self._reports = item, 0, []
         self._key, self._started = run.running[""] = (run.key(item), walltime.now())
+        if run.seams.repeats and run.must_always_pass(item):
+            run.events.doing(Activity("trying", self._key))
         try:
             result = yield
         except BaseException:
@@ -97,6 +99,8 @@ class AttemptObserver(Feature):
         for report in reports:
             if report.outcome != "passed" or hasattr(report, "wasxfail"):
                 attempt = _with_outcome(attempt, item, reports)
+                if attempt.by_mark and item in run.rules.listed_skips:
+                    attempt = attempt._replace(listed=True)
                 if not run.worker:  # For a worker, the controller has them in the manifest.
                     attempt = attempt._replace(values=self._fingerprints.of(item))
                 break

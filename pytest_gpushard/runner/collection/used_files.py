@@ -1,61 +1,132 @@
-"""Record which of the project's files a run used, with a digest of each.
+"""Record the files and variables that the suite has read, with a digest of each file.
 
-The merge uses the digests to recognise receipts of older code, also where git cannot.
+They decide whether a later attempt may reuse this run's results, and let the merge recognise
+receipts of older code, also where git cannot.
 """
 
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
+import pytest
+
 from pytest_gpushard import walltime
+from pytest_gpushard.model import EVERY_VARIABLE, Reads
+from pytest_gpushard.receipts.inputs import file_digests
 from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.reads import ReadWatcher
 from pytest_gpushard.support.files import content_digest
 
-_SOURCE_SUFFIXES = (".py", ".ini", ".toml", ".cfg")
+_WATCHER = pytest.StashKey[ReadWatcher]()
+
+
+def watch_reads(config: pytest.Config) -> ReadWatcher:
+    """Return this process's watcher. The first call starts it, and should precede any conftest."""
+    if _WATCHER not in config.stash:
+        watcher = config.stash[_WATCHER] = ReadWatcher(str(config.rootpath))
+        config.add_cleanup(watcher.stop)
+        # A plugin or a script of the project's has run already, and may have read any variable.
+        if any(watcher.is_in_project(file) for _, file in _module_files()):
+            watcher.variables.add(EVERY_VARIABLE)
+    return config.stash[_WATCHER]
 
 
 class UsedFiles(Feature):
-    """Announces the used files after collection, and again at the end of the session."""
+    """Announces new reads after collection, after each test, and at the end of the session."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._watcher = watch_reads(run.config)
         self._noted: set[str] = set()
+        self._variables: set[str] = set()
+        self._paths = self._modules = 0
+        # First, so that no receipt holds a result without what it depends on.
+        run.events.attempted.listeners.insert(0, self._note_if_changed)
 
-    def note(self, test_files: Iterable[Path]) -> None:
-        """Announce these files, and the project's modules that have been imported since."""
-        digests = {}
-        for path in (*test_files, *self._new_files()):
-            self._noted.add(str(path))
-            if not self._is_generated(path) and (digest := content_digest(path)):
-                digests[self._run.file_keys.key(path)] = digest
-        if digests:
-            self._run.events.imported(digests)
+    def note(self, test_files: Iterable[Path] = ()) -> None:
+        """Announce these test files, and all that has been read since the last call."""
+        watcher, root = self._watcher, self._run.config.rootpath
+        code, others = self._new_modules()
+        others += islice(list(watcher.paths), self._paths, None)
+        self._paths = len(watcher.paths)
+        sources = {
+            self._run.file_keys.key(Path(path)): digest
+            for path in self._unnoted([*map(str, test_files), *code])
+            if (digest := content_digest(Path(path)))
+        }
+        files = file_digests(root, (_relative(path, root) for path in self._unnoted(others)))
+        # multiprocessing can start a Python without raising any event.
+        if "multiprocessing.popen_fork" in sys.modules:
+            watcher.variables.add(EVERY_VARIABLE)
+        variables = watcher.variables - self._variables
+        self._variables |= variables
+        if sources or files or variables:
+            self._run.events.read(Reads(sources, files, tuple(sorted(variables))))
 
     def pytest_sessionfinish(self) -> None:
-        self.note(())
+        self.note()
 
-    def _new_files(self) -> Iterator[Path]:
-        root = os.path.join(self._run.config.rootpath, "")
-        for file in (str(self._run.config.inipath), *_module_files()):
-            is_ours = file.startswith(root) and "-packages" not in file[len(root) :]
-            if is_ours and file.endswith(_SOURCE_SUFFIXES) and file not in self._noted:
-                yield Path(file)
+    def _note_if_changed(self, attempt: object) -> None:
+        now = len(sys.modules), len(self._watcher.paths), len(self._watcher.variables)
+        if now != (self._modules, self._paths, len(self._variables)):
+            self.note()
 
-    def _is_generated(self, path: Path) -> bool:
+    def _new_modules(self) -> tuple[list[str], list[str]]:
+        """Return the project's source files, and other modules that no package has installed."""
+        if len(sys.modules) == self._modules:
+            return [], []
+        self._modules = len(sys.modules)
+        code = [str(self._run.config.inipath)]
+        others: list[str] = []
+        installed = tuple(os.path.join(each, "") for each in (sys.prefix, sys.base_prefix))
+        for name, file in _module_files():
+            if file in self._noted:
+                continue
+            if self._watcher.is_in_project(file):
+                (code if file.endswith(".py") else others).append(file)
+            elif "-packages" in file or file.startswith(installed) or not _is_found_as(name, file):
+                self._noted.add(file)
+            else:
+                others.append(file)
+        return code, others
+
+    def _unnoted(self, paths: Iterable[str]) -> Iterator[str]:
+        for path in paths:
+            if path not in self._noted:
+                self._noted.add(path)
+                if not self._is_generated(path):
+                    yield path
+
+    def _is_generated(self, path: str) -> bool:
         """Return whether this run wrote the file, which may then differ in each shard."""
         try:
-            return self._run.started <= path.stat().st_mtime <= walltime.now() + 1
-        except OSError:
+            written = os.stat(path).st_ctime  # Unlike the mtime, a copy does not keep it.
+        except (OSError, ValueError):
             return False
+        return self._run.started <= written <= walltime.now() + 1 and not path.endswith(os.sep)
 
 
-def _module_files() -> Iterator[str]:
-    for module in list(sys.modules.values()):
+def _relative(path: str, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix() + "/" * path.endswith(os.sep)
+
+
+def _is_found_as(name: str, file: str) -> bool:
+    """Return whether a module lies where its name says, unlike the code in a compiler's cache."""
+    return (
+        file.removesuffix(".py")
+        .removesuffix(f"{os.sep}__init__")
+        .endswith(name.replace(".", os.sep))
+    )
+
+
+def _module_files() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
         try:
             # Any ordinary attribute access would load a lazy module.
             file = object.__getattribute__(module, "__dict__").get("__file__")
         except AttributeError:
             continue
-        if isinstance(file, str):
-            yield file
+        if isinstance(file, str) and not name.startswith("pytest_gpushard"):
+            yield name, file

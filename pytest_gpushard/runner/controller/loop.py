@@ -4,7 +4,7 @@ import sys
 from collections import deque
 
 from pytest_gpushard import walltime
-from pytest_gpushard.model import RERUN_DISABLED
+from pytest_gpushard.model import RERUN_DISABLED, Reads
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.runner.controller.pool import Pool
 from pytest_gpushard.runner.controller.reports import ReportForwarder
@@ -78,8 +78,8 @@ class ControllerLoop:
     def _pass_on(self, worker: str, message: messages.Message) -> None:
         """Act on the messages that are meant for the user or the features, not the scheduler."""
         match message:
-            case messages.Imported():
-                self._run.events.imported(message.digests)
+            case Reads():
+                self._run.events.read(message)
             case messages.Warned():
                 self._run.warn(message.message)
             case messages.DebuggerSays():

@@ -6,7 +6,7 @@ A message names a test by its ``item``: its index among the worker's own collect
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_gpushard.model import Attempt, FixtureStep, Manifest, Stop
+from pytest_gpushard.model import Attempt, FixtureStep, Manifest, Reads, Stop
 
 Location = tuple[str, int | None, str]
 
@@ -34,12 +34,6 @@ class Warned(NamedTuple):
     """A feature in the worker has a warning for the user."""
 
     message: str
-
-
-class Imported(NamedTuple):
-    """The worker has used these files of the project, each with the digest of its content."""
-
-    digests: Mapping[str, str]
 
 
 class ImportTimes(NamedTuple):
@@ -137,7 +131,7 @@ class Finished(NamedTuple):
 Message = (
     Collected
     | Warned
-    | Imported
+    | Reads
     | ImportTimes
     | Started
     | Progressed

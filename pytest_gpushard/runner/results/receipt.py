@@ -3,30 +3,45 @@
 import os
 import sys
 import uuid
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.gpu import model_names
 from pytest_gpushard.model import (
+    Activity,
     Attempt,
     Closing,
     Group,
     Header,
+    Inputs,
     Manifest,
+    Reads,
+    Receipt,
     Stop,
     StopReason,
 )
 from pytest_gpushard.receipts import ReceiptWriter
-from pytest_gpushard.receipts.codec import Fault, Listing, Record, Sources
+from pytest_gpushard.receipts.chains import receipts_at_hand
+from pytest_gpushard.receipts.codec import Fault, Listing, Record
 from pytest_gpushard.receipts.command_line import command_words, sort_options
+from pytest_gpushard.receipts.inputs import (
+    command_digest,
+    digest_of,
+    file_digests,
+    installed_packages,
+    variable_digests,
+)
+from pytest_gpushard.receipts.writer import append_to
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.attempts import failures
+from pytest_gpushard.runner.results.deaths import HardExit, note_fatal_signals, note_the_exit
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import (
     ci_execution,
@@ -34,7 +49,6 @@ from pytest_gpushard.support.ci_env import (
     ci_step,
     detect_origin,
     platform_name,
-    variables_digest,
 )
 from pytest_gpushard.support.secrets import masked_words
 
@@ -67,6 +81,8 @@ class StartNote:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self.header = _first_header(config, settings)
         self.environ = dict(os.environ)
+        self.packages = installed_packages()
+        self.hard_exit = HardExit(config)  # A conftest may keep a reference to os._exit.
         self._made = [path for path in (settings.runs_dir, settings.state_dir) if not path.exists()]
         self._path: Path | None = None
         with suppress(OSError):  # The real receipt meets the same error, and reports it.
@@ -94,18 +110,21 @@ class StartNote:
 class ReceiptKeeper(Feature):
     """Appends the run's events to its receipt as they happen, so that a killed run leaves one."""
 
-    def __init__(self, run: Run, note: StartNote | None) -> None:
+    def __init__(self, run: Run, folder: Path, note: StartNote | None) -> None:
         self._run = run
+        self._folder = folder
         self._note = note
         self._writer: ReceiptWriter | None = None
         self._session: pytest.Session | None = None
         self._collection_failed = False
-        self._sources: dict[str, str] = {}
+        self._read: set[tuple[int, str]] = set()
         self._stop: Stop | None = None
         self._faults: list[str] = []
-        self._patch = pytest.MonkeyPatch()
+        self._hard_exit = note.hard_exit if note else HardExit(run.config)
+        self._hard_exit.on_exit = lambda status: self._record(Activity("crashed"))
         run.events.collected.listen(self._record_manifest)
-        run.events.imported.listen(self._record_sources)
+        run.events.read.listen(self._record_reads)
+        run.events.doing.listen(self._record)
         run.events.attempted.listen(self._record_attempt)
         run.events.worker_ended.listen(self._record)
         run.events.failed.listen(self._record_fault)
@@ -114,35 +133,33 @@ class ReceiptKeeper(Feature):
 
     @pytest.hookimpl(tryfirst=True)  # Before xdist starts the workers.
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._session, settings = session, self._run.settings
-        note = self._note
-        header = self._header(note)
+        self._session, note = session, self._note
+        now, at_hand = self._beginning(note)
         try:
-            self._writer = ReceiptWriter(settings.runs_dir, header)
+            self._writer = ReceiptWriter(self._folder, now.header)
             if note:
                 note.remove()
         except OSError as error:
             self._give_up(error)
-        self._run.events.began(header)
+        assert now.inputs
+        self._record(now.inputs)
+        # Without a queue, a controller's death leaves tests without a verdict, which is enough.
+        if self._writer and (self._run.has_source or not self._run.is_distributed):
+            note_fatal_signals(session.config, self._writer.path)
+        self._run.events.began(now, at_hand)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before the suite's own hooks.
     def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
         """Close the receipt even if the suite now calls ``os._exit``, as some GPU suites do."""
-        real_exit, pid = os._exit, os.getpid()
-
-        def close_and_exit(status: int) -> NoReturn:
-            if os.getpid() == pid:
-                self._close(int(status))
-            real_exit(status)
-
-        self._patch.setattr(os, "_exit", close_and_exit)
+        self._hard_exit.on_exit = self._close
         return (yield)
 
-    def _header(self, note: StartNote | None) -> Header:
-        run = self._run
+    def _beginning(self, note: StartNote | None) -> tuple[Receipt, list[Receipt]]:
+        """Return this run's header and inputs, and the earlier receipts that may matter to it."""
+        run, root = self._run, self._run.config.rootpath
         options = sort_options(run.config, command_words(run.config))
-        environ = note.environ if note else os.environ
-        return replace(
+        packages = note.packages if note else installed_packages()
+        header = replace(
             note.header if note else _first_header(run.config, run.settings),
             started=round(run.started, 3),
             shard=run.shard,
@@ -150,10 +167,24 @@ class ReceiptKeeper(Feature):
             workers=run.worker_count,
             device=model_names(run.devices),
             options=options.of_tests,
-            step=ci_step(environ, (sys.prefix, options.of_both)),
-            variables=variables_digest(environ, sys.prefix),
+            step=ci_step(run.environ, (sys.prefix, packages, options.of_both)),
             queued=run.has_source,
         )
+        at_hand = []
+        if header.origin.run or run.settings.resume or run.has_source:
+            at_hand = receipts_at_hand(
+                self._folder,
+                lambda each: (each.origin.run, each.group) == (header.origin.run, header.group),
+            )
+        inputs = Inputs(
+            command=command_digest(options.of_verdicts, run.settings),
+            python=digest_of([sys.platform, sys.implementation.name, *sys.version_info]),
+            gpus=len(run.devices),
+            packages=packages,
+            variables=variable_digests(run.environ, root),
+            files=file_digests(root, {path for each in at_hand for path in each.files_read}),
+        )
+        return Receipt(header, inputs=inputs), at_hand
 
     def _record_manifest(self, manifest: Manifest) -> None:
         self._collection_failed = any(file.status == "error" for file in manifest.files)
@@ -161,10 +192,21 @@ class ReceiptKeeper(Feature):
         if manifest.listed:
             self._record(Listing(tuple(manifest.listed)))
 
-    def _record_sources(self, digests: Mapping[str, str]) -> None:
-        if new := {path: digests[path] for path in digests if path not in self._sources}:
-            self._sources |= new
-            self._record(Sources(new))
+    def _record_reads(self, reads: Reads) -> None:
+        """Record what no other worker has read yet."""
+        digests, files, variables = (
+            [name for name in names if (kind, name) not in self._read]
+            for kind, names in enumerate(reads)
+        )
+        if digests or files or variables:
+            self._read.update((kind, name) for kind, names in enumerate(reads) for name in names)
+            self._record(
+                Reads(
+                    {path: reads.digests[path] for path in digests},
+                    {path: reads.files[path] for path in files},
+                    tuple(variables),
+                )
+            )
 
     def _record_fault(self, message: str, details: str) -> None:
         self._faults.append(message)
@@ -174,7 +216,6 @@ class ReceiptKeeper(Feature):
         self._stop = self._stop or stop
 
     def _close(self, status: int) -> None:
-        self._patch.undo()
         if self._faults:  # Even if the suite leaves with a status that it noted earlier.
             status = status or 1
         causes = [self._stop.describe()] if self._stop else []
@@ -182,6 +223,8 @@ class ReceiptKeeper(Feature):
         self._record(Closing(self._reason(status), status, round(walltime.now(), 3), message))
         if self._writer:
             self._writer.close()
+            self._hard_exit.on_exit = partial(_note_hard_exit, self._writer.path, status)
+            note_the_exit(self._hard_exit, self._writer.path)
             self._writer = None
 
     def _reason(self, status: int) -> StopReason:
@@ -215,6 +258,14 @@ class ReceiptKeeper(Feature):
                 self._writer.close()
         self._writer = None
         self._run.warn(
-            f"cannot write a receipt in {self._run.settings.runs_dir}: {error.strerror}. The tests "
+            f"cannot write a receipt in {self._folder}: {error.strerror}. The tests "
             "run, but `gpushard merge` will miss this shard. Set --gpushard-dir=FOLDER."
         )
+
+
+def _note_hard_exit(receipt: Path, closed_with: int, status: int) -> None:
+    """Record an ``os._exit`` that comes after the receipt is closed, as from an exit handler."""
+    with suppress(OSError):
+        if status not in (0, closed_with):
+            append_to(receipt, Fault(f"Python exited with status {status} after pytest had ended."))
+        append_to(receipt, Activity("exited"))

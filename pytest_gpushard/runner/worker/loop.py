@@ -23,7 +23,6 @@ from pytest_gpushard.runner.core.messages import (
     Collected,
     Ended,
     Failing,
-    Imported,
     InSharedFixture,
     Message,
     Progressed,
@@ -78,7 +77,7 @@ class WorkerLoop(Feature):
         run.events.collected.listen(self._send_manifest)
         run.warn.listen(lambda message: self._send(Warned(message)))
         run.events.attempted.listen(self._end_attempt)
-        run.events.imported.listen(lambda digests: self._send(Imported(digests)))
+        run.events.read.listen(self._send)
         run.events.progressed.listen(self._restart_timeout)
         run.events.in_shared_fixture.listen(lambda step: self._send(InSharedFixture(step)))
         run.events.poisoned.listen(self._retire)

@@ -18,6 +18,8 @@ def must_keep_order(
     Otherwise the controller is free to start with the longest tests.
     """
     option = run.config.getoption
+    if run.settings.replay:
+        return True
     if run.seams.priorities or option("failedfirst", False) or option("newfirst", False):
         return True
     if not option("loadscopereorder", True) or any("order" in item.keywords for item in items):

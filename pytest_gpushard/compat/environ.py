@@ -1,0 +1,38 @@
+"""Our use of the internals of ``os.environ``, and of how ``torch.compile`` traces through it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+# A test may put a plain dictionary in the place of either.
+_MAPPINGS = [os.environ, os.environb] if os.supports_bytes_environ else [os.environ]
+
+
+def watch_environ(on_name: Callable[[str], None], on_listing: Callable[[], None]) -> None:
+    """Report each variable that is asked for by name, and each walk through all of them."""
+    for mapping in _MAPPINGS:
+        _watch(mapping, on_name, on_listing)
+
+
+def _watch(mapping: Any, on_name: Callable[[str], None], on_listing: Callable[[], None]) -> None:
+    """Wrap ``encodekey``, which every name passes, and ``decodekey``, which makes a listing.
+
+    A copy asks for the very strings that its listing gave it, which sets it apart.
+    """
+    encode, decode = mapping.encodekey, mapping.decodekey
+    listed: dict[Any, Any] = {}
+
+    def encodekey(name: Any) -> Any:
+        encoded = encode(name)
+        if len(name) == 1 or listed.get(name) is not name:  # Python shares the shortest strings.
+            on_name(name if isinstance(name, str) else name.decode(errors="surrogateescape"))
+        return encoded
+
+    def decodekey(encoded: Any) -> Any:
+        on_listing()
+        name = decode(encoded)
+        return listed.setdefault(name, name)
+
+    # torch.compile then calls them as it traces. Tracing into them would break its graph.
+    vars(encodekey)["_dynamo_marked_constant"] = vars(decodekey)["_dynamo_marked_constant"] = True
+    mapping.encodekey, mapping.decodekey = encodekey, decodekey

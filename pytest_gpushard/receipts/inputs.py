@@ -1,0 +1,151 @@
+"""Take digests of a run's inputs, and find those that have changed since an earlier run."""
+
+import hashlib
+import json
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pytest_gpushard.model import EVERY_VARIABLE, Inputs, Receipt
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.support.ci_env import describes_the_job
+from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.secrets import may_be_secret
+
+_LARGEST_HASHED = 64 << 20
+"""A larger file, such as a checkpoint, is known by its size and time, so a copy differs."""
+
+_READ_BY_COMPILED_CODE = (
+    *("CUDA", "CUBLAS", "CUDNN", "NCCL", "NVIDIA_TF32", "PYTORCH", "TORCH", "TRITON", "XLA", "TF_"),
+    *("HIP", "HSA_", "ROCM", "ROCBLAS", "MIOPEN", "SYCL", "ZE_", "ONEAPI", "MLIR", "LLVM"),
+    *("OMP_", "MKL_", "OPENBLAS", "ATEN_", "LD_", "DYLD_", "PYTHON", "LANG", "LC_", "TZ"),
+)
+"""We cannot see C's ``getenv``, so variables that start like these always count as read."""
+
+_FREE_SETTINGS = frozenset(
+    {"resume", "queue", "dir", "store", "timings", "expect-plan", "order", "heartbeat"}
+    | {"preload", "compile-ahead", "keep-cache", "start-timeout", "lock-dir", "history-runs"}
+    | {"fail-on-flaky"}  # The rule for reuse asks for this one test by test.
+)
+"""These may differ between two attempts. Any other setting counts, and so does a new one."""
+
+
+class Change(NamedTuple):
+    """Names one input that differs between two runs."""
+
+    kind: Literal["package", "variable", "file"]
+    name: str
+
+    def __str__(self) -> str:
+        return self.name if self.kind == "file" else f"the {self.kind} {self.name}"
+
+
+def changes(earlier: Receipt, now: Inputs) -> Iterator[Change]:
+    """Yield each package, and each variable or file that the earlier run read, that differs now."""
+    if (then := earlier.inputs) is None:
+        return
+    for name in _differing(then.packages, now.packages):
+        yield Change("package", name)
+    # A library often looks for its own variables, such as TQDM_DISABLE, in a copy of them all.
+    families = (*_READ_BY_COMPILED_CODE, *(f"{name.upper()}_" for name in then.packages))
+    has_read_all = EVERY_VARIABLE in earlier.variables
+    for name in _differing(then.variables, now.variables):
+        may_be_read = (has_read_all or name.startswith(families)) and not describes_the_job(name)
+        if name in earlier.variables or may_be_read:
+            yield Change("variable", name)
+    for path, digest in earlier.files_read.items():
+        if now.files.get(path, digest) != digest:
+            yield Change("file", path)
+
+
+def digest_in(receipt: Receipt, change: Change) -> str | None:
+    """Return the digest that a run had for an input, or None if its receipt does not tell."""
+    if (inputs := receipt.inputs) is None:
+        return None
+    if change.kind == "file":
+        return receipt.files_read.get(change.name, inputs.files.get(change.name))
+    return (inputs.packages if change.kind == "package" else inputs.variables).get(change.name, "")
+
+
+def command_digest(options: object, settings: Settings) -> str:
+    """Return a digest of the options, and of every setting that may change a verdict."""
+    values = {name: each for name, each in settings.values.items() if name not in _FREE_SETTINGS}
+    # We read these files ourselves, so they are not among those that the suite opens.
+    files = [settings.baseline or settings.root / "gpushard-baseline.json", settings.problems]
+    contents = [content_digest(Path(each)) for each in files if each]
+    return digest_of(portable(ascii([options, sorted(values.items()), contents]), settings.root))
+
+
+def installed_packages() -> dict[str, str]:
+    """Return a digest of each package's version.
+
+    It goes by the names of the metadata folders, since ``importlib.metadata`` would read them all.
+    """
+    packages: dict[str, str] = {}
+    for folder in sys.path:
+        with suppress(OSError):
+            for entry in sorted(os.listdir(folder or ".")):
+                if entry.endswith((".dist-info", ".egg-info")) and "-" in entry[:-10]:
+                    name, _, version = entry[: entry.rindex(".")].partition("-")
+                    name = re.sub(r"[.-]", "_", name).lower()
+                    packages.setdefault(name, digest_of([version, _commit_of(folder, entry)]))
+    return packages
+
+
+def _commit_of(folder: str, entry: str) -> str:
+    """Return the commit of a package from git, whose version may stay the same for months."""
+    try:
+        with open(os.path.join(folder, entry, "direct_url.json"), "rb") as file:
+            return str(json.load(file)["vcs_info"]["commit_id"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+
+
+def variable_digests(environ: Mapping[str, str], root: Path) -> dict[str, str]:
+    """Return a digest of each variable. That of a secret is too short to confirm a guess."""
+    digests = {}
+    for name, value in environ.items():
+        digest = digest_of([name, portable(value, root)])
+        digests[name] = digest[:4] if may_be_secret(name, value) else digest
+    return digests
+
+
+def portable(text: str, root: Path) -> str:
+    """Return text without the folders of the project and of Python, which differ by runner."""
+    for folder in sorted((str(root), sys.prefix), key=len, reverse=True):
+        text = text.replace(folder + os.sep, "<>/") if text != folder else "<>"
+    return text
+
+
+def file_digests(root: Path, paths: Iterable[str]) -> dict[str, str]:
+    """Return a digest of each file, or of a folder's names. It is empty if there is none."""
+    return {path: _file_digest(os.path.join(root, path)) for path in paths}
+
+
+def _file_digest(path: str) -> str:
+    try:
+        if path.endswith("/"):
+            names = (name for name in os.listdir(path) if not name.startswith((".", "__pycache__")))
+            return digest_of(sorted(names))
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    if not stat.S_ISREG(status.st_mode):  # Reading a pipe would take its data, or never end.
+        return ""
+    if status.st_size > _LARGEST_HASHED:
+        return digest_of([status.st_size, status.st_mtime_ns])
+    return content_digest(Path(path))
+
+
+def digest_of(value: object) -> str:
+    """Return a short digest of a value's ``repr``."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    return sorted({name for name, _ in first.items() ^ second.items()})

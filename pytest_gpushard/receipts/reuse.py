@@ -1,0 +1,219 @@
+"""The one rule for reusing a result, which resume, a queue's re-run and the merge all follow.
+
+A result is reused only if all of these hold:
+
+1. It comes from an earlier job of the same CI run, with equal inputs.
+2. Nothing failed in that job for which no one test is to blame.
+3. The test passed, or it ended as its marks say and has never failed.
+4. If the test has ever failed after other tests, it has since passed after those same tests.
+
+Every doubt leads to running more. ``NotReusableError`` says why every test must run.
+"""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.model import RERUN_DISABLED, Attempt, Header, Inputs, Receipt
+from pytest_gpushard.receipts.chains import chain_of, join, missing_links
+from pytest_gpushard.receipts.inputs import changes
+from pytest_gpushard.receipts.order import order_suspects
+from pytest_gpushard.support.text import plural
+
+_SOURCE_SUFFIXES = (
+    *(".py", ".pyx", ".ini", ".toml", ".cfg", ".so"),
+    *(".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"),
+)
+_NAMES_A_BUILD = re.compile(r"(.*_)?(BUILD|JOB|PIPELINE|RUN)_(ID|NUMBER|NUM|TAG)")
+"""How CI systems that we do not know, such as Jenkins or TeamCity, tell their builds apart."""
+
+
+class NotReusableError(Exception):
+    """Nothing may be reused. The text gives the reason, for the header."""
+
+
+class Reusable(NamedTuple):
+    """Holds what the earlier attempts offer, if this attempt turns out to have their plan."""
+
+    plan: str
+    receipts: tuple[str, ...]
+    """The ids of the earlier attempts, oldest first."""
+    keys: frozenset[str]
+    """The tests that passed, or failed as expected."""
+    skipped: frozenset[str]
+    """The tests that a mark skipped. They are reusable only while a mark still skips them."""
+
+    def describe(self, reused: int, left: int) -> str:
+        """Return the header's line for a run that reuses some of these results."""
+        return (
+            f"resuming: {plural(reused, 'result')} reused from "
+            f"{plural(len(self.receipts), 'earlier attempt')}, {plural(left, 'test')} left to run"
+        )
+
+
+def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bool) -> Reusable:
+    """Return what a run that has just begun may reuse of the receipts at hand."""
+    header = now.header
+    if header.group.mode == RERUN_DISABLED:
+        raise NotReusableError(f"the mode {RERUN_DISABLED} is meant to repeat tests")
+    if header.group.partial:
+        raise NotReusableError("--lf or --sw chooses the tests")
+    if not (receipts := earlier_attempts(header, at_hand)):
+        raise NotReusableError("this shard has no earlier receipt of this run and command")
+    *before, last = receipts
+    assert last.plan
+    if missing := missing_links(last, before):
+        raise NotReusableError(f"the earlier receipt {missing[0]} is missing")
+    joined = join(last, before)
+    if doubt := next(_other_jobs(header, receipts), "") or other_inputs(joined, now):
+        raise NotReusableError(doubt)
+    if failure := failure_outside_tests(last):
+        raise NotReusableError(f"the earlier attempt {failure.rstrip('.')}")
+
+    chain = chain_of(last, before)
+    owned = Counter(join_key(file.path, name) for file in last.files for name in file.owned)
+    unproved = {*_left_fixtures_open(last), *order_suspects(chain)}
+    failed = first_failures(each for receipt in receipts for each in receipt.attempts)
+    keys, skipped = set(), set()
+    for each in joined.attempts:
+        # Tests that share an id cannot be told apart.
+        if not each.final or each.failed or owned[each.key] != 1 or each.key in unproved:
+            continue
+        if each.passed:
+            if each.number == 1 or each.repeat or not fail_on_flaky:
+                keys.add(each.key)
+        elif each.outcome == "xfailed" and each.key not in failed:
+            keys.add(each.key)
+        elif each.by_mark and each.key not in failed:
+            skipped.add(each.key)
+    ids = tuple(each.header.id for each in chain)
+    return Reusable(last.plan.digest, ids, frozenset(keys), frozenset(skipped))
+
+
+def earlier_attempts(header: Header, at_hand: Iterable[Receipt]) -> list[Receipt]:
+    """Return the receipts of this shard, CI run and command that have a plan, oldest first."""
+
+    def command_of(each: Header) -> object:
+        return each.origin.run, each.group, each.shard, each.options_without_seed, each.queued
+
+    found = [r for r in at_hand if r.plan and command_of(r.header) == command_of(header)]
+    return sorted(found, key=lambda each: each.header.origin.attempt)
+
+
+def first_failures(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
+    """Return each test's first failure that counts. Only a pass makes up for one, and no skip."""
+    failures: dict[str, Attempt] = {}
+    for attempt in attempts:
+        if attempt.counts_against_its_test:
+            failures.setdefault(attempt.key, attempt)
+    return failures
+
+
+def failure_outside_tests(receipt: Receipt) -> str:
+    """Say how a run failed, if no one test is to blame. Any test may be needed to repeat that.
+
+    The text completes "The shard ...". It is empty for a run that was killed or cancelled while it
+    had tests left, since that was not its own doing.
+    """
+    closing = receipt.closing
+    if receipt.faults:
+        return f"failed outside its tests: {' '.join(receipt.faults)}"
+    if closing and closing.is_success:
+        return ""
+    if any(each.cause == "teardown" or each.broke_fixture for each in receipt.attempts):
+        return "had a shared fixture that failed to tear down."
+    if closing is None or closing.reason == "interrupted":
+        return "" if receipt.has_tests_left else "died or was stopped after its last test."
+    cause = f" The cause: {closing.message}" if closing.message else ""
+    if closing.reason == "error":
+        return f"stopped with an error.{cause}"
+    if closing.reason == "finished" and (
+        closing.exit_status != 1 or not receipt.has_failure or closing.message
+    ):
+        return f"exited with status {closing.exit_status}, which no test caused.{cause}"
+    return ""
+
+
+def other_inputs(earlier: Receipt, now: Receipt) -> str:
+    """Say how the inputs of a run that has just begun differ from an earlier one's, if they do."""
+    old, new = earlier.inputs, now.inputs
+    if old is None or new is None:
+        return "an older gpushard wrote the earlier receipt"
+    if (earlier.header.device, old.gpus) != (now.header.device, new.gpus):
+        return f"the earlier attempt had other GPUs ({old.gpus} {earlier.header.device})".strip()
+    if old.python != new.python:
+        return "the earlier attempt had another Python"
+    if old.command != new.command:
+        return "the earlier attempt had other options or settings"
+    if not now.header.origin.run and _builds(old) != _builds(new):
+        return "another build wrote the earlier receipt"
+    if change := next(changes(earlier, new), None):
+        return f"{change} has changed"
+    return other_code(earlier, now)
+
+
+def other_code(earlier: Receipt, now: Receipt) -> str:
+    """Say how the project's code differs from that of an earlier run, if it does."""
+    if earlier.header.origin.commit != now.header.origin.commit:
+        return "the commit, or the uncommitted edits, have changed"
+    files = now.inputs.files if now.inputs else {}
+    edited = [path for path, old in earlier.sources.items() if files.get(path) != old]
+    if not now.header.origin.run:  # A receipt lists no new file, nor one that a compiler read.
+        edited += islice(_edited_since(now.header.root, earlier.header.started), 1)
+    return f"{edited[0]} has changed" if edited else ""
+
+
+def _builds(inputs: Inputs) -> dict[str, str]:
+    return {name: each for name, each in inputs.variables.items() if _NAMES_A_BUILD.fullmatch(name)}
+
+
+def _other_jobs(header: Header, receipts: Sequence[Receipt]) -> Iterator[str]:
+    """Yield the signs that this run is no re-run of the job that wrote the last receipt."""
+    last = receipts[-1].header
+    jobs = [each.execution for each in (header, *(r.header for r in receipts)) if each.execution]
+    if header.execution and jobs.count(header.execution) > 1:
+        yield "this job has run the command before, and a second command is no re-run"
+    if len(set(jobs)) < len(jobs):
+        yield "an earlier job ran the command twice. Give each a --gpushard-tag"
+    if header.origin.run and last.origin == header.origin and last.job != header.job:
+        yield "another job of this run wrote the earlier receipt. Give each a --gpushard-tag"
+
+
+def _left_fixtures_open(receipt: Receipt) -> Iterator[str]:
+    """Yield the tests that set up a shared fixture in a process that then died.
+
+    The teardown may be what killed it. Running these tests again makes it happen again.
+    """
+    by_worker: defaultdict[str, list[Attempt]] = defaultdict(list)
+    for attempt in receipt.attempts:
+        by_worker[attempt.worker].append(attempt)
+    closing = receipt.closing
+    was_cut_short = closing is None or closing.reason == "interrupted" or bool(closing.message)
+    for attempts in by_worker.values():
+        if was_cut_short or (attempts[-1].failed and attempts[-1].cause):
+            open_file = split_key(attempts[-1].key)[0]
+            for each in attempts:
+                if each.shared and (
+                    "session" in each.shared or split_key(each.key)[0] == open_file
+                ):
+                    yield each.key
+
+
+def _edited_since(root: str, since: float) -> Iterator[str]:
+    """Yield the source files written after ``since``, outside hidden folders and environments."""
+    for folder, folders, names in os.walk(root):
+        if "pyvenv.cfg" in names and folder != root:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name[0] != "." and name != "site-packages"]
+        for name in names:
+            with suppress(OSError):
+                path = os.path.join(folder, name)
+                # The start of a run is rounded to a millisecond.
+                if name.endswith(_SOURCE_SUFFIXES) and os.stat(path).st_mtime > since + 0.001:
+                    yield os.path.relpath(path, root)

@@ -1,0 +1,156 @@
+"""Notice the variables and files that this process reads, from before its first conftest."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from pytest_gpushard import compat
+from pytest_gpushard.model import EVERY_VARIABLE
+from pytest_gpushard.support.ci_env import describes_the_job
+
+_TOOLS = frozenset(
+    {"pytest_gpushard", "pytest", "_pytest", "pluggy", "xdist", "execnet", "coverage", "pytest_cov"}
+)
+"""What these read is no input of the suite's."""
+_COMPILERS = frozenset({"torch", "triton", "jax", "numba", "cupy"})
+"""The programs that these start read only the variables that always count."""
+_STATE_FOLDER = re.compile(r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages)/")
+_STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
+_EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir", *_STARTS_A_PROCESS})
+_PATH_IN_A_COMMAND = re.compile(r"""[^\s"'=,;:()<>|&]{1,300}""")
+
+_watchers: list["ReadWatcher"] = []
+
+
+class ReadWatcher:
+    """Gathers the names of variables, and the paths under ``root``, until it is stopped."""
+
+    def __init__(self, root: str) -> None:
+        self.root = os.path.join(root, "")
+        # A forked worker goes on from what the imports of its warm parent have read.
+        self.variables: set[str] = {name for each in _watchers for name in each.variables}
+        self.paths: dict[str, None] = {}
+        """In the order of their first use. A folder that was listed ends in a slash."""
+        _install_hooks()
+        _watchers.append(self)
+
+    def stop(self) -> None:
+        """Gather no more."""
+        _watchers.remove(self)
+
+    def is_in_project(self, path: str) -> bool:
+        """Return whether an absolute path is the project's own, and no cache or installed file."""
+        if not path.startswith(self.root):
+            return False
+        prefix = os.path.join(sys.prefix, "")
+        is_environment = len(prefix) > len(self.root) and path.startswith(prefix)
+        inner = path[len(self.root) :].replace(os.sep, "/")
+        return not is_environment and not _STATE_FOLDER.search(inner)
+
+
+@cache
+def _install_hooks() -> None:
+    """Install the hooks once for the process, since Python cannot remove an audit hook."""
+    compat.watch_environ(_on_variable, _on_all_variables)
+    sys.addaudithook(_on_event)
+
+
+def _on_variable(name: str) -> None:
+    # pytest sets this one three times for each test.
+    if not _watchers or name in _watchers[-1].variables or name == "PYTEST_CURRENT_TEST":
+        return
+    frame, via = _reader()
+    if frame is None or _package_of(frame) in _TOOLS:
+        return
+    is_direct = via <= {"os", "collections"}
+    if not describes_the_job(name) or (is_direct and _is_project_code(frame)):
+        _watchers[-1].variables.add(name)
+
+
+def _on_all_variables() -> None:
+    if _watchers and EVERY_VARIABLE not in _watchers[-1].variables and _acts_for_the_suite():
+        _watchers[-1].variables.add(EVERY_VARIABLE)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or not _watchers:
+        return
+    if event in _STARTS_A_PROCESS:
+        # We cannot follow a child. It may read any variable, and the files that it is told of.
+        if _acts_for_the_suite():
+            _watchers[-1].variables.add(EVERY_VARIABLE)
+            for word in _PATH_IN_A_COMMAND.findall(" ".join(_words(arguments[:2]))):
+                for folder in ("", *_words(arguments[2:3] if event == "subprocess.Popen" else ())):
+                    if os.path.isfile(path := os.path.join(folder, word)):
+                        _note_path(path)
+    elif event in ("os.listdir", "os.scandir"):
+        _note_path("." if arguments[0] is None else arguments[0], is_folder=True)
+    elif event != "open" or not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+        _note_path(arguments[0])
+
+
+def _note_path(given: object, *, is_folder: bool = False) -> None:
+    watcher = _watchers[-1]
+    try:
+        path = os.path.abspath(os.fsdecode(given))  # type: ignore[arg-type]
+    except (TypeError, OSError):  # It is a descriptor, or the working folder is gone.
+        return
+    if is_folder:
+        path = os.path.join(path, "")
+    if path in watcher.paths or not watcher.is_in_project(path):
+        return
+    frame, via = _reader()
+    if frame is None or _package_of(frame) in _TOOLS:
+        return
+    # The import system lists each folder on sys.path, and with it the job's reports and logs.
+    if not is_folder or ("importlib" not in via and _is_project_code(frame)):
+        watcher.paths[path] = None
+
+
+def _acts_for_the_suite() -> bool:
+    """Return whether the caller is neither a tool, nor a compiler, nor a library as it loads."""
+    frame, via = _reader()
+    if "multiprocessing" in via:  # Whoever starts it, its child runs the suite's own code.
+        return True
+    if frame is None or _package_of(frame) in _TOOLS | _COMPILERS:
+        return False
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    is_imported = frame.f_back is not None and _package_of(frame.f_back) == "importlib"
+    return not is_imported or _is_project_code(frame)
+
+
+def _reader() -> tuple[FrameType | None, set[str]]:
+    """Return the caller outside the standard library, and the standard packages on its way."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") in (__name__, compat.watch_environ.__module__):
+        frame = frame.f_back
+    via = set()
+    while frame and (package := _package_of(frame)) in sys.stdlib_module_names:
+        if _is_project_code(frame):  # A folder of tests may be named "test".
+            break
+        via.add(package)
+        frame = frame.f_back
+    return frame, via
+
+
+def _package_of(frame: FrameType) -> str:
+    if frame.f_code.co_filename.startswith("<frozen importlib"):
+        return "importlib"
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_project_code(frame: FrameType) -> bool:
+    return _watchers[-1].is_in_project(frame.f_code.co_filename)
+
+
+def _words(values: Any) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _words(value)
+        elif isinstance(value, str | bytes | os.PathLike):
+            yield os.fsdecode(value)
