@@ -27,7 +27,10 @@ _INTRODUCTION = """\
 
 The setting `keep-cache` is the flag `--gpushard-keep-cache`, the variable `GPUSHARD_KEEP_CACHE`
 and the key `keep-cache` under `[tool.gpushard]`, and [so for each](settings.md). A value that ends
-in `...` is a list. `--gpushard` turns the plugin on without any setting."""
+in `...` is a list. `--gpushard` turns the plugin on without any setting.
+
+A switch is on if you give its flag alone. `=true` or `=false` may follow the flag, as in
+`--gpushard-resume=false`. That also holds for the switches of the [commands](#commands)."""
 
 _VALUE_NAMES = {"integer range": "N", "float range": "NUMBER"}
 

@@ -2,7 +2,9 @@ name: gpushard test
 description: Run one shard of a pytest suite, resume it in a re-run, and upload its receipts.
 inputs:
   args:
-    description: More arguments for pytest. Quotes group words, and nothing is expanded.
+    description: >-
+      More arguments for pytest. Quotes group words, and nothing is expanded.
+      With `--gpushard-resume=false`, a re-run runs every test.
     default: ""
   shard:
     description: This job's shard, as I/N. Give it if the matrix has more keys than `shard`.

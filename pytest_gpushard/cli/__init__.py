@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+from itertools import islice
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +11,7 @@ import click
 from pytest_gpushard import __version__
 from pytest_gpushard.command import Exit
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.settings.base import SWITCH_ENDINGS
 
 C = TypeVar("C", bound=click.Command)
 
@@ -28,6 +30,30 @@ _COMMANDS = {
 """The module that defines each command, in the order of ``--help``."""
 
 
+class _WithSwitches(click.Command):
+    """Lets ``=true`` or ``=false`` follow each switch, as in pytest. The last one given wins."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {flag: o for o in self.params if isinstance(o, click.Option) for flag in o.opts}
+        switches: dict[str, bool] = {}
+        plain: list[str] = []
+        words = iter(args)
+        for word in words:
+            flag, equals, value = word.partition("=")
+            option = options.get(flag)
+            if option and option.name and option.is_flag and equals + value in SWITCH_ENDINGS:
+                switches[option.name] = SWITCH_ENDINGS[equals + value]
+            elif word == "--":
+                plain += [word, *words]
+            elif option and not equals:
+                plain += [word, *islice(words, 1)]  # Its value may look like a switch.
+            else:
+                plain.append(word)
+        rest = super().parse_args(ctx, plain)
+        ctx.params.update(switches)
+        return rest
+
+
 class _Commands(click.Group):
     """Imports a command only when it is asked for, and shows our errors as messages."""
 
@@ -40,7 +66,7 @@ class _Commands(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"pytest_gpushard.{_COMMANDS[cmd_name]}"), cmd_name
         )
-        return _with_examples_last(command)
+        return _in_our_style(command)
 
     def invoke(self, ctx: click.Context) -> Any:
         if os.environ.get("NO_COLOR"):
@@ -52,17 +78,19 @@ class _Commands(click.Group):
             ctx.exit(Exit.USAGE)
 
 
-def _with_examples_last(command: C) -> C:
-    """Move the example in a command's help to below its options, and do so for its subcommands."""
+def _in_our_style(command: C) -> C:
+    """Give a command and its subcommands our switches, and move their examples to the end."""
+    if type(command) is click.Command:
+        command.__class__ = _WithSwitches
     description, marker, example = inspect.cleandoc(command.help or "").partition("\b\nExample")
     if marker:
         command.help, command.epilog = description.strip(), marker + example
     for each in getattr(command, "commands", {}).values():
-        _with_examples_last(each)
+        _in_our_style(each)
     return command
 
 
-@_with_examples_last
+@_in_our_style
 @click.group("gpushard", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpushard")
 def main() -> None:
@@ -70,6 +98,8 @@ def main() -> None:
 
     Exits 0 when all is well, 1 when tests failed or things differ, 2 on bad usage or input,
     and 3 when shards are incomplete or inconsistent.
+
+    To turn a switch off, write it as in --fail-on-flaky=false.
 
     \b
     Example:

@@ -4,11 +4,11 @@
 second declaration would break every run. They are rewritten to ``--gpushard-shard``.
 """
 
+from argparse import SUPPRESS
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -28,16 +28,13 @@ def add_options(parser: pytest.Parser) -> None:
         # Stated, so that pytest 8 too has it among the options before they are parsed.
         default=False,
         help="Turn the plugin on without sharding. Each setting below also does, and can be "
-        "given as GPUSHARD_NAME or under [tool.gpushard] in pyproject.toml.",
+        "given as GPUSHARD_NAME or under [tool.gpushard] in pyproject.toml. To turn a switch off, "
+        "write it as in --gpushard-resume=false.",
     )
     for setting in Settings.declared().values():
-        shape: dict[str, Any] = {"action": "store_true"}
-        if not setting.is_switch:
-            shape = {
-                "action": "append" if setting.repeatable else "store",
-                "metavar": setting.metavar,
-            }
-        group.addoption(setting.flag, default=None, help=setting.help.replace("%", "%%"), **shape)
+        for flag, shape in setting.arguments():
+            text = setting.help.replace("%", "%%") if flag == setting.flag else SUPPRESS
+            group.addoption(flag, dest=setting.dest, default=None, help=text, **shape)
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def settings_if_used(config: pytest.Config) -> Settings | None:
 def _settings_from(config: pytest.Config, options: object) -> Settings | None:
     """Load the settings. A second call does so only if a conftest has changed their inputs."""
     declared = Settings.declared()
-    flags = {name: getattr(options, f"gpushard_{name}".replace("-", "_")) for name in declared}
+    flags = {name: getattr(options, setting.dest) for name, setting in declared.items()}
     flags = {name: value for name, value in flags.items() if value is not None}
     environ, root, cwd = dict(os.environ), config.rootpath, config.invocation_params.dir
     if OUTER_RUN in environ:
@@ -81,7 +81,9 @@ def _settings_from(config: pytest.Config, options: object) -> Settings | None:
         return loaded.settings
     from pytest_gpushard.settings.loader import load_settings
 
-    settings = load_settings(root, cwd, flags, environ, is_shard="replay" not in flags)
+    settings = load_settings(
+        root, cwd, flags, environ, is_shard=flags.get("replay", "off") == "off"
+    )
     if settings.replay:
         from pytest_gpushard.rerun.plugin import recorded_flags
 

@@ -29,7 +29,7 @@ class Settings(SettingsBase):
         ".test_durations if only that exists.",
     )
     store = Setting(
-        kinds.store,
+        kinds.or_off(kinds.store),
         None,
         "git|FOLDER|URL",
         "Read timings and history from this store, to which `gpushard merge --push` adds each run. "
@@ -58,7 +58,7 @@ class Settings(SettingsBase):
         "file (all).",
     )
     queue = Setting(
-        kinds.queue,
+        kinds.or_off(kinds.queue),
         None,
         "URL",
         "Let the shards take their tests from one queue on this Valkey or Redis server, such as "
@@ -93,10 +93,11 @@ class Settings(SettingsBase):
         "run empty ones (fresh), or do that and also turn caching off (off).",
     )
     keep_cache = Setting(
-        kinds.path,
+        kinds.or_off(kinds.path),
         None,
         "PATH",
-        "Compile kernels into fresh caches in this folder, and keep them after the run.",
+        "Compile kernels into fresh caches in this folder, and keep them after the run. 'off' is "
+        "none.",
     )
     compile_ahead = Setting(
         kinds.switch,
@@ -229,9 +230,9 @@ class Settings(SettingsBase):
         repeatable=True,
     )
     clocks = Setting(
-        kinds.clock,
+        kinds.or_off(kinds.clock),
         None,
-        "MHZ|auto",
+        "MHZ|auto|off",
         "Lock the GPUs' clocks at this frequency while the regression tests run. With 'auto', use "
         "two thirds of the highest supported clock.",
     )
@@ -263,11 +264,11 @@ class Settings(SettingsBase):
         "fails, written as 0.05 or 5%.",
     )
     problems = Setting(
-        kinds.source,
+        kinds.or_off(kinds.source),
         None,
         "PATH|URL",
         "Read benchmark problems from this file or URL, and run each test that takes the "
-        "gpu_problem fixture once for each problem.",
+        "gpu_problem fixture once for each problem. 'off' is none.",
     )
     paths = Setting(
         kinds.paths,
@@ -306,7 +307,7 @@ class Settings(SettingsBase):
         repeatable=True,
     )
     replay = Setting(
-        kinds.path,
+        kinds.or_off(kinds.path),
         None,
         "RECEIPT",
         "Run the tests of one worker in this receipt again, in the same order, up to the test "

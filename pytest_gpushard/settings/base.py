@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+SWITCH_ENDINGS = {"": True, "=true": True, "=false": False}
+"""What may follow a switch's flag in the same word. The next word is never its value."""
 
 
 class Setting(Generic[T, D]):
@@ -36,6 +39,7 @@ class Setting(Generic[T, D]):
         self.repeatable = repeatable
 
     def __set_name__(self, owner: type, attribute: str) -> None:
+        self.dest = f"gpushard_{attribute}"
         self.name = attribute.replace("_", "-")
         self.flag = f"--gpushard-{self.name}"
         self.variable = f"GPUSHARD_{attribute.upper()}"
@@ -46,8 +50,19 @@ class Setting(Generic[T, D]):
 
     @property
     def is_switch(self) -> bool:
-        """Return whether the setting's flag takes no value."""
+        """Return whether the setting is true or false, so that its flag needs no value."""
         return isinstance(self.default, bool)
+
+    def arguments(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each form of the flag, with the keywords that declare it to argparse."""
+        if self.is_switch:
+            # argparse looks a whole word up before it splits that at "=". With an optional value
+            # instead, the flag would swallow a path that follows it.
+            for ending, value in SWITCH_ENDINGS.items():
+                yield self.flag + ending, {"action": "store_const", "const": value}
+        else:
+            action = "append" if self.repeatable else "store"
+            yield self.flag, {"action": action, "metavar": self.metavar}
 
 
 class SettingsBase:

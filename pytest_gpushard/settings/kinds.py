@@ -9,7 +9,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MAX_SHARDS = 4096
 _QUEUE_URL = (
@@ -18,6 +20,11 @@ _QUEUE_URL = (
     # The client takes any option here, also a password, which would be harder to keep secret.
     r"([?&]ssl_(ca_certs|ca_path|certfile|keyfile|cert_reqs|check_hostname)=[^&@#\s]+)*"
 )
+
+
+def or_off(parse: Callable[[object, Path], T]) -> Callable[[object, Path], T | None]:
+    """Return a parser that also takes ``off``, which undoes a value from the table."""
+    return lambda value, base: None if str(value).strip() == "off" else parse(value, base)
 
 
 def text(value: object, base: Path) -> str:
@@ -56,7 +63,8 @@ def modules(value: object, base: Path) -> tuple[str, ...] | str:
 
 def lines(value: object, base: Path) -> tuple[str, ...]:
     """Parse a list whose entries may hold commas. Only a line end separates them."""
-    return tuple(line.strip() for each in _as_list(value) for line in text(each, base).splitlines())
+    given = [each for each in _as_list(value) if each != ""]
+    return tuple(line.strip() for each in given for line in text(each, base).splitlines())
 
 
 def paths(value: object, base: Path) -> tuple[Path, ...]:
@@ -117,23 +125,22 @@ def source(value: object, base: Path) -> Path | str:
     return given if "://" in given else path(given, base)
 
 
-def store(value: object, base: Path) -> Path | str | None:
-    """Parse a folder, a URL, ``git``, ``git:BRANCH`` or ``off``. ``git`` gets its usual branch."""
+def store(value: object, base: Path) -> Path | str:
+    """Parse a folder, a URL, ``git`` or ``git:BRANCH``. ``git`` gets its usual branch."""
     given = text(value, base)
     if "://" in given:
         return given
     if given.partition(":")[0] != "git":
-        return None if given == "off" else path(given, base)
+        return path(given, base)
     branch = given.partition(":")[2] or "gpushard-data"
     if not re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", branch):
         raise ValueError("must name a branch after 'git:', such as git:gpushard-data")
     return f"git:{branch}"
 
 
-def queue(value: object, base: Path) -> str | None:
-    """Parse the URL of a Valkey or Redis server, or ``off``."""
-    if (given := text(value, base)) == "off":
-        return None
+def queue(value: object, base: Path) -> str:
+    """Parse the URL of a Valkey or Redis server."""
+    given = text(value, base)
     if not re.fullmatch(_QUEUE_URL, given):
         raise ValueError(
             "must look like redis://HOST:PORT, or rediss://USER:PASSWORD@HOST:PORT for TLS. "
@@ -190,7 +197,7 @@ def clock(value: object, base: Path) -> int | str:
     """Parse a clock in MHz, or ``auto``."""
     given = str(value).strip().lower().removesuffix("mhz").strip()
     if given != "auto" and not re.fullmatch(r"[1-9][0-9]{1,4}", given):
-        raise ValueError("must be a clock in MHz, such as 1280, or auto")
+        raise ValueError("must be a clock in MHz, such as 1280, or auto, or off")
     return given if given == "auto" else int(given)
 
 

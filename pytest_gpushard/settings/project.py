@@ -37,13 +37,8 @@ class Project:
         """Return the settings that ``addopts`` gives, by name."""
         parser = _parser()
         for name, setting in Settings.declared().items():
-            if setting.is_switch:
-                action = "store_true"
-            elif setting.repeatable:
-                action = "append"
-            else:
-                action = "store"
-            parser.add_argument(setting.flag, dest=name, action=action, default=None)
+            for flag, shape in setting.arguments():
+                parser.add_argument(flag, dest=name, **shape)
         given = vars(_parse(parser, self.addopts))
         return {name: value for name, value in given.items() if value is not None}
 
