@@ -17,14 +17,13 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 _CONSTRUCTOR_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 """PyYAML raises these, instead of its own error, when a value does not fit its type."""
+_OFF = ("", "false", "0", "no", "off", "null", "none")
 _FIX = 'Write {include: [{config: "default", shard: 1, num_shards: 1}]}.'
 
 
 def read_matrix(given: str) -> list[Row]:
     """Return the rows of a matrix. ``given`` is a file, ``-`` for stdin, or the matrix itself."""
-    if not given.strip():
-        raise GpushardError("the matrix is empty text. Check the step that should have made it.")
-    if given.lstrip().startswith("{"):
+    if not given.strip() or given.lstrip().startswith("{"):
         return parse_matrix(given, "the matrix")
     if given == "-":
         return parse_matrix(decode(sys.stdin.buffer.read(MAX_BYTES + 1), "the input"), "the input")
@@ -32,13 +31,22 @@ def read_matrix(given: str) -> list[Row]:
 
 
 def parse_matrix(text: str, source: str) -> list[Row]:
-    """Return the rows under a matrix's ``include`` key. Empty text has no rows."""
+    """Return the rows under a matrix's ``include`` key.
+
+    Only an empty ``include`` list means that no job runs. A step that failed leaves blank text.
+    """
     document = load_yaml(text, source, _FIX)
     if document is None:
-        return []
+        raise GpushardError(f"{source} is empty. Check the step that should have made it.")
     rows = document.get("include") if isinstance(document, dict) else None
     if not isinstance(rows, list):
         raise GpushardError(f'{source} has no "include" list. {_FIX}')
+    for key, values in document.items():
+        if values and isinstance(values, list) and key != "include":
+            raise GpushardError(
+                f'{source} has the key {key!r}, but only the rows under "include" are read. '
+                f"List every job there. {_FIX}"
+            )
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise GpushardError(f"{source}, row {number}: the row is not an object. {_FIX}")
@@ -47,7 +55,7 @@ def parse_matrix(text: str, source: str) -> list[Row]:
 
 def is_set(row: Mapping[str, Any], flag: str) -> bool:
     """Return whether a row's flag is on. Workflows pass booleans as text, so "false" is off."""
-    return str(row.get(flag) or "").strip().lower() not in ("", "false", "0", "no", "off")
+    return str(row.get(flag) or "").strip().lower() not in _OFF
 
 
 def load_yaml(text: str, source: str, fix: str) -> Any:

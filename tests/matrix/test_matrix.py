@@ -109,3 +109,30 @@ def test_a_version_keeps_its_last_zero():
     assert parse_matrix("{include: [{py: 3.10, cuda: 12.4}]}", "m") == [
         {"py": "3.10", "cuda": 12.4}
     ]
+
+
+@pytest.mark.parametrize("command", ["merge --matrix", "matrix filter"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(b"", b" \r\n\t", b"\xef\xbb\xbf", b"\xff\xfe", b"\0\0", b"# No jobs.\n", b"---\n"),
+        *(b"null", b"~", b'""', b"false", b"{}", b"[]", b"include:", b'{"include": {}}'),
+        b'{"shard": [1, 2], "include": []}',
+    ],
+)
+def test_what_a_failed_step_leaves_is_no_matrix(gpushard, pytester, command, content):
+    (pytester.path / "matrix.json").write_bytes(content)
+    result = gpushard(*command.split(), "matrix.json")
+    assert (result.exit_code, "matrix.json" in result.stderr) == (2, True)
+
+
+def test_a_matrix_that_the_filter_has_emptied_needs_no_receipt(gpushard, pytester):
+    rows = gpushard("matrix", "filter", "{include: [{config: a}]}", "--label=test-config/b").stdout
+    assert gpushard("merge", "--matrix", pytester.makefile(".json", rows)).exit_code == 0
+
+
+def test_an_unstable_job_does_not_stand_in_for_a_stable_one(suite, gpushard):
+    suite.files(1, 1)
+    suite.run("--gpushard", "--gpushard-tag=runner=b")
+    rows = "{include: [{runner: a}, {runner: b, unstable: true}]}"
+    assert gpushard("merge", "--matrix", rows).exit_code == 3

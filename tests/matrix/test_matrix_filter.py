@@ -144,8 +144,8 @@ def test_a_ciflow_tag_names_its_pull_request(run, monkeypatch):
         assert run()[0] == ["xla"]
 
 
-def test_an_empty_file_has_no_rows(run, pytester):
-    assert run(matrix=pytester.makefile(".yml", matrix=""))[1]["is-test-matrix-empty"] == "True"
+def test_a_matrix_may_have_no_rows(run):
+    assert run(matrix="{include: []}")[1]["is-test-matrix-empty"] == "True"
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def _absent(rows: Sequence[Job], wanted: int, found: int) -> Problem:
     if found:
         message = f"the matrix has {name} {wanted} times, but the receipts show {found}."
         fix = "Give each of these its own config or --gpushard-tag, and bring all receipts."
-    # The absence is only reported if the groups found could cover all the stable rows.
-    may_fail = sum(not row.unstable for row in rows) <= found * job.num_shards
+    # Receipts do not say which of the like rows they came from, so a stable one may be absent.
+    may_fail = all(row.unstable for row in rows)
     return Problem(
         "missing-group", message, fix, status=Status.PASSED if may_fail else Status.INCOMPLETE
     )
