@@ -36,6 +36,8 @@ class Parsed(NamedTuple):
     entries: list[Entry]
     problems: list[str]
     """These are shown later, once it is known whether a URL's new or cached copy is used."""
+    is_blank: bool = False
+    """The text holds nothing at all, as after a fault of its publisher."""
 
 
 def load_entries(settings: Settings, warn: Warn) -> list[Entry]:
@@ -56,14 +58,15 @@ def load_entries(settings: Settings, warn: Warn) -> list[Entry]:
 
 
 def read_list(source: Path | str, settings: Settings, warn: Warn) -> Parsed:
-    """Read one file or URL. If a URL fails or is suddenly empty, use its last good copy."""
+    """Read one file or URL. If a URL fails or is suddenly blank, use its last good copy."""
     return downloads.read_source(source, settings.downloads_dir, parse, warn, _emptied)
 
 
 def parse(text: str, source: str) -> Parsed:
     """Parse a list's text, and collect its problems instead of warning about them."""
     problems: list[str] = []
-    return Parsed(parse_list(text, source, problems.append), problems)
+    entries = parse_list(text, source, problems.append)
+    return Parsed(entries, problems, is_blank=not text.strip("{}[] \t\r\n"))
 
 
 def in_force(
@@ -110,7 +113,9 @@ def label_problems(entries: Iterable[Entry], platform: Platform) -> list[str]:
 
 
 def _emptied(new: Parsed, old: Parsed) -> str:
-    return "is suddenly empty" if old.entries and not new.entries else ""
+    """Doubt only what looks like a fault. A list that says it has no entries enables its tests."""
+    is_faulty = new.is_blank or (new.problems and not new.entries)
+    return "is suddenly empty" if old.entries and is_faulty else ""
 
 
 def _warn_briefly(problems: list[str], kind: str, warn: Warn) -> None:

@@ -389,6 +389,14 @@ class TestWhereEntriesHold:
         assert "disables nothing" in absent
         assert "suddenly empty" in emptied
 
+    @pytest.mark.parametrize("body", ['{"version": 1, "tests": []}', '{"items": []}', "# None.\n"])
+    def test_removing_the_last_entry_at_a_url_enables_its_test_at_once(self, tmp_path, body):
+        with FakeServer() as server:
+            settings = Settings(tmp_path, {"disabled": (server.serve("/list", '["a.py"]'),)})
+            assert load_entries(settings, pytest.fail) == [Entry("a.py")]
+            server.serve("/list", body)
+            assert load_entries(settings, pytest.fail) == []
+
 
 class TestCommands:
     @pytest.fixture
