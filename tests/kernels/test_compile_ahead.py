@@ -180,6 +180,52 @@ def test_a_kernel_keeps_an_option_that_the_compiler_overwrites(
     assert run(project)[1] == []
 
 
+PATCHED = """
+    import functools, os, pytest, triton, triton.language as tl
+    from triton.language import exp
+
+    @triton.jit
+    def imported(X): tl.store(X, exp(tl.load(X)))
+    @triton.jit
+    def attribute(X): tl.store(X, tl.sin(tl.load(X)))
+    @triton.jit
+    def wrapped(X): tl.store(X, tl.cos(tl.load(X)))
+    @triton.jit
+    def helper(X): tl.store(X, tl.sigmoid(tl.load(X)))
+    @triton.jit
+    def untouched(X): tl.store(X, tl.sum(tl.floor(tl.load(X + tl.arange(0, 2)))).to(tl.float32))
+    @triton.jit
+    def own(x): return tl.log(x)
+
+    @functools.wraps(tl.cos)
+    def spy(x, _semantic=None): return tl.log(x, _semantic=_semantic)
+
+    @pytest.mark.parametrize("name", ["imported", "attribute", "wrapped", "helper", "untouched"])
+    def test(name, monkeypatch):
+        if is_patched := "PATCH" in os.environ and name != "untouched":
+            monkeypatch.setitem(globals(), "exp", tl.log)
+            for attribute, value in {"sin": tl.log, "cos": spy, "sigmoid": own}.items():
+                monkeypatch.setattr(tl, attribute, value)
+        kernel = globals()[name].warmup(triton.MockTensor(tl.float32), grid=(1,))
+        assert ("math.log" in kernel.asm["ttir"]) == is_patched
+"""
+
+
+def test_a_test_that_begins_to_patch_a_name_gets_the_patched_kernel(
+    project, gpushard, tmp_path, monkeypatch
+):
+    project.write("test_a.py", PATCHED)
+    run(project)
+    gpushard("merge", "--update-timings")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "ahead"))
+    assert gpushard("kernels", "compile").output.startswith("Compiled 5 kernels ahead")
+    shutil.copytree(tmp_path / "ahead", tmp_path / "shared")
+    monkeypatch.setenv("PATCH", "1")
+    assert run(project)[1] == ["attribute", "helper", "imported", "wrapped"]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "shared"))
+    project.run(isolated=True).assert_outcomes(passed=5)  # Nor is a run without the option misled.
+
+
 FATES = """
     import os, time, triton, triton.language as tl
     from triton.language import exp
@@ -236,7 +282,7 @@ def test_a_kernel_that_cannot_be_compiled_is_counted_and_skipped(
     edit(kernels, "def removed", "def other")
     edit(kernels, "def renamed(X): tl.store(X", "def renamed(Y): tl.store(Y")
     edit(kernels, "4.0", "tl.nonsense")
-    edit(kernels, "import exp", "import exp2 as exp")  # Triton's cache key stays the same.
+    edit(kernels, "import exp", "import exp2 as exp")  # It is compiled as it now reads.
     add_hostile_recipes(project)
     monkeypatch.setenv("FATES", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
@@ -244,9 +290,8 @@ def test_a_kernel_that_cannot_be_compiled_is_counted_and_skipped(
     monkeypatch.setattr(pool, "_SLACK", 0)
     result = gpushard("kernels", "compile", "--json")
     data = json.loads(result.stdout)
-    assert (result.exit_code, data["compiled"]) == (0, 1)
+    assert (result.exit_code, data["compiled"]) == (0, 2)
     assert sorted((each["name"], each["reason"]) for each in data["skipped"]) == [
-        ("aliased", "with other imports than in the test"),
         ("broken", "failed"),
         ("fatal", "crashed"),
         ("fine", "gone"),

@@ -1,12 +1,12 @@
-"""Check that Triton's cache key covers all that a kernel's code depends on.
+"""Give a kernel that is compiled ahead a cache key that covers all that its code depends on.
 
-The key covers the source of the kernel and of its helpers, and their ``tl.constexpr`` globals. It
+Triton's key covers the source of the kernel and its helpers, and their ``tl.constexpr`` globals. It
 leaves out ``config.BLOCK``, a global dtype, and whether ``exp`` means ``tl.exp`` or libdevice's.
-If those differed between our process and a test's, the test would be served the wrong kernel.
+So we never compile under Triton's own key. Ours adds what each name means, and a test that has
+patched a name does not find our kernel.
 """
 
 import ast
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -19,8 +19,13 @@ from pytest_gpushard.kernels.ahead.triton import NotCoveredError
 _TRUSTED = ("triton", "math")
 
 
-def bindings_digest(kernel: Any, constants: Iterable[Any]) -> str:
-    """Return a digest of what the kernel's imported names mean. Refuse any other outside value."""
+def ahead_key(key: str, source: Any) -> str:
+    """Return our key for the kernel that has Triton's ``key``, or raise ``NotCoveredError``."""
+    return f"{key}-ahead-{bindings(source.fn, source.constants.values())}"
+
+
+def bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
+    """Return what the kernel's imported names mean. Refuse any other outside value."""
     meanings: set[str] = set()
     waiting, seen = [kernel, *_functions_in(constants)], set()
     while waiting:
@@ -33,14 +38,30 @@ def bindings_digest(kernel: Any, constants: Iterable[Any]) -> str:
                 raise NotCoveredError("printing as it compiles")
             if isinstance(value, JITCallable):
                 waiting.append(value)
-            elif isinstance(root, ModuleType) and _is_trusted(root):
-                meanings.add(f"{path.partition('.')[0]}={root.__name__}")
-            elif callable(value) and hasattr(value, "__name__") and _is_trusted(value):
-                meanings.add(f"{path}={value.__module__}.{value.__name__}")
-            elif not isinstance(root, tl.constexpr):
+            elif isinstance(root, tl.constexpr):
+                continue
+            elif not _is_the_compilers(root, value):
                 raise NotCoveredError("reading a value that Triton's cache key leaves out")
-    meanings -= {"tl=triton.language", "triton=triton"}
-    return hashlib.sha256(ascii(sorted(meanings)).encode()).hexdigest()[:8]
+            meanings.add(f"{function.__module__}.{function.__name__}:{path}={_meaning(value)}")
+    return sorted(meanings)
+
+
+def _is_the_compilers(root: Any, value: Any) -> bool:
+    """Return whether a value is in one of the compiler's modules, or is one of its functions."""
+    if isinstance(root, ModuleType) and _is_trusted(root):
+        return not isinstance(value, ModuleType)  # With getattr, it may read any name there.
+    return callable(value) and hasattr(value, "__name__") and _is_trusted(value)
+
+
+def _meaning(value: Any) -> str:
+    """Describe a value in a way that is the same in every process and installation."""
+    if isinstance(value, JITCallable):
+        return f"{_meaning(value.fn)} {value.src}"
+    if callable(value) and hasattr(value, "__qualname__"):
+        # A wrapper that a test has put there takes the function's names, but not its globals.
+        home = getattr(value, "__globals__", {}).get("__name__")
+        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__}"
+    return repr(value)
 
 
 def _references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any, Any]]:

@@ -15,6 +15,7 @@ from triton.runtime.cache import triton_key
 
 from pytest_gpushard import compat
 from pytest_gpushard.kernels.ahead.triton import NotCoveredError
+from pytest_gpushard.kernels.ahead.triton.bindings import ahead_key
 from pytest_gpushard.kernels.ahead.triton.recipes import read_recipe, target_of
 from pytest_gpushard.model import Recipe
 
@@ -43,6 +44,7 @@ class Builder:
         self._was_cached = False
         triton.runtime.driver.set_active(self._driver)
         triton_key()  # It hashes the whole compiler, which no forked process should repeat.
+        compat.choose_cache_keys(_choose_key)
         self._cuda: Any = None
         with suppress(Exception):  # Without a C compiler, the kernels are still worth having.
             self._prepare_launchers()
@@ -98,6 +100,11 @@ class Builder:
             check=True,
         )
         return str(self._scratch)
+
+
+def _choose_key(key: str, source: Any, options: Any) -> str:
+    """Return our own key, unless a test has compiled the kernel already."""
+    return key if compat.has_kernel(key) else ahead_key(key, source)
 
 
 @contextmanager

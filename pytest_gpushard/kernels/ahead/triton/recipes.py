@@ -19,7 +19,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITCallable
 
 from pytest_gpushard.kernels.ahead.triton import NotCoveredError
-from pytest_gpushard.kernels.ahead.triton.bindings import bindings_digest
+from pytest_gpushard.kernels.ahead.triton.bindings import bindings
 from pytest_gpushard.kernels.ahead.triton.source import source_file
 from pytest_gpushard.model import Recipe
 from pytest_gpushard.support.paths import module_path
@@ -57,8 +57,8 @@ def write_recipe(kernel: Specialized, root: Path) -> Recipe:
         "attributes": list(kernel.attributes.items()),
         "options": kernel.options,
         "target": [target.backend, target.arch, target.warp_size],
-        "bindings": bindings_digest(kernel.function, kernel.constants.values()),
     }
+    bindings(kernel.function, kernel.constants.values())  # It refuses what our key cannot cover.
     arch = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
     text = json.dumps(details, separators=(",", ":"))
     return Recipe(function["module"], function["name"], arch, text)
@@ -86,8 +86,6 @@ def read_recipe(recipe: Recipe, root: Path) -> Specialized:
         each.is_constexpr and kernel.signature[each.name] != "constexpr" for each in parameters
     ):
         raise NotCoveredError("with another signature now")
-    if bindings_digest(kernel.function, kernel.constants.values()) != details["bindings"]:
-        raise NotCoveredError("with other imports than in the test")
     return kernel
 
 

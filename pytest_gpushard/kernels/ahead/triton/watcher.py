@@ -1,10 +1,13 @@
-"""Report each kernel that a test's process compiles, takes from the cache, or launches again."""
+"""Report each kernel that a test's process compiles, takes from the cache, or launches again.
+
+It also leads Triton to the kernels that were compiled ahead.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from triton.compiler import CompiledKernel
 
 from pytest_gpushard import compat
 from pytest_gpushard.kernels.ahead.triton import NotCoveredError
+from pytest_gpushard.kernels.ahead.triton.bindings import ahead_key
 from pytest_gpushard.kernels.ahead.triton.recipes import Specialized, changed_options, write_recipe
 from pytest_gpushard.model import Compilation
 
@@ -45,12 +49,22 @@ class Watcher:
         undo.callback(setattr, triton.JITFunction, "run", run)
         triton.knobs.compilation.listener = self._listen
         undo.callback(setattr, triton.knobs.compilation, "listener", self._other_listener)
-        undo.callback(compat.watch_compile_options(partial(setattr, self._current, "options")))
+        undo.callback(compat.choose_cache_keys(self._choose_key))
         undo.callback(compat.surround_launcher_builds(self._timing))
 
     def stop(self) -> None:
         """Leave Triton as it was."""
         self._undo.close()
+
+    def _choose_key(self, key: str, source: Any, options: Any) -> str:
+        """Return our key if only that has the kernel. A test compiles under Triton's own."""
+        # The kernel's metadata will not do. The compiler overwrites num_warps there, and metadata
+        # from the cache names the files of the installation that wrote it.
+        self._current.options = options
+        with suppress(Exception):  # What has no key of ours was not compiled ahead.
+            if not compat.has_kernel(key) and compat.has_kernel(ours := ahead_key(key, source)):
+                return ours
+        return key
 
     def _listen(self, **event: Any) -> None:
         metadata, recipe, obstacle = event["metadata"], None, ""
