@@ -12,7 +12,7 @@ from pytest_gpushard.history.schema import pack_text, unpack_text
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.receipts import read_receipt
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.ci_env import detect_origin
+from pytest_gpushard.support.ci_env import ci_run, detect_origin
 
 _RECENT_SECONDS = 7 * 24 * 3600
 _MAX_RECEIPTS = 20
@@ -21,6 +21,9 @@ _MAX_RECEIPTS = 20
 
 def recently_failed_files(settings: Settings, warn: Warn) -> set[str]:
     """Return the files with a test that failed a job of this config and mode in the last week.
+
+    Failures of this CI run do not count. If a re-run started with them, a test that an earlier one
+    breaks would pass.
 
     A source that cannot be read is left out, since the order is never worth failing a run.
     """
@@ -46,7 +49,7 @@ def _in_store(settings: Settings, since: float) -> list[str]:
             file
             for run in store.index.runs
             if (run.config, run.mode) == (settings.config, settings.mode) and run.started >= since
-            if run.is_default_branch or run.branch == branch
+            if (run.is_default_branch or run.branch == branch) and not _is_this_run(run.run)
             for file in run.failed_files
         ]
 
@@ -59,8 +62,9 @@ def _in_history(settings: Settings, since: float) -> list[str]:
             "SELECT key FROM tests WHERE id IN ("
             "SELECT test FROM attempts INDEXED BY failures "
             "WHERE outcome >= 4 AND final AND NOT victim AND NOT listed AND receipt IN ("
-            "SELECT id FROM receipts WHERE config = ? AND mode = ? AND started >= ?))",
-            [pack_text(settings.config), settings.mode, since],
+            "SELECT id FROM receipts WHERE config = ? AND mode = ? AND started >= ? "
+            "AND (run = '' OR run != ?)))",
+            [pack_text(settings.config), settings.mode, since, pack_text(ci_run(os.environ))],
         )
         return [unpack_text(key) for (key,) in rows]
 
@@ -73,10 +77,14 @@ def _in_receipts(settings: Settings, since: float) -> Iterator[str]:
             if b'"failed"' not in data and b'"error"' not in data:
                 continue  # This is much quicker than parsing the receipt.
             receipt = read_receipt(path, lambda _: None)
-            group = receipt.header.group
+            header, group = receipt.header, receipt.header.group
             is_alike = (group.config, group.mode) == (settings.config, settings.mode)
-            if is_alike and receipt.header.started >= since:
+            if is_alike and header.started >= since and not _is_this_run(header.origin.run):
                 yield from (a.key for a in receipt.attempts if a.fails_the_job and not a.is_victim)
+
+
+def _is_this_run(run: str) -> bool:
+    return bool(run) and run == ci_run(os.environ)
 
 
 def _newest_receipts(folder: Path) -> list[Path]:

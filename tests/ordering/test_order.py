@@ -93,6 +93,20 @@ def test_the_history_counts_for_a_week_and_may_be_damaged(suite, gpushard, monke
     assert files_run(suite) == "b a"
 
 
+def test_a_re_run_does_not_move_a_victim_before_its_polluter(suite, gpushard, monkeypatch):
+    suite.write("test_a.py", "def test(request): request.config.polluted = True")
+    suite.write("test_b.py", "def test(request): assert not hasattr(request.config, 'polluted')")
+    monkeypatch.setenv("GPUSHARD_STORE", "store")
+    monkeypatch.setenv("CI_COMMIT_TIMESTAMP", "2026-01-01T00:00:00+00:00")
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    for attempt in "12":  # The second finds the failure in a receipt, the history and the store.
+        monkeypatch.setenv("GITHUB_RUN_ATTEMPT", attempt)
+        suite.run(FIRST).assert_outcomes(passed=1, failed=1)
+        assert gpushard("merge", "--push").exit_code == 1
+    monkeypatch.setenv("GITHUB_RUN_ID", "2")
+    suite.run(FIRST, "--collect-only").stdout.fnmatch_lines(["*1 failed recently*"])
+
+
 def test_without_git_the_timings_show_edited_and_new_files(suite, gpushard, monkeypatch):
     suite.files(3, 1)
     suite.run("--gpushard")
