@@ -81,7 +81,7 @@ class _Commands(click.Group):
 def _in_our_style(command: C) -> C:
     """Give a command and its subcommands our switches, and move their examples to the end."""
     if type(command) is click.Command:
-        command.__class__ = _WithSwitches
+        command.__class__ = _WithSwitches  # type: ignore[assignment]
     description, marker, example = inspect.cleandoc(command.help or "").partition("\b\nExample")
     if marker:
         command.help, command.epilog = description.strip(), marker + example
