@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.loop.draws import draw
+from tests.loop.draws import draw_still
 from tests.loop.queue_play import play_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
@@ -19,5 +19,5 @@ SEEDS += [1156]  # It bisects, and the polluter's parameters come from a set.
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_merge_agrees_with_what_really_ran(tmp_path, seed):
-    play = play_for(draw(seed), tmp_path)
+    play = play_for(draw_still(seed), tmp_path)
     assert play.run() == [], "\n".join(play.transcript)

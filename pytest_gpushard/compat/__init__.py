@@ -42,8 +42,9 @@ from pytest_gpushard.compat.rerunfailures import (
 from pytest_gpushard.compat.shutdown import call_as_shutdown_begins, run_exit_handlers
 from pytest_gpushard.compat.triton import (
     building_without_loading,
+    choose_cache_keys,
+    has_kernel,
     surround_launcher_builds,
-    watch_compile_options,
 )
 from pytest_gpushard.compat.xdist import (
     XdistController,
@@ -60,6 +61,7 @@ __all__ = [
     "XdistWorker",
     "building_without_loading",
     "call_as_shutdown_begins",
+    "choose_cache_keys",
     "collect_in_full_under_last_failed",
     "count_failures_with",
     "count_unittest_subtest",
@@ -70,6 +72,7 @@ __all__ = [
     "fixture_value",
     "forbid_reruns_here",
     "forget_instance",
+    "has_kernel",
     "has_option",
     "imported_module",
     "is_any_measured",

@@ -227,7 +227,9 @@ def rewriting_asserts(packages: Sequence[str]) -> Iterator[None]:
     from _pytest.assertion import install_importhook
     from _pytest.config import get_config
 
-    hook = install_importhook(get_config())
+    config = get_config()
+    vars(config).setdefault("inicfg", {})  # pytest 8.4 lacks it until it has parsed its arguments.
+    hook = install_importhook(config)
     hook._must_rewrite.update(packages)
     try:
         yield

@@ -1,7 +1,9 @@
-"""Our uses of Triton's private API: a compilation's options, and the C modules of launchers."""
+"""Our uses of Triton's private API: the key of a compilation, and the C modules of launchers."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -9,22 +11,26 @@ class _BuiltError(Exception):
     """A module is in the cache, and is not to be loaded."""
 
 
-def watch_compile_options(note: Callable[[Any], None]) -> Callable[[], None]:
-    """Pass the options of each compilation to ``note`` first. Return a function that undoes this.
-
-    A kernel's metadata cannot replace them. The compiler overwrites ``num_warps`` there, and
-    metadata from the cache names the files of the installation that wrote it.
-    """
+def choose_cache_keys(choose: Callable[[str, Any, Any], str]) -> Callable[[], None]:
+    """Compile under the key ``choose(key, source, options)``. Return a function that undoes it."""
     from triton.compiler import compiler
 
     real = compiler.get_cache_key
 
-    def watched(source: Any, backend: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-        note(options)
-        return real(source, backend, options, *args, **kwargs)
+    def chosen(source: Any, backend: Any, options: Any, *args: Any, **kwargs: Any) -> str:
+        return choose(real(source, backend, options, *args, **kwargs), source, options)
 
-    compiler.get_cache_key = watched
+    compiler.get_cache_key = chosen
     return lambda: setattr(compiler, "get_cache_key", real)
+
+
+def has_kernel(key: str) -> bool:
+    """Return whether Triton's cache has a finished kernel under this key. It makes no folder."""
+    from triton import knobs
+    from triton.runtime import cache
+
+    name = cache._base32(hashlib.sha256(key.encode()).hexdigest())
+    return any(Path(knobs.cache.dir, name).glob("__grp__*.json"))
 
 
 def surround_launcher_builds(

@@ -21,6 +21,7 @@ _COMPILERS = frozenset({"torch", "triton", "jax", "numba", "cupy"})
 _STATE_FOLDER = re.compile(r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages)/")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
 _EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir", *_STARTS_A_PROCESS})
+_SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _PATH_IN_A_COMMAND = re.compile(r"""[^\s"'=,;:()<>|&]{1,300}""")
 
 _watchers: list["ReadWatcher"] = []
@@ -87,6 +88,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
                 for folder in ("", *_words(arguments[2:3] if event == "subprocess.Popen" else ())):
                     if os.path.isfile(path := os.path.join(folder, word)):
                         _note_path(path)
+    elif event == "open" and isinstance(arguments[0], int):
+        # multiprocessing spawns a Python with no event, but then opens a pipe to it.
+        if sys._getframe(1).f_globals.get("__name__") in _SPAWNERS:
+            _on_all_variables()
     elif event in ("os.listdir", "os.scandir"):
         _note_path("." if arguments[0] is None else arguments[0], is_folder=True)
     elif event != "open" or not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
@@ -97,7 +102,7 @@ def _note_path(given: object, *, is_folder: bool = False) -> None:
     watcher = _watchers[-1]
     try:
         path = os.path.abspath(os.fsdecode(given))  # type: ignore[arg-type]
-    except (TypeError, OSError):  # It is a descriptor, or the working folder is gone.
+    except (TypeError, OSError):  # It is no path, or the working folder is gone.
         return
     if is_folder:
         path = os.path.join(path, "")
@@ -114,10 +119,10 @@ def _note_path(given: object, *, is_folder: bool = False) -> None:
 def _acts_for_the_suite() -> bool:
     """Return whether the caller is neither a tool, nor a compiler, nor a library as it loads."""
     frame, via = _reader()
-    if "multiprocessing" in via:  # Whoever starts it, its child runs the suite's own code.
-        return True
-    if frame is None or _package_of(frame) in _TOOLS | _COMPILERS:
+    if frame is None or _package_of(frame) in _TOOLS:
         return False
+    if _package_of(frame) in _COMPILERS:
+        return "multiprocessing" in via  # Such a child, as a data loader's, runs the suite's code.
     while frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     is_imported = frame.f_back is not None and _package_of(frame.f_back) == "importlib"

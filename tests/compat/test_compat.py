@@ -98,6 +98,7 @@ ONLY_IN_SOME_RELEASES = [
     "triton.compiler.compiler:get_cache_key",
     "triton.runtime.build:_build",
     "triton.runtime.build:_load_module_from_path",
+    "triton.runtime.cache:_base32",
 ]
 """The code works without these, and tests of its behaviour cover both cases."""
 

@@ -22,6 +22,7 @@ UNSTABLE_ORDERS = ("list of set", "shuffled")
 MISHAPS = ("lost", "cut", "stale", "rerun", "second command", "kill controller")
 QUEUE_MISHAPS = ("", "killed", "paused", "restarted server", "rerun", "lost")
 TRIES = 3
+WORLDS = ("package", "variable", "data", "code")
 RESUMES = ("resume", "resume", "resume twice", "kill controller and resume")
 
 
@@ -62,6 +63,12 @@ class Scenario:
     new: str = ""
     """The name of a function that is added after the timings are recorded."""
     has_queue: bool = False
+    world: str = ""
+    """The input that changes from "old" to "newer" after the first attempts."""
+    needs: dict = field(default_factory=dict)
+    """By label, the values of that input with which a test that reads it passes."""
+    resumes_all: bool = True
+    """False if only the unlucky shard is run again."""
 
     @property
     def must_be_green(self):
@@ -69,12 +76,36 @@ class Scenario:
         is_cut = is_unstable and self.shards > 1
         return (
             not self.faults
+            and not self.world
             and self.mishap in ("", "rerun", "resume", "resume twice")
             and not is_cut
         )
 
 
 def draw(seed):
+    """Return the scenario of ``draw_still``, in which the world may change between attempts."""
+    scenario, chance = draw_still(seed), random.Random(f"world {seed}")
+    if any("pollute" in each["visits"] for each in scenario.faults):
+        # Two workers might part the polluter from its victim, even in a full run.
+        if scenario.workers < 2 and not scenario.has_queue:
+            scenario.mishap = "resume"
+    elif chance.random() < 0.35:
+        _change_the_world(chance, scenario)
+    return scenario
+
+
+def _change_the_world(chance, scenario):
+    scenario.world, scenario.resumes_all = chance.choice(WORLDS), chance.random() < 0.5
+    scenario.mishap = "rerun" if scenario.has_queue else chance.choice(("rerun", *RESUMES))
+    if chance.random() < 0.7:
+        scenario.faults = []
+    strict = [each for each in scenario.functions if each.mark != "xfail" and not each.quarantined]
+    labels = [label for each in strict for label in each.labels]
+    for label in chance.sample(labels, min(len(labels), chance.randint(1, 2))):
+        scenario.needs[label] = chance.choice((["old"], ["old"], ["newer"], ["old", "newer"]))
+
+
+def draw_still(seed):
     """Add a new draw at the end, so that it changes no other draw of a seed."""
     chance = random.Random(seed)
     functions = [_function(chance, number) for number in range(chance.randint(2, 5))]

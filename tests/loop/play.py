@@ -37,6 +37,9 @@ class Play:
         """The jobs that a later job resumed, oldest first."""
         self._chance = random.Random(scenario.seed)
         self._jobs = 0
+        self._site = self.state / "site-packages"
+        paths = filter(None, [os.environ.get("PYTHONPATH"), str(self._site)])
+        self._variables = {"LOOP_STATE": str(self.state), "PYTHONPATH": os.pathsep.join(paths)}
 
     def run(self):
         """Return the complaints, which are none if the product did right."""
@@ -46,13 +49,14 @@ class Play:
             self._earlier_round()
         if scenario.new:
             self._write_tests(scenario.functions)
-        self._set_faults(scenario.faults + self._faults_of_mishap())
+        self._set_faults(scenario.faults + self._faults_of_mishap(), scenario.needs)
         self._shards()
         status = self._merge()
         self.is_green = status == 0
         return [
             *self._leftovers(),
             *(self._against_green() if status == 0 else self._against_red()),
+            *(self._against_plain_pytest() if status == 0 else ()),
             *self._against_bisect(),
         ]
 
@@ -67,14 +71,29 @@ class Play:
             {"test": each.key, "action": "quarantine"} for each in functions if each.quarantined
         ]
         (self.project / "disabled.json").write_text(json.dumps({"version": 1, "tests": listed}))
+        self._site.mkdir()
+        self._set_world("old")
+
+    def _set_world(self, value):
+        kind = self.scenario.world
+        self._variables["LOOP_WORLD"] = value if kind == "variable" else ""
+        if kind == "data":
+            (self.project / "world.txt").write_text(value)
+        elif kind == "code":
+            (self.project / "world_of_code.py").write_text(f"VALUE = {value!r}")
+        elif kind == "package":
+            shutil.rmtree(self._site)
+            (self._site / f"world_of_package-{len(value)}.dist-info").mkdir(parents=True)
+            (self._site / "world_of_package.py").write_text(f"VALUE = {value!r}")
 
     def _write_tests(self, functions):
         for file in {each.file for each in functions}:
             (self.project / file).write_text(source_of(file, functions))
 
-    def _set_faults(self, faults, *, in_main_process=False):
+    def _set_faults(self, faults, needs=(), *, in_main_process=False):
         workers = 0 if in_main_process else self.scenario.workers
-        text = json.dumps({"faults": faults, "workers": workers})
+        world = {"world": self.scenario.world, "needs": needs}
+        text = json.dumps({"faults": faults, "workers": workers, **world})
         (self.state / "faults.json").write_text(text)
 
     def _faults_of_mishap(self):
@@ -99,14 +118,38 @@ class Play:
         (self.state / "log").unlink()
 
     def _shards(self):
-        for shard in range(1, self.scenario.shards + 1):
-            self._shard(shard)
+        scenario = self.scenario
+        shards = range(1, scenario.shards + 1)
+        again = []
+        if scenario.mishap in ("rerun", *RESUMES):
+            is_all = scenario.mishap in RESUMES and scenario.resumes_all
+            again = shards if is_all else [scenario.unlucky_shard]
+        for shard in shards:
+            if shard in again:
+                self._superseded(shard, "1")
+            else:
+                self._only_attempt(shard)
+        self._set_world("newer")
+        for shard in again:
+            if (scenario.mishap, shard) == ("resume twice", scenario.unlucky_shard):
+                self._superseded(shard, "2")
+            self._counted(*self._arguments(shard), GITHUB_RUN_ATTEMPT="3")
 
-    def _shard(self, shard):
+    def _arguments(self, shard):
         scenario = self.scenario
         arguments = [f"--shard={shard}/{scenario.shards}", *scenario.options]
         if scenario.workers:
             arguments.append(self._timeout)
+        if scenario.mishap in RESUMES:
+            arguments.append("--gpushard-resume")
+        return arguments
+
+    def _superseded(self, shard, attempt):
+        job, _ = self._pytest(*self._arguments(shard), GITHUB_RUN_ATTEMPT=attempt)
+        (self.resumed if self.scenario.mishap in RESUMES else self.replaced).append(job)
+
+    def _only_attempt(self, shard):
+        scenario, arguments = self.scenario, self._arguments(shard)
         mishap = scenario.mishap if shard == scenario.unlucky_shard else ""
         before = set(self.runs.glob("*"))
         if scenario.mishap == "second command":
@@ -114,21 +157,16 @@ class Play:
                 self._counted(*arguments, f"--device={device}")
         elif mishap == "stale":
             self._counted(*arguments, LOOP_BROKEN="1")
-        elif mishap == "rerun":
-            self.replaced.append(self._pytest(*arguments)[0])
-            self._counted(*arguments, GITHUB_RUN_ATTEMPT="2")
-        elif scenario.mishap in RESUMES:
-            arguments.append("--gpushard-resume")
-            for attempt in ("1", "2") if mishap == "resume twice" else ("1",):
-                self.resumed.append(self._pytest(*arguments, GITHUB_RUN_ATTEMPT=attempt)[0])
-            self._counted(*arguments, GITHUB_RUN_ATTEMPT="3")
         else:
             self._counted(*arguments)
         for receipt in set(self.runs.glob("*")) - before:
             if mishap == "lost":
                 receipt.unlink()
             elif mishap == "cut":
-                os.truncate(receipt, self._chance.randrange(receipt.stat().st_size - 2))
+                text = receipt.read_bytes()
+                # What follows the closing record comes only as Python exits.
+                end = text.index(b"\n", text.rindex(b'"closing"')) if b'"closing"' in text else -1
+                os.truncate(receipt, self._chance.randrange(len(text[:end]) - 1))
 
     def _counted(self, *arguments, **variables):
         job, status = self._pytest(*arguments, **variables)
@@ -142,8 +180,7 @@ class Play:
         self._jobs += 1
         job = str(self._jobs)
         environ = {k: v for k, v in os.environ.items() if k != "PYTHONHASHSEED"}
-        environ["LOOP_STATE"] = str(self.state)
-        (self.state / "job").write_text(job)
+        environ |= self._variables | {"GITHUB_LOOP": job}
         if self.scenario.in_ci:
             environ |= {"GITHUB_RUN_ID": run, "GITHUB_RUN_ATTEMPT": "1"} | variables
         else:
@@ -178,12 +215,13 @@ class Play:
         self.transcript.append(f"== {arguments} exits {result.exit_code}\n{result.output}")
         return result.exit_code
 
-    def _log(self):
+    def _log(self, with_replays=False):
         log = self.state / "log"
-        return list(map(json.loads, log.read_text().splitlines())) if log.exists() else []
+        events = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [each for each in events if with_replays or each["job"] != "replay"]
 
     def _leftovers(self):
-        pids = {e["target"] if e["point"] == "child" else e["pid"] for e in self._log()}
+        pids = {e["target"] if e["point"] == "child" else e["pid"] for e in self._log(True)}
         deadline = time.monotonic() + 5
         while (alive := list(filter(is_running, pids))) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -194,19 +232,43 @@ class Play:
             if lines and "pytest_gpushard" in lines[-1]:
                 yield "the plugin itself raised an error"
 
+    def _victims(self, is_excused):
+        """Return the events of the tests that the polluter has failed."""
+        functions = filter(is_excused, self.scenario.functions)
+        excused = {label for each in functions for label in each.labels}
+        failures = [e for e in self._log() if e["event"] == "fail" and e["test"] not in excused]
+        return [each for each in failures if each["polluter"]]
+
+    def _against_plain_pytest(self):
+        """After a green merge, a fresh run without the plugin passes in the world as it is now.
+
+        The planted flakes are left out. So is a polluter that the shards had kept from its victims.
+        """
+        has_victims = self._victims(lambda each: each.mark == "xfail" or each.quarantined)
+        faults = self.scenario.faults if has_victims else []
+        self._set_faults(faults, self.scenario.needs, in_main_process=True)
+        plain = subprocess.run(
+            [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-q", "--assert=plain"],
+            cwd=self.project,
+            env=os.environ | self._variables | {"GITHUB_LOOP": "replay"},
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+        self.transcript.append(f"== plain pytest exits {plain.returncode}\n{plain.stdout}")
+        if plain.returncode:
+            yield "green though a fresh plain run fails"
+
     def _against_bisect(self):
         """From the run's receipts, the search must name the polluter that was planted."""
-        marked = (each for each in self.scenario.functions if each.mark == "xfail")
-        excused = {label for each in marked for label in each.labels}
-        failures = [e for e in self._log() if e["event"] == "fail" and e["test"] not in excused]
-        if victims := [each for each in failures if each["polluter"]]:
+        if victims := self._victims(lambda each: each.mark == "xfail"):
             self._set_faults(self.scenario.faults, in_main_process=True)  # A trial has no workers.
             victim = self._chance.choice(victims)
             command = [sys.executable, "-m", "pytest_gpushard", "bisect", victim["id"], "--json"]
             search = subprocess.run(
                 command,
                 cwd=self.project,
-                env=os.environ | {"LOOP_STATE": str(self.state)},
+                env=os.environ | self._variables,
                 capture_output=True,
                 text=True,
                 timeout=PATIENCE,
@@ -221,6 +283,7 @@ class Play:
             (scenario.mishap and scenario.mishap not in RESUMES)
             or "failed, and then skipped" in self.transcript[-1]
             or any(self.statuses.values())
+            or (scenario.world and not scenario.resumes_all and scenario.shards > 1)
             or "gave the same ids to different parameter values" in self.transcript[-1]
             or (not scenario.workers and any(e["event"] == "exit" for e in self._log()))
         )
@@ -233,10 +296,8 @@ class Play:
         scenario, log = self.scenario, self._log()
         if scenario.mishap in ("lost", "cut", "stale"):
             yield f"green though a receipt is {scenario.mishap}"
-        # No process can record its own crash at exit. The example workflows check for it.
-        unrecordable = {e["job"] for e in log if e["point"] == "atexit" and e["event"] != "ok"}
         for job, status in self.statuses.items():
-            if status and (scenario.workers or job not in unrecordable):
+            if status:
                 yield f"green though job {job} exited with {status}"
         if scenario.mishap == "second command":
             rounds = [list(self.statuses)[first::2] for first in (0, 1)]
@@ -262,8 +323,7 @@ class Play:
         yield from judge_tests(scenario, counted, failures)
         ends = [e for e in log if e["job"] in self.statuses or e["point"] not in PROCESS_POINTS]
         yield from judge_processes(scenario, ends)
-        may_reuse_all = scenario.must_be_green and (scenario.workers or not scenario.in_ci)
-        if may_reuse_all and any(each["test"] for each in replaced):
+        if scenario.must_be_green and any(each["test"] for each in replaced):
             yield "a resumed job ran a test that had passed"
 
 
@@ -271,9 +331,8 @@ def judge_processes(scenario, events):
     """A worker may die as it starts and be replaced. Nothing may go wrong as a process ends."""
     for each in events:
         is_late = each["point"] in PROCESS_POINTS[2:] and each["event"] != "ok"
-        is_excused = each["point"] == "atexit" and not scenario.workers
         has_dead_context = any(e["pid"] == each["pid"] and e["event"] == "dead" for e in events)
-        if is_late and not is_excused and not has_dead_context:
+        if is_late and not has_dead_context:
             yield f"green though a process met {each['event']} at {each['point']}"
     # Only a fixture's set-up and teardown in a later attempt make up for its failure.
     last = {(e["point"], e["target"]): e for e in events if e["point"].startswith("shared")}

@@ -35,6 +35,7 @@ class QueuePlay(Play):
             jobs = self._side_by_side(early, late)
             if scenario.mishap == "rerun":
                 self.replaced.append(jobs[scenario.unlucky_shard])
+                self._set_world("newer")
                 self._side_by_side([], scenario.unlucky_shard, GITHUB_RUN_ATTEMPT="2")
         if scenario.mishap == "lost":
             self.lost.append(jobs[scenario.unlucky_shard])
@@ -55,7 +56,7 @@ class QueuePlay(Play):
     def _start_shard(self, shard, variables):
         options = [f"--shard={shard}/{self.scenario.shards}", *self.scenario.options]
         options += [f"--gpushard-queue={self._server.url}", self._timeout]
-        return self._start(options, LOOP_JOB=str(self._jobs + 1), **variables)
+        return self._start(options, **variables)
 
     def _wait(self, started):
         deadline = time.monotonic() + PATIENCE
@@ -74,6 +75,8 @@ class QueuePlay(Play):
         # A shard that is killed, or loses its queue, needs a later one to finish its work.
         *early, last = self.statuses.values()
         is_covered = last == 0 and set(early) <= {0, 2, -signal.SIGKILL}
+        if scenario.world:  # A test may fail in either world, and the other shards are outdated.
+            return
         if not scenario.faults and is_covered and not self.lost:
             yield "every test has passed somewhere, and the merge is red"
         if not scenario.faults and scenario.mishap in ("", "rerun") and any(self.statuses.values()):

@@ -19,8 +19,10 @@ server.LEASE_SECONDS = 3.0
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 STATE = Path(os.environ["LOOP_STATE"])
 SCENARIO = json.loads((STATE / "faults.json").read_text())
-# A variable would make another command of a job, so only jobs that run side by side use one.
-JOB = os.environ.get("LOOP_JOB") or (STATE / "job").read_text()
+# Read through os.environ, the job's number would be an input, and nothing would ever be reused.
+getenv = ctypes.CDLL(None).getenv
+getenv.restype = ctypes.c_char_p
+JOB = "replay" if "GPUSHARD_CONFIRMING" in os.environ else (getenv(b"GITHUB_LOOP") or b"").decode()
 RUNS_TESTS = "PYTEST_XDIST_WORKER" in os.environ or not SCENARIO["workers"]
 os.environ.setdefault("LOOP_CONTROLLER", str(os.getpid()))
 context = {"is_dead": False, "polluter": "", "test": "", "id": ""}
@@ -52,6 +54,14 @@ def fault_at(point, target):
     return ""
 
 
+def read_world():
+    if SCENARIO["world"] == "variable":
+        return os.environ["LOOP_WORLD"]
+    if SCENARIO["world"] == "data":
+        return Path("world.txt").read_text()
+    return __import__(f"world_of_{SCENARIO['world']}").VALUE
+
+
 def leave_a_child():
     """In a session of its own, and holding the worker's pipes."""
     if child := os.fork():
@@ -71,6 +81,8 @@ def visit(point, target=""):
         context["polluter"], kind = context["id"], ""
     elif context["polluter"] and point == "call":
         kind = "fail"
+    elif point == "call" and not kind and target in SCENARIO["needs"]:
+        kind = "" if read_world() in SCENARIO["needs"][target] else "fail"
     if kind == "pause controller":
         os.kill(int(os.environ["LOOP_CONTROLLER"]), signal.SIGSTOP)
         kind = ""

@@ -10,7 +10,9 @@ from pytest_gpushard.receipts.inputs import installed_packages, variable_digests
 from tests.merge.test_merge import problems
 
 RESUME = "--gpushard-resume"
-HEAD = "import glob, os, pathlib, sqlite3, subprocess, sys\n"
+HEAD = (
+    "import glob, os, pathlib, sqlite3, subprocess, sys\nfrom multiprocessing import get_context\n"
+)
 FLAKY = "import os\ndef test_flaky(): assert not os.path.exists('outage')\n"
 
 
@@ -46,6 +48,7 @@ READS_A_VARIABLE = {
     "by its absence": "'MODE' in os.environ",
     "as bytes": "os.environb.get(b'MODE')",
     "in a copy": "dict(os.environ).get('MODE')",
+    "in a spawned child": "child = get_context('spawn').Process(); child.start(); child.join()",
     "in a child": "subprocess.run(['sh', '-c', ': $MODE'])",
 }
 
@@ -222,6 +225,7 @@ def test_outside_ci_a_change_between_two_shards_fails_the_merge(
     suite, gpushard, monkeypatch, site, what
 ):
     monkeypatch.delenv("GITHUB_RUN_ID")
+    monkeypatch.delenv("GITHUB_RUN_ATTEMPT")
     two_shards(suite)
     suite.receipt_paths()[-1].unlink()
     WORLDS[what](suite, monkeypatch, site)

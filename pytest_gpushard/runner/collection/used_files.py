@@ -57,9 +57,6 @@ class UsedFiles(Feature):
             if (digest := content_digest(Path(path)))
         }
         files = file_digests(root, (_relative(path, root) for path in self._unnoted(others)))
-        # multiprocessing can start a Python without raising any event.
-        if "multiprocessing.popen_fork" in sys.modules:
-            watcher.variables.add(EVERY_VARIABLE)
         variables = watcher.variables - self._variables
         self._variables |= variables
         if sources or files or variables:
