@@ -5,7 +5,7 @@ PYTEST_DONT_REWRITE
 
 import sys
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def skip_assertion_rewriting() -> None:

@@ -102,6 +102,7 @@ def test_second(): assert SEEN
 def test_first(): SEEN.append(1)
 """
 PLUGINS = ("pytest_cov", "timeout", "randomly", "asyncio", "pytest_order", "dependency")
+TAGS = {"failure", "error", "skipped"}
 HTML = ("html", "html_fixtures", "metadata")
 
 
@@ -195,6 +196,43 @@ def test_with_workers(suite, options, preload):
         assert ours == plain
 
 
+REGISTRY = """
+import numpy, pytest, kernels
+@pytest.mark.parametrize("name", sorted(getattr(kernels, "OPS", ())))
+def test_registered(name): assert numpy.isfinite(kernels.OPS[name])
+"""
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_a_second_run_with_all_that_the_first_has_learned(suite, gpushard, monkeypatch, workers):
+    """The timings, history, preload list and receipts are all there, and the suite has moved on."""
+
+    def outcomes(path):
+        return {
+            (case.get("classname"), case.get("name")): {each.tag for each in case} & TAGS
+            for case in ElementTree.parse(path).iter("testcase")
+        }
+
+    def run_shards(run):
+        monkeypatch.setenv("GITHUB_RUN_ID", run)
+        for shard in (1, 2):
+            suite.run(f"--shard={shard}/2", workers, *learning, isolated=True)
+        return gpushard("merge", "--junit=merged.xml", "--update-timings").exit_code
+
+    learning = "--gpushard-resume", "--gpushard-order=failures-first", "--gpushard-repeat-new=2"
+    suite.write("test_a_ops.py", "import kernels\nkernels.OPS = {'add': 1}\ndef test_ops(): pass")
+    suite.write("test_registry.py", REGISTRY)
+    assert run_shards("1") == 1
+    assert (suite.path / "gpushard-timings.json").exists()
+    with open("test_a_ops.py", "a") as file:
+        file.write("\nkernels.OPS |= {'add': float('nan'), 'mul': 2}")
+    suite.write("kernels.py", KERNELS.replace("a + b", "a + b + 1"))
+    assert run_shards("2") == 1
+    suite.run("-pno:gpushard", "--junitxml=plain.xml", isolated=True)
+    assert outcomes("merged.xml") == outcomes("plain.xml")
+    assert outcomes("plain.xml")["test_registry", "test_registered[add]"] == {"failure"}
+
+
 def test_a_queue(suite, valkey_server):
     queue = ("--shard=1/2", f"--gpushard-queue={valkey_server.url}")
     plain, plain_setups = observe(suite, "-pno:gpushard", "-n1")
@@ -254,7 +292,7 @@ def test_the_merged_report_holds_what_pytests_own_does(suite, gpushard, workers)
     def summary(path):
         found = {}
         for case in ElementTree.parse(path).iter("testcase"):
-            tags = {each.tag for each in case} & {"failure", "error", "skipped"}
+            tags = {each.tag for each in case} & TAGS
             properties = [each.attrib for each in case.iter("property")]
             output = "".join(f"{e.tag}{e.text}" for e in case if e.tag.startswith("system"))
             words = [each for each in ("seed 1234", "careful", "slow path") if each in output]

@@ -19,11 +19,12 @@ runs:
     - name: Install pytest-gpushard
       shell: bash
       run: pip install "$GITHUB_ACTION_PATH/../.."
-    - name: Download the receipts of this job's earlier attempts
+    # Those of the other shards too, so that this job can tell the merge if their files have changed.
+    - name: Download the receipts of the earlier attempts
       if: github.run_attempt > 1
       uses: actions/download-artifact@v8
       with:
-        pattern: ${{ inputs.name }}.receipts.${{ github.job }}.${{ strategy.job-index }}.*
+        pattern: ${{ inputs.name }}.receipts.${{ github.job }}.*
         path: .gpushard/runs/earlier
     - name: Run the shard
       shell: bash

@@ -100,7 +100,6 @@ __all__ = [
     "surround_imports",
     "surround_launcher_builds",
     "unreported",
-    "watch_compile_options",
     "watch_environ",
     "worker_specs",
 ]

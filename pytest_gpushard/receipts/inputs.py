@@ -82,19 +82,28 @@ def command_digest(options: object, settings: Settings) -> str:
 
 
 def installed_packages() -> dict[str, str]:
-    """Return a digest of each package's version.
-
-    It goes by the names of the metadata folders, since ``importlib.metadata`` would read them all.
-    """
+    """Return a digest of each package's version."""
     packages: dict[str, str] = {}
+    for folder, entry in _metadata_folders():
+        name, _, version = entry[: entry.rindex(".")].partition("-")
+        name = re.sub(r"[.-]", "_", name).lower()
+        packages.setdefault(name, digest_of([version, _commit_of(folder, entry)]))
+    return packages
+
+
+def package_folders() -> tuple[str, ...]:
+    """Return the folders whose modules the versions of Python and of the packages stand for."""
+    folders = {sys.prefix, sys.base_prefix, *(folder for folder, _ in _metadata_folders())}
+    return tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
+
+
+def _metadata_folders() -> Iterator[tuple[str, str]]:
+    """Yield each package's place and ``NAME-VERSION.dist-info``, without reading any metadata."""
     for folder in sys.path:
         with suppress(OSError):
             for entry in sorted(os.listdir(folder or ".")):
                 if entry.endswith((".dist-info", ".egg-info")) and "-" in entry[:-10]:
-                    name, _, version = entry[: entry.rindex(".")].partition("-")
-                    name = re.sub(r"[.-]", "_", name).lower()
-                    packages.setdefault(name, digest_of([version, _commit_of(folder, entry)]))
-    return packages
+                    yield folder, entry
 
 
 def _commit_of(folder: str, entry: str) -> str:

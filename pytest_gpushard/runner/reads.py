@@ -13,7 +13,8 @@ from pytest_gpushard.model import EVERY_VARIABLE
 from pytest_gpushard.support.ci_env import describes_the_job
 
 _TOOLS = frozenset(
-    {"pytest_gpushard", "pytest", "_pytest", "pluggy", "xdist", "execnet", "coverage", "pytest_cov"}
+    {"pytest_gpushard", "pytest", "_pytest", "pluggy", "xdist", "execnet"}
+    | {"coverage", "pytest_cov", "pytest_html", "pytest_metadata"}
 )
 """What these read is no input of the suite's."""
 _COMPILERS = frozenset({"torch", "triton", "jax", "numba", "cupy"})
@@ -119,7 +120,8 @@ def _note_path(given: object, *, is_folder: bool = False) -> None:
 def _acts_for_the_suite() -> bool:
     """Return whether the caller is neither a tool, nor a compiler, nor a library as it loads."""
     frame, via = _reader()
-    if frame is None or _package_of(frame) in _TOOLS:
+    # These standard modules only ask a program such as uname about the machine.
+    if frame is None or _package_of(frame) in _TOOLS or via & {"platform", "ctypes", "uuid"}:
         return False
     if _package_of(frame) in _COMPILERS:
         return "multiprocessing" in via  # Such a child, as a data loader's, runs the suite's code.

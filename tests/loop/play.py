@@ -349,7 +349,7 @@ def _attempts(events):
     """Return, for each test, the events of each of its attempts."""
     attempts = defaultdict(list)
     opened = set()
-    for each in (each for each in events if each["test"] and each["point"] != "child"):
+    for each in (e for e in events if e["test"] and e["point"] not in ("child", *PROCESS_POINTS)):
         test, key = each["test"], (each["pid"], each["test"])
         if each["point"] == "before" or (each["point"] == "attempt" and key not in opened):
             attempts[test].append([])

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.model import EVERY_VARIABLE, Reads
-from pytest_gpushard.receipts.inputs import file_digests
+from pytest_gpushard.receipts.inputs import file_digests, package_folders
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.reads import ReadWatcher
 from pytest_gpushard.support.files import content_digest
@@ -41,6 +41,7 @@ class UsedFiles(Feature):
         self._watcher = watch_reads(run.config)
         self._noted: set[str] = set()
         self._variables: set[str] = set()
+        self._installed = package_folders()
         self._paths = self._modules = 0
         # First, so that no receipt holds a result without what it depends on.
         run.events.attempted.listeners.insert(0, self._note_if_changed)
@@ -77,13 +78,12 @@ class UsedFiles(Feature):
         self._modules = len(sys.modules)
         code = [str(self._run.config.inipath)]
         others: list[str] = []
-        installed = tuple(os.path.join(each, "") for each in (sys.prefix, sys.base_prefix))
         for name, file in _module_files():
             if file in self._noted:
                 continue
             if self._watcher.is_in_project(file):
                 (code if file.endswith(".py") else others).append(file)
-            elif "-packages" in file or file.startswith(installed) or not _is_found_as(name, file):
+            elif file.startswith(self._installed) or not _is_found_as(name, file):
                 self._noted.add(file)
             else:
                 others.append(file)
