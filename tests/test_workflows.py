@@ -36,7 +36,7 @@ def test_before(): pass
 
 def test_cancelled():
     if os.environ["GITHUB_RUN_ATTEMPT"] == "1":
-        os.kill(int(os.environ["STEP_PID"]), signal.SIGTERM)
+        os.kill(int(os.environ["RUNNER_STEP_PID"]), signal.SIGTERM)
         time.sleep(60)
 """
 CRASH_AT_EXIT = """
@@ -253,7 +253,7 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     assert remote.tip("gpushard-data") == stored
 
 
-def test_committed_timings_and_a_crash_that_no_receipt_shows(project, remote, start):
+def test_committed_timings_and_a_crash_at_exit(project, remote, start):
     edit(project, "tests.yml", "-n 2 ", "")
     edit(project, "tests.yml", "[1, 2]", "[1]")
     project.write("pyproject.toml", "[tool.gpushard]\nstore = 'off'")
@@ -262,7 +262,7 @@ def test_committed_timings_and_a_crash_that_no_receipt_shows(project, remote, st
     run = start("push", {})
     assert not run.play("tests.yml"), run.log
     (merge,) = run.named("merge")
-    assert "passed: 2 tests ran exactly once" in merge.log
+    assert "Python exited with status 139 after pytest had ended" in merge.log
     assert not merge.passed
 
     assert run.play_all_again("tests.yml"), run.log

@@ -38,7 +38,7 @@ runs:
           report.xml
           report.html
           gpushard-timings.json
-    # A process cannot record every death in its receipt, such as a crash as Python exits.
+    # A job can also fail in a step that writes no receipt.
     - name: Check that every shard's job succeeded
       if: always() && inputs.result != 'success'
       shell: bash

@@ -60,6 +60,5 @@ jobs:
           name: results-${{ github.run_attempt }}
           path: "*results.json"
       # Each job is a group of its own, so no receipt tells of one that never started.
-      # Nor can a process record every death, such as a crash as Python exits.
       - if: always() && needs.benchmark.result != 'success'
         run: exit 1

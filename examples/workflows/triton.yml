@@ -74,7 +74,7 @@ jobs:
           path: |
             report.xml
             gpushard-timings.json
-      # A process cannot record every death, such as a crash as Python exits.
+      # A job can also fail in a step that writes no receipt.
       - if: always() && needs.test.result != 'success'
         run: exit 1
 

@@ -61,6 +61,6 @@ jobs:
         with:
           name: results-${{ github.run_attempt }}
           path: results.json
-      # A process cannot record every death, such as a crash as Python exits.
+      # A job can also fail in a step that writes no receipt.
       - if: always() && needs.benchmark.result != 'success'
         run: exit 1

@@ -21,7 +21,7 @@ LEASE_SECONDS = 10.0
 _REPLY_SECONDS = 5.0
 _PAUSE_SECONDS = 0.5
 _LIFETIME_SECONDS = 7 * 24 * 3600
-_PREFIX = "gpushard:1"
+_PREFIX = "gpushard:2"
 """It holds the version of the keys' format, so that unlike releases never share a queue."""
 
 

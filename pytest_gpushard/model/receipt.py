@@ -180,6 +180,8 @@ class Attempt(NamedTuple):
     """The kernels that it needed, if ``compile-ahead`` was on."""
     listed: bool = False
     """A disabled list skipped it."""
+    variables: tuple[str, ...] = ()
+    """The variables of the job, such as ``GITHUB_RUN_ATTEMPT``, that the test asked for."""
 
     @property
     def failed(self) -> bool:

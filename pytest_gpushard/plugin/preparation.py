@@ -13,7 +13,7 @@ from pytest_gpushard.plugin.fixtures import START_NOTE
 from pytest_gpushard.plugin.options import end_of_options
 from pytest_gpushard.plugin.startup import OUTER_RUN, runs_tests
 from pytest_gpushard.runner.api import as_usage_error
-from pytest_gpushard.runner.collection.used_files import watch_reads
+from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.results.receipt import StartNote
 from pytest_gpushard.settings import Settings
 

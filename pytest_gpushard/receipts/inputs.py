@@ -49,12 +49,12 @@ def changes(earlier: Receipt, now: Inputs) -> Iterator[Change]:
     """Yield each package, and each variable or file that the earlier run read, that differs now."""
     if (then := earlier.inputs) is None:
         return
-    for name in _differing(then.packages, now.packages):
+    for name in differing(then.packages, now.packages):
         yield Change("package", name)
     # A library often looks for its own variables, such as TQDM_DISABLE, in a copy of them all.
     families = (*_READ_BY_COMPILED_CODE, *(f"{name.upper()}_" for name in then.packages))
     has_read_all = EVERY_VARIABLE in earlier.variables
-    for name in _differing(then.variables, now.variables):
+    for name in differing(then.variables, now.variables):
         may_be_read = (has_read_all or name.startswith(families)) and not describes_the_job(name)
         if name in earlier.variables or may_be_read:
             yield Change("variable", name)
@@ -156,5 +156,6 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """Return the names that have another digest, or none, in one of two mappings."""
     return sorted({name for name, _ in first.items() ^ second.items()})

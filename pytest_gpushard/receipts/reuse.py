@@ -21,7 +21,7 @@ from typing import NamedTuple
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, Header, Inputs, Receipt
 from pytest_gpushard.receipts.chains import chain_of, join, missing_links
-from pytest_gpushard.receipts.inputs import changes
+from pytest_gpushard.receipts.inputs import changes, differing
 from pytest_gpushard.receipts.order import order_suspects
 from pytest_gpushard.support.text import plural
 
@@ -78,6 +78,10 @@ def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bo
     chain = chain_of(last, before)
     owned = Counter(join_key(file.path, name) for file in last.files for name in file.owned)
     unproved = {*_left_fixtures_open(last), *order_suspects(chain)}
+    assert last.inputs
+    assert now.inputs
+    changed = set(differing(last.inputs.variables, now.inputs.variables))
+    unproved.update(each.key for each in joined.attempts if changed.intersection(each.variables))
     failed = first_failures(each for receipt in receipts for each in receipt.attempts)
     keys, skipped = set(), set()
     for each in joined.attempts:

@@ -1,5 +1,6 @@
 """Notice the variables and files that this process reads, from before its first conftest."""
 
+import inspect
 import os
 import re
 import sys
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 from typing import Any
+
+import pytest
 
 from pytest_gpushard import compat
 from pytest_gpushard.model import EVERY_VARIABLE
@@ -35,6 +38,8 @@ class ReadWatcher:
         self.root = os.path.join(root, "")
         # A forked worker goes on from what the imports of its warm parent have read.
         self.variables: set[str] = {name for each in _watchers for name in each.variables}
+        self.job_variables: set[str] = set()
+        """Those that differ between any two jobs. They count only for the test that asks."""
         self.paths: dict[str, None] = {}
         """In the order of their first use. A folder that was listed ends in a slash."""
         _install_hooks()
@@ -44,6 +49,11 @@ class ReadWatcher:
         """Gather no more."""
         _watchers.remove(self)
 
+    def take_job_variables(self) -> tuple[str, ...]:
+        """Return the job's variables that the project has asked for since the last call."""
+        names, self.job_variables = self.job_variables, set()
+        return tuple(sorted(names))
+
     def is_in_project(self, path: str) -> bool:
         """Return whether an absolute path is the project's own, and no cache or installed file."""
         if not path.startswith(self.root):
@@ -52,6 +62,32 @@ class ReadWatcher:
         is_environment = len(prefix) > len(self.root) and path.startswith(prefix)
         inner = path[len(self.root) :].replace(os.sep, "/")
         return not is_environment and not _STATE_FOLDER.search(inner)
+
+
+_WATCHER = pytest.StashKey[ReadWatcher]()
+
+
+def watch_reads(config: pytest.Config) -> ReadWatcher:
+    """Return this process's watcher. The first call starts it, and should precede any conftest."""
+    if _WATCHER not in config.stash:
+        watcher = config.stash[_WATCHER] = ReadWatcher(str(config.rootpath))
+        config.add_cleanup(watcher.stop)
+        # A plugin or a script of the project's has run already, and may have read any variable.
+        if any(watcher.is_in_project(file) for _, file in module_files()):
+            watcher.variables.add(EVERY_VARIABLE)
+    return config.stash[_WATCHER]
+
+
+def module_files() -> Iterator[tuple[str, str]]:
+    """Yield the name and the file of each imported module, other than our own."""
+    for name, module in list(sys.modules.items()):
+        try:
+            # Any ordinary attribute access would load a lazy module.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+        except AttributeError:
+            continue
+        if isinstance(file, str) and not name.startswith("pytest_gpushard"):
+            yield name, file
 
 
 @cache
@@ -68,9 +104,10 @@ def _on_variable(name: str) -> None:
     frame, via = _reader()
     if frame is None or _package_of(frame) in _TOOLS:
         return
-    is_direct = via <= {"os", "collections"}
-    if not describes_the_job(name) or (is_direct and _is_project_code(frame)):
+    if not describes_the_job(name):
         _watchers[-1].variables.add(name)
+    elif via <= {"os", "collections"} and _is_project_code(frame):
+        _watchers[-1].job_variables.add(name)
 
 
 def _on_all_variables() -> None:
@@ -91,7 +128,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
                         _note_path(path)
     elif event == "open" and isinstance(arguments[0], int):
         # multiprocessing spawns a Python with no event, but then opens a pipe to it.
-        if sys._getframe(1).f_globals.get("__name__") in _SPAWNERS:
+        if (frame := _caller()) and frame.f_globals.get("__name__") in _SPAWNERS:
             _on_all_variables()
     elif event in ("os.listdir", "os.scandir"):
         _note_path("." if arguments[0] is None else arguments[0], is_folder=True)
@@ -133,16 +170,21 @@ def _acts_for_the_suite() -> bool:
 
 def _reader() -> tuple[FrameType | None, set[str]]:
     """Return the caller outside the standard library, and the standard packages on its way."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") in (__name__, compat.watch_environ.__module__):
-        frame = frame.f_back
-    via = set()
+    frame, via = _caller(), set()
     while frame and (package := _package_of(frame)) in sys.stdlib_module_names:
         if _is_project_code(frame):  # A folder of tests may be named "test".
             break
         via.add(package)
         frame = frame.f_back
     return frame, via
+
+
+def _caller() -> FrameType | None:
+    """Return the frame that has set off one of our hooks."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, compat.watch_environ.__module__):
+        frame = frame.f_back
+    return frame
 
 
 def _package_of(frame: FrameType) -> str:

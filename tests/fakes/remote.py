@@ -71,10 +71,10 @@ def write_pip(tools):
 
 
 def run_script(script, workspace, tools, variables, *, may_push):
-    """Run a job's script. ``STEP_PID`` is the process that a cancellation would signal."""
+    """Run a job's script. ``RUNNER_STEP_PID`` is the process that a cancellation would signal."""
     # With "bash -c", the last command would replace the shell even without exec.
     file = workspace.with_name("script.sh")
-    file.write_text(f"export STEP_PID=$$\n{script}\n", encoding="utf-8")
+    file.write_text(f"export RUNNER_STEP_PID=$$\n{script}\n", encoding="utf-8")
     environ = {
         **{name: value for name, value in os.environ.items() if name != "GITHUB_TOKEN"},
         **_PLAIN_GIT,

@@ -91,10 +91,18 @@ def test_variables_and_files_that_no_test_reads_do_not_count(suite, monkeypatch,
     assert "1 result reused" in second_attempt(suite, monkeypatch, change, workers)
 
 
-def test_a_variable_of_the_job_counts_only_if_the_project_asks_for_it(suite, monkeypatch):
-    suite.write("test_a.py", f"{HEAD}def test_a(): os.environ.copy(), os.getenv('RUNNER_NAME')")
-    line = second_attempt(suite, monkeypatch, lambda: None)
-    assert line.endswith("the variable RUNNER_NAME has changed.")
+ASKS_FOR_THE_RUNNER = {
+    "def test_b(): os.getenv('RUNNER_NAME')": "1 result reused",
+    "def test_b(): os.environ.copy(), os.path.expandvars('$RUNNER_NAME')": "2 results reused",
+    "NAME = os.getenv('RUNNER_NAME')": "the variable RUNNER_NAME has changed",
+    "@pytest.fixture(scope='module', autouse=True)\ndef name(): os.getenv('RUNNER_NAME')": "NAME",
+}
+
+
+@pytest.mark.parametrize("source", ASKS_FOR_THE_RUNNER)
+def test_a_variable_of_the_job_counts_only_where_the_project_asks(suite, monkeypatch, source):
+    suite.write("test_a.py", f"import os, pytest\n{source}\ndef test_a(): pass")
+    assert ASKS_FOR_THE_RUNNER[source] in second_attempt(suite, monkeypatch, lambda: None)
 
 
 READS_A_FILE = {

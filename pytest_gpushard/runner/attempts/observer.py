@@ -12,6 +12,7 @@ from pytest_gpushard.runner.attempts import failures
 from pytest_gpushard.runner.attempts.allowed_failures import is_allowed_failure
 from pytest_gpushard.runner.attempts.report_data import text_of
 from pytest_gpushard.runner.fingerprints import Fingerprints
+from pytest_gpushard.runner.reads import watch_reads
 
 _SKIP_MARKS = ("skip", "skipif")
 _SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}
@@ -31,6 +32,7 @@ class AttemptObserver(Feature):
         self._key = ""
         self._fingerprints = Fingerprints()
         self._worker = run.worker.name if run.worker else ""
+        self._watcher = watch_reads(run.config)
         self._output = _JunitOutput(run.config)
 
     @pytest.hookimpl(wrapper=True)
@@ -104,6 +106,10 @@ class AttemptObserver(Feature):
                 if not run.worker:  # For a worker, the controller has them in the manifest.
                     attempt = attempt._replace(values=self._fingerprints.of(item))
                 break
+        if self._watcher.job_variables:
+            attempt = attempt._replace(variables=self._watcher.take_job_variables())
+            if attempt.shared:  # A fixture may pass them on to any later test.
+                self._watcher.variables.update(attempt.variables)
         draft = run.draft
         if draft.compilations:
             attempt = attempt._replace(compilations=tuple(draft.compilations))

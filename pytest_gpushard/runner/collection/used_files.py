@@ -10,27 +10,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-import pytest
-
 from pytest_gpushard import walltime
-from pytest_gpushard.model import EVERY_VARIABLE, Reads
+from pytest_gpushard.model import Reads
 from pytest_gpushard.receipts.inputs import file_digests, package_folders
 from pytest_gpushard.runner.api import Feature, Run
-from pytest_gpushard.runner.reads import ReadWatcher
+from pytest_gpushard.runner.reads import module_files, watch_reads
 from pytest_gpushard.support.files import content_digest
-
-_WATCHER = pytest.StashKey[ReadWatcher]()
-
-
-def watch_reads(config: pytest.Config) -> ReadWatcher:
-    """Return this process's watcher. The first call starts it, and should precede any conftest."""
-    if _WATCHER not in config.stash:
-        watcher = config.stash[_WATCHER] = ReadWatcher(str(config.rootpath))
-        config.add_cleanup(watcher.stop)
-        # A plugin or a script of the project's has run already, and may have read any variable.
-        if any(watcher.is_in_project(file) for _, file in _module_files()):
-            watcher.variables.add(EVERY_VARIABLE)
-    return config.stash[_WATCHER]
 
 
 class UsedFiles(Feature):
@@ -46,8 +31,17 @@ class UsedFiles(Feature):
         # First, so that no receipt holds a result without what it depends on.
         run.events.attempted.listeners.insert(0, self._note_if_changed)
 
-    def note(self, test_files: Iterable[Path] = ()) -> None:
-        """Announce these test files, and all that has been read since the last call."""
+    def note(self, test_files: Iterable[Path]) -> None:
+        """Announce the test files, and all that was read as they were imported."""
+        self._watcher.variables.update(self._watcher.take_job_variables())
+        self._announce(test_files)
+
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        # What a test read before it was interrupted bears on no result.
+        if exitstatus != pytest.ExitCode.INTERRUPTED:
+            self._announce()
+
+    def _announce(self, test_files: Iterable[Path] = ()) -> None:
         watcher, root = self._watcher, self._run.config.rootpath
         code, others = self._new_modules()
         others += islice(list(watcher.paths), self._paths, None)
@@ -63,13 +57,10 @@ class UsedFiles(Feature):
         if sources or files or variables:
             self._run.events.read(Reads(sources, files, tuple(sorted(variables))))
 
-    def pytest_sessionfinish(self) -> None:
-        self.note()
-
     def _note_if_changed(self, attempt: object) -> None:
         now = len(sys.modules), len(self._watcher.paths), len(self._watcher.variables)
         if now != (self._modules, self._paths, len(self._variables)):
-            self.note()
+            self._announce()
 
     def _new_modules(self) -> tuple[list[str], list[str]]:
         """Return the project's source files, and other modules that no package has installed."""
@@ -78,7 +69,7 @@ class UsedFiles(Feature):
         self._modules = len(sys.modules)
         code = [str(self._run.config.inipath)]
         others: list[str] = []
-        for name, file in _module_files():
+        for name, file in module_files():
             if file in self._noted:
                 continue
             if self._watcher.is_in_project(file):
@@ -116,14 +107,3 @@ def _is_found_as(name: str, file: str) -> bool:
         .removesuffix(f"{os.sep}__init__")
         .endswith(name.replace(".", os.sep))
     )
-
-
-def _module_files() -> Iterator[tuple[str, str]]:
-    for name, module in list(sys.modules.items()):
-        try:
-            # Any ordinary attribute access would load a lazy module.
-            file = object.__getattribute__(module, "__dict__").get("__file__")
-        except AttributeError:
-            continue
-        if isinstance(file, str) and not name.startswith("pytest_gpushard"):
-            yield name, file
