@@ -6,12 +6,14 @@ memory.
 """
 
 import ctypes
+import gc
 import os
 import sys
 import tracemalloc
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 from pytest_gpushard.gpu import Device, nvml
@@ -30,6 +32,10 @@ class TorchProbe:
     keeps_caches_empty = False
     """Whether each reading starts with ``release``."""
 
+    def __init__(self) -> None:
+        # The objects that exist by now are about to be frozen, and no search finds them then.
+        self._graphs = _watch_graphs() if "cuda" in self._started() else None
+
     def read(self) -> dict[str, int]:
         """Return the bytes allocated on each device of the back ends that have started."""
         if self.keeps_caches_empty:
@@ -41,12 +47,16 @@ class TorchProbe:
         }
 
     def release(self) -> None:
-        """Free torch's cached blocks and its cuBLAS workspaces."""
+        """Free torch's cached blocks, and its cuBLAS workspaces unless a CUDA graph is alive."""
         for kind, backend in self._started().items():
             # cuBLAS keeps a workspace for each stream that it has met.
             internals = getattr(sys.modules["torch"], "_C", None)
             if kind == "cuda" and hasattr(internals, "_cuda_clearCublasWorkspaces"):
-                internals._cuda_clearCublasWorkspaces()  # type: ignore[union-attr]
+                if self._graphs is None:
+                    self._graphs = _watch_graphs()
+                # A graph holds its workspace's bare address, and writes there on each replay.
+                if not self._graphs:
+                    internals._cuda_clearCublasWorkspaces()  # type: ignore[union-attr]
             backend.empty_cache()
 
     def _allocated(self, backend: Any, index: int) -> int:
@@ -59,6 +69,21 @@ class TorchProbe:
             return {}
         backends = {kind: getattr(torch, kind, None) for kind in ("cuda", "xpu")}
         return {kind: each for kind, each in backends.items() if each and each.is_initialized()}
+
+
+def _watch_graphs() -> "weakref.WeakSet[object]":
+    """Return a set that holds torch's live CUDA graphs, now and from now on."""
+    kind = sys.modules["torch"].cuda.CUDAGraph
+    graphs = weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), kind))
+    capture_begin = kind.capture_begin
+
+    @wraps(capture_begin)
+    def note_graph(graph: object, *args: Any, **kwargs: Any) -> Any:
+        graphs.add(graph)
+        return capture_begin(graph, *args, **kwargs)
+
+    kind.capture_begin = note_graph
+    return graphs
 
 
 class CupyProbe:

@@ -8,12 +8,14 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import compat
+from pytest_gpushard.compat.shared_state import base_temp, own_modules, shared_inputs
 from pytest_gpushard.leaks.leftovers import Leftover, find_holders, find_leftovers
 from pytest_gpushard.leaks.meter import Meter, Reading, built_in_probes
 from pytest_gpushard.leaks.report import failure_text, growth_lines
-from pytest_gpushard.leaks.verdict import judge
+from pytest_gpushard.leaks.verdict import Judge
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Feature, Run, as_usage_error, forget_last_error
+from pytest_gpushard.support.snapshot import Snapshot
 
 
 class LeakCheck(Feature):
@@ -36,6 +38,7 @@ class LeakCheck(Feature):
         probes = [*built_in_probes(), *(probe for each in added for probe in each)]
         with as_usage_error():
             self._meter = Meter(probes, dict(run.settings.leak_threshold), run.warn)
+        self._judge = Judge(self._meter)
         compat.route_attempts(run.config, self._attempt)
         # What the imports made lives as long as the run, so later collections need not visit it.
         gc.collect()
@@ -72,7 +75,7 @@ class LeakCheck(Feature):
         # Judging collects garbage if memory grew, so only a test that is not judged leaves any.
         self._has_garbage = not is_judged and any(report.when == "call" for report in reports)
         if is_judged and len(reports) == 3:  # Setup, call and teardown all ran.
-            self._judge(item, before, reports[1])
+            self._check(item, before, reports[1])
         if (failure := compat.finish_teardown(item, nextitem)) and not reports[-1].failed:
             reports[-1] = failure
         if log:
@@ -80,10 +83,12 @@ class LeakCheck(Feature):
                 item.ihook.pytest_runtest_logreport(report=report)
         return reports
 
-    def _judge(self, item: pytest.Item, before: Reading, call: pytest.TestReport) -> None:
-        finding = judge(
-            self._meter,
+    def _check(self, item: pytest.Item, before: Reading, call: pytest.TestReport) -> None:
+        """Judge a test, and leave what it shares with later tests as its first run left it."""
+        snapshots: list[Snapshot] = []
+        finding = self._judge.judge(
             before,
+            lambda: snapshots.append(self._snapshot_of(item)),
             lambda: self._run_again(item),
             lambda: find_leftovers(item.config.rootpath),
         )
@@ -93,6 +98,15 @@ class LeakCheck(Feature):
             call.outcome = "failed"
             call.longrepr = failure_text(finding.growth, self._explain(item, finding.leftovers))
             compat.forbid_reruns_here(item)
+        for snapshot in snapshots:
+            snapshot.restore()
+            self._has_garbage = True
+
+    def _snapshot_of(self, item: pytest.Item) -> Snapshot:
+        modules = own_modules(item)
+        snapshot = Snapshot(modules, base_temp(item.config))
+        snapshot.add([*shared_inputs(item, self._wider_fixtures), *modules])
+        return snapshot
 
     def _run_once(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._meter.start_run()

@@ -156,6 +156,46 @@ def test_each_try_has_the_whole_limit_of_pytest_timeout(suite, old):
     assert suite.ran() == [NEW] * 4
 
 
+STATEFUL = """
+import pytest
+SEEN, CASE = [], {"values": [1, 2]}
+@pytest.fixture(scope="session")
+def registry(): return {}
+@pytest.fixture(scope="module")
+def trainer(registry):
+    registry["steps"] = 0
+    yield registry
+    assert SEEN == [1]
+@pytest.fixture(scope="module")
+def late(): return []
+@pytest.fixture
+def stepped(trainer): trainer["steps"] += 1
+def test_old_before(trainer): trainer["steps"] += 10
+@pytest.mark.parametrize("case", [CASE])
+def test_new(case, stepped, trainer, request):
+    SEEN.append(1)
+    case["values"].reverse()
+    request.getfixturevalue("late").append(1)
+    assert (case["values"], trainer["steps"]) == ([2, 1], 11)
+    assert request.getfixturevalue("late") == [1]
+def test_old_after(trainer, late):
+    assert (CASE["values"], trainer["steps"], late, SEEN) == ([2, 1], 11, [1], [1])
+class TestNew:
+    @classmethod
+    def setup_class(cls): cls.items = [1]
+    def test_pops(self): assert self.items.pop() == 1
+"""
+
+
+@pytest.mark.parametrize("option", ["-n0", "-n1", "--gpushard-time-budget=0.000001"])
+def test_a_try_changes_neither_the_next_try_nor_a_later_test(suite, old, option):
+    suite.write("test_new.py", STATEFUL)
+    known = [*old, "test_new.py::test_old_before", "test_new.py::test_old_after"]
+    suite.durations(dict.fromkeys(known, 1.0))
+    suite.run(REPEAT, option, "test_new.py").assert_outcomes(passed=4)
+    assert suite.ran().count(f"{NEW}[case0]") == (2 if "budget" in option else 4)
+
+
 def test_a_small_shard_is_no_rename(suite, old):
     suite.write("test_0.py", "def test_renamed(): pass\ndef test_too(): pass\n")
     counts = Counter(test for shard in suite.shards(3, REPEAT) for test in shard)

@@ -14,9 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_gpushard import walltime
 from pytest_gpushard.leaks.built_in_probes import PinnedProbe, TorchProbe
 from pytest_gpushard.leaks.meter import Meter
-from pytest_gpushard.leaks.verdict import judge
+from pytest_gpushard.leaks.verdict import Judge
 from pytest_gpushard.sizes import parse_size, size_text
 from pytest_gpushard.support.gc_pause import collector_paused
 
@@ -36,6 +37,8 @@ class cuda:
     is_initialized = lambda: cuda.started
     device_count = lambda: 2
     empty_cache = lambda: None
+    class CUDAGraph:
+        def capture_begin(self): workspaces.append(Tensor(1))
     def memory_stats_as_nested_dict(index):
         assert cuda.started
         return {"allocated_bytes": {"all": {"current": 512 * len(live) * index}}}
@@ -116,9 +119,119 @@ def test_only_growth_that_repeats_fails(suite, options):
             "  torch on cuda:1 grew on each repeat: 512, 512, 512 bytes",
             "What leaked:",
             "  Tensor of shape (2, 3) and float32 on cuda:1, allocated at test_ops.py:6, "
-            "held by test_ops.RESULTS[[]4[]]",
+            "held by test_ops.RESULTS[[]*[]]",
         ]
     )
+
+
+GRAPH = "GRAPH = torch.cuda.CUDAGraph(); GRAPH.capture_begin()"
+
+
+@pytest.mark.parametrize("made", ["on import", "before a release", "after a release"])
+def test_no_workspace_is_freed_while_a_graph_is_alive(suite, made):
+    suite.write("site/torch.py", TORCH)
+    suite.write("pytest.ini", "[pytest]\npythonpath = site")
+    suite.write(
+        "test_ops.py",
+        f"""
+        import torch
+        KEPT = []
+        {GRAPH * (made == "on import")}
+        def test_first(): {"KEPT.append(torch.Tensor(1))" if made == "after a release" else "pass"}
+        def test_captures():
+            global GRAPH
+            {"if not torch.workspaces: " + GRAPH if made != "on import" else ""}
+        def test_leaks(): KEPT.append(torch.Tensor(1))
+        def test_replays():
+            global GRAPH
+            assert torch.workspaces
+            GRAPH = None
+        def test_leaks_too(): KEPT.append(torch.Tensor(1))
+        def test_without_a_graph(): assert not torch.workspaces
+        """,
+    )
+    check(suite).assert_outcomes(
+        passed=4 - (made == "after a release"), failed=2 + (made == "after a release")
+    )
+
+
+def test_a_bounded_cache_is_no_leak_and_hides_none(suite):
+    suite.write("torch.py", TORCH)
+    suite.write(
+        "test_ops.py",
+        """
+        import collections, functools, torch
+        KEPT, RECENT, PLANS, CLEARED = [], collections.deque(maxlen=500), {}, []
+        bounded = functools.lru_cache(500)(torch.Tensor)
+        unbounded = functools.cache(torch.Tensor)
+        def test_unbounded(): unbounded(object())
+        def test_lru(): bounded(object())
+        def test_lru_and_leak(): KEPT.append([bounded(object()).shape, torch.Tensor(1)])
+        def test_deque(): RECENT.append(torch.Tensor(1))
+        def test_by_hand():
+            PLANS[object()] = torch.Tensor(1)
+            if len(PLANS) > 32: del PLANS[next(iter(PLANS))]
+        def test_cleared_when_full():
+            if len(CLEARED) == 16: CLEARED.clear()
+            CLEARED.append(torch.Tensor(1))
+        """,
+    )
+    check(suite).assert_outcomes(passed=4, failed=2)
+    leaks = [name for name, verdict in verdicts(suite).items() if verdict == "leak"]
+    assert leaks == ["test_unbounded", "test_lru_and_leak"]
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_extra_runs_leave_nothing_for_later_tests(suite, workers):
+    suite.write("torch.py", TORCH)
+    suite.write(
+        "test_ops.py",
+        """
+        import pytest, torch
+        STEPS, CASE = 0, []
+        @pytest.fixture(scope="session")
+        def trainer(): return {"steps": 0, "kept": []}
+        @pytest.fixture(scope="module")
+        def folder(tmp_path_factory): return tmp_path_factory.mktemp("steps")
+        class TestTraining:
+            steps = 0
+            def step(self, trainer, folder, case):
+                global STEPS
+                STEPS += 1
+                trainer["steps"] += 1
+                type(self).steps += 1
+                case.append(1)
+                (folder / str(STEPS)).touch()
+            @pytest.mark.parametrize("case", [CASE])
+            def test_grows_once(self, trainer, folder, case):
+                trainer.setdefault("workspace", torch.Tensor(1))
+                self.step(trainer, folder, case)
+            def test_leaks_into_the_fixture(self, trainer, folder):
+                trainer["kept"].append(torch.Tensor(1))
+                self.step(trainer, folder, CASE)
+            def test_counts(self, trainer, folder):
+                assert STEPS == trainer["steps"] == self.steps == len(CASE) == 2
+                assert sorted(file.name for file in folder.iterdir()) == ["1", "2"]
+        """,
+    )
+    check(suite, workers).assert_outcomes(passed=2, failed=1)
+    assert list(verdicts(suite).values()) == ["once", "leak", ""]
+
+
+@pytest.mark.usefixtures("cycles")
+def test_leaks_stop_being_given_time_to_fill_a_cache(monkeypatch):
+    runs = []
+    monkeypatch.setattr(walltime, "now", lambda: len(runs))  # Each run takes a second.
+    probe = SimpleNamespace(name="driver", threshold=1, read=lambda: {"0": len(runs)})
+    meter = meter_of(probe)
+    judge, counts = Judge(meter), []
+    for _ in range(2):
+        before = meter.read()
+        runs.append(1)
+        finding = judge.judge(before, list, lambda: not runs.append(1), list)
+        assert finding.growth[0].verdict == "leak"
+        counts.append(len(runs) - before["driver", "0"])
+    assert counts == [16, 6]
 
 
 HOST = """
@@ -241,11 +354,13 @@ def test_an_unknown_probe_is_a_usage_error(suite):
 
 @given(st.lists(st.integers(-3, 3), min_size=5, max_size=5))
 def test_a_leak_is_growth_on_every_run(steps):
+    """The last step repeats for ever."""
+
     class Counter:
         name, threshold, runs = "counter", 2, 1
 
         def read(self):
-            return {"device": sum(steps[: self.runs])}
+            return {"device": sum(steps[: self.runs]) + steps[-1] * max(self.runs - len(steps), 0)}
 
     def run_again():
         counter.runs += 1
@@ -254,7 +369,7 @@ def test_a_leak_is_growth_on_every_run(steps):
     counter = Counter()
     meter = Meter([counter], {}, pytest.fail)
     meter.read_collected = meter.read_released = lambda fully=False: meter.read()
-    finding = judge(meter, {}, run_again, list)
+    finding = Judge(meter).judge({}, list, run_again, list)
     assert any(each.verdict == "leak" for each in finding.growth) == (min(steps) >= 2)
 
 
@@ -303,7 +418,7 @@ def judged(meter, test):
 
     before = meter.read()
     run()
-    return [each.verdict for each in judge(meter, before, run, list).growth], len(runs)
+    return [each.verdict for each in Judge(meter).judge(before, list, run, list).growth], len(runs)
 
 
 def test_a_tests_own_garbage_needs_no_full_collection(cycles):
@@ -329,20 +444,21 @@ def test_the_garbage_of_earlier_tests_does_not_hide_a_leak(cycles):
     gc.collect()
     kept.clear()
     result = judged(meter_of(cycles), lambda: [kept.append(cycles.make()), gc.collect(1)])
-    assert result == (["leak"], 5)
+    assert result[0] == ["leak"]
 
 
 @pytest.mark.usefixtures("cycles")
 def test_caches_that_grow_on_every_run_cost_extra_runs_for_one_test_only(monkeypatch):
     cached, lost = [], []
     cuda = SimpleNamespace(is_initialized=lambda: True, device_count=int, empty_cache=cached.clear)
+    cuda.CUDAGraph = type("CUDAGraph", (), {"capture_begin": print})
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     driver = SimpleNamespace(name="driver", threshold=1, read=lambda: {"0": len(cached + lost)})
     meter = meter_of(TorchProbe(), driver)
     assert judged(meter, lambda: cached.append(1)) == (["once"], 3)
     assert judged(meter, lambda: cached.append(1)) == ([], 1)
     cached.append(1)  # As when a module's fixture is torn down.
-    assert judged(meter, lambda: lost.append(1)) == (["leak"], 5)
+    assert judged(meter, lambda: lost.append(1))[0] == ["leak"]
 
 
 class PinnedBlocks:
@@ -374,7 +490,7 @@ def pinned(monkeypatch, cycles):
 def test_kept_pinned_memory_is_a_leak_even_if_it_comes_from_the_cache(pinned, size):
     assert judged(meter_of(PinnedProbe()), lambda: pinned.pin(size, keep=False)) == ([], 1)
     pinned.cached += [4, size, size]
-    assert judged(meter_of(PinnedProbe()), lambda: pinned.pin(size, keep=True)) == (["leak"], 5)
+    assert judged(meter_of(PinnedProbe()), lambda: pinned.pin(size, keep=True))[0] == ["leak"]
 
 
 def test_the_pinned_blocks_of_scalars_stay_cached(pinned):

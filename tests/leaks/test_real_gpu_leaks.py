@@ -35,7 +35,7 @@ def test_a_kept_tensor_fails_and_a_workspace_does_not(suite):
     result.stdout.fnmatch_lines(
         [
             "  Tensor of shape (1, 2) and torch.float16 on cuda:0, allocated at test_ops.py:4, "
-            "held by test_ops.RESULTS[[]4[]]"
+            "held by test_ops.RESULTS[[]*[]]"
         ]
     )
 
@@ -99,6 +99,68 @@ def test_a_new_stream_for_each_run_neither_repeats_every_test_nor_hides_a_leak(s
     # Each stream's first tensor also takes a new block from the driver.
     assert [probes - {"driver"} for probes in leaking_probes(suite)] == [set(), set(), {"torch"}]
     assert suite.ran().count("test_ops.py::test_second") == 1
+
+
+GRAPH = """\
+import pytest, torch
+KEPT = []
+@pytest.fixture(scope="module")
+def captured():
+    # cuBLAS splits so long a sum, and keeps the parts in the workspace of the warmed-up stream.
+    left = torch.ones(64, 1 << 17, device="cuda")
+    right, stream, graph = left.T.contiguous(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        result = left @ right
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.mm(left, right, out=result)
+    return graph, result, (left, right), blocks_of(stream)
+def blocks_of(stream):
+    segments = [s for s in torch.cuda.memory_snapshot() if s["stream"] == stream.cuda_stream]
+    return {s["address"] for s in segments if s["allocated_size"]}
+def replay(graph, result, inputs, blocks):
+    result.zero_()
+    graph.replay()
+    assert result.eq(1 << 17).all()
+    assert blocks <= {s["address"] for s in torch.cuda.memory_snapshot() if s["allocated_size"]}
+def test_before(captured): replay(*captured)
+def test_leaks(captured): KEPT.append(torch.ones(1, device="cuda"))
+def test_after(captured): replay(*captured)
+def test_new_stream(captured):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        layer = torch.nn.Linear(64, 64, device="cuda")
+        layer(torch.ones(64, 64, device="cuda")).sum().backward()
+def test_at_last(captured): replay(*captured)
+"""
+
+
+def test_a_live_graph_keeps_its_workspace(suite):
+    check(suite, GRAPH).assert_outcomes(passed=4, failed=1)
+    assert leaking_probes(suite) == [set(), {"torch"}, set(), set(), set()]
+
+
+def test_extra_runs_do_not_train_a_shared_model(suite):
+    result = check(
+        suite,
+        """\
+        import pytest, torch
+        @pytest.fixture(scope="module")
+        def training():
+            model = torch.nn.Linear(4, 4, device="cuda")
+            torch.nn.init.zeros_(model.bias)
+            return model, torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+        def test_step(training):
+            model, optimizer = training
+            model(torch.ones(4, device="cuda")).sum().backward()
+            optimizer.step()
+        def test_stepped_once(training):
+            bias = training[0].bias
+            assert (bias.tolist(), bias.grad.tolist()) == ([-1] * 4, [1] * 4)
+        """,
+    )
+    result.assert_outcomes(passed=2)
+    assert suite.ran().count("test_ops.py::test_step") > 1
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,65 @@
 """Run a test several times in a row, as ``Seams.repeats`` asks."""
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from pytest_gpushard import compat, walltime
+from pytest_gpushard.compat.shared_state import base_temp, own_modules, shared_inputs
 from pytest_gpushard.runner.api import Feature, Repeats, Run
 from pytest_gpushard.runner.attempts.allowed_failures import is_allowed_failure
 from pytest_gpushard.runner.attempts.observer import AttemptObserver
+from pytest_gpushard.support.snapshot import Snapshot
+
+
+class _SharedState:
+    """Keeps the tries of one test from changing each other, or later tests.
+
+    Every try starts with the parameters, class and wider fixtures that the first one got. The
+    modules' globals are put back only after the last try, because a global often says that
+    something has been done, such as registering an operator, that cannot be done twice.
+    """
+
+    def __init__(self, item: pytest.Item, wider_fixtures: set[pytest.FixtureDef[Any]]) -> None:
+        self._item = item
+        self._wider_fixtures = wider_fixtures
+        self._modules = own_modules(item)
+        self._before_first: Snapshot | None = None
+        self._after_first: Snapshot | None = None
+        self._is_last = False
+
+    def begin_try(self, *, is_last: bool) -> None:
+        """Undo what the previous try did to the test's inputs."""
+        self._is_last = is_last
+        if self._before_first is None:
+            return
+        if self._after_first is None:
+            self._after_first = self._snapshot(*self._modules)
+        self._before_first.restore()
+
+    def enter_test(self) -> None:
+        """Note that the wider fixtures are set up, and that the test's own code is next."""
+        if self._is_last:
+            # The earliest finalizer runs last, but still before those of wider fixtures.
+            self._item.addfinalizer(self.end)
+        elif self._before_first is None:
+            self._before_first = self._snapshot()
+
+    def add_fixture(self, value: object) -> None:
+        """Save a wider fixture that the test asks for while it runs."""
+        if self._before_first is not None:
+            self._before_first.add([value])
+
+    def end(self) -> None:
+        """Leave everything as the first try left it."""
+        if self._after_first is not None:
+            self._after_first.restore()
+
+    def _snapshot(self, *more: object) -> Snapshot:
+        snapshot = Snapshot(self._modules, base_temp(self._item.config))
+        snapshot.add([*shared_inputs(self._item, self._wider_fixtures), *more])
+        return snapshot
 
 
 class Repeater(Feature):
@@ -18,6 +70,9 @@ class Repeater(Feature):
         self._observer = observer
         self._has_logged_failure = False
         self._timer: tuple[pytest.Item | None, Any] = (None, None)
+        self._wider_fixtures: set[pytest.FixtureDef[Any]] = set()
+        self._state: _SharedState | None = None
+        self._is_in_test = False
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest's and pytest-rerunfailures' own protocols.
     def pytest_runtest_protocol(
@@ -27,10 +82,34 @@ class Repeater(Feature):
             return None
         seconds: list[float] = []
         properties = len(item.user_properties)
-        while self._try(item, nextitem, repeats, seconds):
-            del item.user_properties[properties:]
-            self._restart_timer(item)
+        self._state = state = _SharedState(item, self._wider_fixtures)
+        try:
+            while self._try(item, nextitem, repeats, seconds, state):
+                del item.user_properties[properties:]
+                self._restart_timer(item)
+        finally:
+            self._state = None
         return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        if fixturedef.scope == "function":
+            self._enter_test()
+            return (yield)
+        self._wider_fixtures.add(fixturedef)
+        value = yield
+        if self._state:
+            self._state.add_fixture(value)
+        return value
+
+    @pytest.hookimpl(tryfirst=True)  # Before pytest calls the test.
+    def pytest_runtest_call(self) -> None:
+        self._enter_test()
+
+    def _enter_test(self) -> None:
+        if self._state and not self._is_in_test:
+            self._is_in_test = True
+            self._state.enter_test()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Note a failed subtest. It is logged at once, and is not among the reports of its try."""
@@ -53,22 +132,26 @@ class Repeater(Feature):
         nextitem: pytest.Item | None,
         repeats: Repeats,
         seconds: list[float],
+        state: _SharedState,
     ) -> bool:
         """Run the test once, and add its time to ``seconds``. Return whether to run it again."""
         run, started = self._run, walltime.now()
         is_last = len(seconds) + 1 >= repeats.tries
-        self._has_logged_failure = False
+        self._has_logged_failure = self._is_in_test = False
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        state.begin_try(is_last=is_last)
         # Between tries, keep the fixtures of the class, module and session set up.
         reports = compat.run_once(item, nextitem if is_last else item.parent, log=False)
         seconds.append(walltime.now() - started)
         has_time = repeats.has_time(seconds)
         goes_on = has_time and not is_last and not self._must_end(item, repeats, reports)
         # If no try follows after all, tear down the fixtures that were kept for it.
-        if not goes_on and not is_last and (failure := compat.finish_teardown(item, nextitem)):
-            if not run.is_poisoned:
-                run.draft.cause, run.draft.may_be_allowed = "teardown", False
-            reports = [*reports, failure] if reports[-1].failed else [*reports[:-1], failure]
+        if not goes_on and not is_last:
+            state.end()
+            if failure := compat.finish_teardown(item, nextitem):
+                if not run.is_poisoned:
+                    run.draft.cause, run.draft.may_be_allowed = "teardown", False
+                reports = [*reports, failure] if reports[-1].failed else [*reports[:-1], failure]
         if goes_on and repeats.is_strict:
             self._observer.add_unlogged(reports)
         else:
