@@ -20,7 +20,7 @@ from pytest_gpushard.support.secrets import masked_words
 
 _TICKS = 10_000
 """Durations are stored in these parts of a second, with two significant digits."""
-_FIELDS = ("outcome", "final", "number", "cause", "excused", "growth")
+_FIELDS = ("outcome", "final", "number", "cause", "excused", "growth", "repeat")
 _FIX = "Restore the store, or delete it to start an empty one."
 
 

@@ -76,6 +76,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ),
     # 1 if no other test had run in the attempt's process, 0 if one had, and NULL in older rows.
     ("ALTER TABLE attempts ADD fresh INTEGER",),
+    # 1 if a new test failed this try under repeat-new, 0 if not, and NULL in older rows.
+    ("ALTER TABLE attempts ADD failed_try INTEGER",),
 ]
 """Step N takes a file from version N to N + 1. Append steps, and never edit a released one."""
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpushard.history.connection import connect, transaction
 from pytest_gpushard.history.pollution import fresh_positions
@@ -34,6 +34,15 @@ _NEWEST_FIRST = "ORDER BY started DESC, header_id DESC"
 
 _Series = tuple[StoredText, StoredText]
 """A config and a mode. Each pair keeps its own runs."""
+
+
+class FailedTry(NamedTuple):
+    """Names a new test that failed a try under ``repeat-new``, with its group and commit."""
+
+    group: str
+    commit: str
+    key: str
+    message: str
 
 
 @contextmanager
@@ -105,6 +114,16 @@ class History:
                 if len(seconds) < limit:
                     seconds.append(unpack_seconds(microseconds))
         return {key: samples[test] for test, key in self.keys_by_id().items() if samples.get(test)}
+
+    def failed_tries(self, run: str) -> list[FailedTry]:
+        """Return the tries that new tests failed in any attempt of a CI run."""
+        rows = self.database.execute(
+            "SELECT group_name, commit_id, key, message FROM receipts "
+            "JOIN attempts ON receipt = receipts.id JOIN tests ON tests.id = test "
+            "WHERE run = ? AND outcome >= 4 AND failed_try",  # The outcome selects an index.
+            [pack_text(run)],
+        )
+        return [FailedTry(*map(unpack_text, row)) for row in rows]
 
     def attempt_counts(self) -> dict[str, int]:
         """Return how many attempts each stored receipt has, by its id."""
@@ -185,10 +204,11 @@ class History:
                 pack_seconds(attempt.own_seconds),
                 pack_text(attempt.message[:MAX_MESSAGE]) if attempt.failed else None,
                 int(position in fresh),
+                int(attempt.is_failed_try),
             )
             for position, attempt in enumerate(receipt.attempts)
         )
-        insert("INSERT INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", sorted(rows))
+        insert(f"INSERT INTO attempts VALUES ({', '.join('?' * 13)})", sorted(rows))
         self._count_passes(row, 1)
 
     def _count_passes(self, receipt: int | None, sign: int) -> None:

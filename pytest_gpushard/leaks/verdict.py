@@ -101,6 +101,8 @@ class Judge:
         if not run_again():
             return steady
         has_filled_a_cache = caches.drop_growth()
+        if not has_filled_a_cache and self._seconds_left <= 0:
+            return steady
         reading = meter.read_released()
         started, runs = walltime.now(), 0
 
@@ -109,6 +111,7 @@ class Judge:
             runs += 1
             return walltime.now() - started < self._seconds_left and _fits(steady, runs)
 
+        # An emptied cache needs no filling, so a round of no runs shows whether it was the cause.
         for count in (0, *_FILLING_ROUNDS) if has_filled_a_cache else _FILLING_ROUNDS:
             if not all(may_run() and run_again() for _ in range(count)):
                 break

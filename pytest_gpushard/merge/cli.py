@@ -22,6 +22,7 @@ from pytest_gpushard.command import (
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.leaks.report import growth_lines
 from pytest_gpushard.matrix.rows import read_matrix
+from pytest_gpushard.merge.earlier_runs import against_failed_tries, against_last_passes, own_table
 from pytest_gpushard.merge.export import (
     export_baselines,
     export_html,
@@ -44,7 +45,7 @@ from pytest_gpushard.merge.verify import (
 )
 from pytest_gpushard.merge.verify.expected import against_matrix, jobs_of
 from pytest_gpushard.merge.verify.lost_tests import gone_from_unchanged_files
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Origin, Receipt, TimingTable
+from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Origin, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reader import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.settings import Settings
@@ -83,6 +84,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--strict", is_flag=True, help="Also fail when known tests are gone from unchanged files."
 )
+@click.option(
+    "--accept-skips", is_flag=True, help="Pass even if most tests that last passed now skip."
+)
 @click.option("--comment", is_flag=True, help="Keep one pull-request comment up to date.")
 @setting_options("timings", "store", "baseline", "dir", "fail-on-flaky")
 @json_option
@@ -98,6 +102,7 @@ def merge(
     run: str | None,
     matrix: str | None,
     strict: bool,
+    accept_skips: bool,
     comment: bool,
     as_json: bool,
     **flags: Any,
@@ -129,6 +134,8 @@ def merge(
     if strict:
         groups = [_check_strictly(each, settings_for(each.group.config)) for each in verdict.groups]
         verdict = replace(verdict, groups=groups)
+    verdict = against_last_passes(verdict, settings_for, accept=accept_skips)
+    verdict = against_failed_tries(verdict, settings)
     if matrix is not None:
         verdict = against_matrix(verdict, jobs_of(read_matrix(matrix), "--matrix"))
     unseen = _unseen(verdict, settings_for)
@@ -254,7 +261,7 @@ def _check_strictly(verdict: GroupVerdict, settings: Settings) -> GroupVerdict:
     group = verdict.group
     if not verdict.is_complete or group.partial or group.mode == RERUN_DISABLED:
         return verdict
-    table = _own_table(settings)
+    table = own_table(settings)
     if not table.files or table.filters != group.selection.filters:
         limit = "that no test is gone, since there are no timings for this config and filter."
         return replace(verdict, unproved=[*verdict.unproved, limit])
@@ -262,14 +269,6 @@ def _check_strictly(verdict: GroupVerdict, settings: Settings) -> GroupVerdict:
         verdict.receipts, table, lambda path: content_digest(settings.root / path)
     )
     return replace(verdict, problems=[*verdict.problems, *gone])
-
-
-def _own_table(settings: Settings) -> TimingTable:
-    """Return the timings of this very config, or an empty table if it has none."""
-    if settings.timings is not None and not settings.timings.exists():
-        return TimingTable()
-    loaded = load_table(settings, lambda _: None)
-    return loaded.table if loaded.config == settings.config else TimingTable()
 
 
 def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[str]:

@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from pytest_gpushard import walltime
 from pytest_gpushard.command import warn
@@ -16,7 +15,7 @@ from pytest_gpushard.kernels.ahead.kernel_list import (
     stored_lists,
 )
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.merge.record import gives_timings, to_record
+from pytest_gpushard.merge.record import gives_timings, stored_tables, to_record
 from pytest_gpushard.merge.trust import is_default_branch, is_read_only
 from pytest_gpushard.merge.verify import Verdict
 from pytest_gpushard.model import Receipt, is_possible
@@ -24,10 +23,9 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, Store, open_store, store_name
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.ci_env import commit_time
-from pytest_gpushard.support.files import decode, parse_json
 from pytest_gpushard.support.text import plural
 from pytest_gpushard.timings.formats import native
-from pytest_gpushard.timings.update import committed_tables, refreshed_tables, tables_in
+from pytest_gpushard.timings.update import committed_tables, refreshed_tables
 
 _MAX_FAILED_FILES = 50
 _SAMPLES = 5
@@ -98,12 +96,10 @@ def _with_next_timings(
     """Add the store's newest timings and kernel list with these groups recorded, if they change."""
     if not store.index.timings:
         old = committed_tables(settings, warn)
-    elif addition.commit_time < (newest := store.index.timings[-1]).commit_time:
+    elif addition.commit_time < store.index.timings[-1].commit_time:
         return addition  # A late re-run of an old commit would drop the tests added since.
     else:
-        (data,) = store.read([newest.file])
-        source = Path(newest.file)
-        old = tables_in(parse_json(decode(data, source), source, native.FIX), source, warn)
+        old = stored_tables(store)
     new = refreshed_tables(old, groups, lambda config: _samples(store, config, groups), warn)
     if new != old or not store.index.timings:
         addition = addition._replace(timings=native.render(new).encode())

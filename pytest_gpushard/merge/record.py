@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
@@ -12,11 +13,13 @@ from pytest_gpushard.history.pulling import pull_runs
 from pytest_gpushard.kernels.ahead.kernel_list import has_compilations, list_path, update_list
 from pytest_gpushard.leaks.known import known_leaks
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
-from pytest_gpushard.model import Group, Receipt
+from pytest_gpushard.model import Group, Receipt, TimingTable
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import can_write
+from pytest_gpushard.store.access import Store
+from pytest_gpushard.support.files import can_write, decode, parse_json
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.timings.update import committed_tables, target_path, update_timings
+from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings.update import committed_tables, tables_in, target_path, update_timings
 
 _RECENT_RUNS = 10
 
@@ -81,6 +84,13 @@ def gives_timings(verdict: GroupVerdict) -> bool:
     return verdict.is_complete and verdict.group.mode == "normal" and not verdict.group.partial
 
 
+def stored_tables(store: Store) -> dict[str, TimingTable]:
+    """Return every config's table in the newest timings of a store that has some."""
+    source = Path(store.index.timings[-1].file)
+    (data,) = store.read([source.name])
+    return tables_in(parse_json(decode(data, source), source, native.FIX), source, warn)
+
+
 def _pull_recent_runs(history: History, settings: Settings) -> None:
     try:
         pull_runs(history, settings, newest=_RECENT_RUNS)
@@ -95,7 +105,9 @@ def _refresh_timings(
     usable, notes = [], []
     for each in verdict.groups:
         name, header = each.group.describe(), each.receipts[0].header
-        if not gives_timings(each):
+        if any(problem.kind == "newly-skipped" for problem in each.problems):
+            notes.append(f"Timings not taken from {name}: its new skips are not accepted.")
+        elif not gives_timings(each):
             notes.append(
                 f"Timings not taken from {name}: only complete runs of the normal mode count."
             )

@@ -34,7 +34,7 @@ _MACHINERY = frozenset(
     | {"asyncio", "logging", "os", "threading", "weakref", "_weakrefset"}
 )
 """Objects of these packages belong to the process, not to a test."""
-_STREAMS = (io.BytesIO, io.StringIO, type(iter([])), type(iter(())))
+_STREAMS: tuple[type, ...] = (io.BytesIO, io.StringIO, type(iter([])), type(iter(())))
 _UNSET = object()
 
 
@@ -54,7 +54,7 @@ class Snapshot:
 
     def add(self, roots: Iterable[object]) -> None:
         """Save the present state of these objects, except what is saved already."""
-        queue = deque(Path(each) if self._is_temporary(each) else each for each in roots)
+        queue = deque(Path(str(each)) if self._is_temporary(each) else each for each in roots)
         while queue and len(self._seen) < MAX_OBJECTS:
             if id(value := queue.popleft()) not in self._seen:
                 self._seen[id(value)] = value

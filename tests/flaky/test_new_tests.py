@@ -1,6 +1,7 @@
 """``repeat-new``, through real runs and merges."""
 
 import json
+import shutil
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -72,7 +73,7 @@ def test_a_failed_try_outlasts_retries_and_a_resume(suite, old, gpushard, monkey
     arguments = (REPEAT, "--reruns=2", "--gpushard-resume", "--junitxml=own.xml")
     result = suite.run(*arguments)
     result.assert_outcomes(passed=12, failed=1)
-    result.stdout.fnmatch_lines([f"FLAKY {NEW} - failed 1 of 3 attempts*"])
+    result.stdout.fnmatch_lines(["This was try 3. *", f"FLAKY {NEW} - failed 1 of 3 attempts*"])
     assert [c for c in cases(suite.path / "own.xml") if "test_new" in c] == [
         ("test_new", "failure")
     ]
@@ -89,6 +90,39 @@ def test_a_failed_try_outlasts_retries_and_a_resume(suite, old, gpushard, monkey
     merged = gpushard("merge")
     assert merged.exit_code == 1
     assert "1 new test failed a try, and passed when the job ran again" in merged.output
+
+
+@pytest.mark.parametrize("kept", ["store", "history", "history and timings"])
+def test_a_failed_try_outlasts_a_re_run_of_all_jobs(suite, old, gpushard, monkeypatch, kept):
+    suite.write("test_new.py", SHAKY)
+    options = {"store": ["--store=./store", "--push"], "history": []}.get(
+        kept, ["--update-timings"]
+    )
+    monkeypatch.setenv("CI_COMMIT_TIMESTAMP", "2020-01-01T00:00:00+00:00")
+
+    def attempt(run, number):
+        shutil.rmtree(".gpushard" if kept == "store" else ".gpushard/runs", ignore_errors=True)
+        monkeypatch.setenv("GITHUB_RUN_ID", run)
+        monkeypatch.setenv("GITHUB_RUN_ATTEMPT", number)
+        return suite.run(REPEAT).ret, gpushard("merge", *options)
+
+    assert attempt("1", "1")[0] == 1
+    for number in "23":
+        status, merged = attempt("1", number)
+        assert (status, merged.exit_code) == (0, 1)
+        assert "1 new test failed a try in an earlier attempt" in merged.output
+        assert "third try" in merged.output
+    assert attempt("2", "1")[1].exit_code == 0
+
+
+def test_a_re_run_cannot_pass_while_the_store_is_unreadable(suite, old, gpushard, monkeypatch):
+    suite.write("test_new.py", "def test_new(): pass")
+    suite.write("store/00000001-index.json", "{")
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    for number, status in (("1", 0), ("2", 3)):
+        monkeypatch.setenv("GITHUB_RUN_ATTEMPT", number)
+        suite.run(REPEAT)
+        assert gpushard("merge", "--store=./store").exit_code == status
 
 
 def test_with_a_worker_no_death_is_retried(suite, old, gpushard):

@@ -39,6 +39,8 @@ def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
         name = f" in {code(group.group.describe())}" if len(verdict.groups) > 1 else ""
         yield from _section(f"Failures{name}", list(_failures(group)))
         yield from _section(f"Flaky tests{name}", list(_flakes(group)))
+        skips = [f"- {code(key)}: {code(why)}" for key, why in group.newly_skipped.items()]
+        yield from _section(f"Tests that passed in the last recorded run and now skip{name}", skips)
         yield from _section(f"Ran twice{name}", [f"- {code(key)}" for key in group.ran_twice])
         yield from _section(f"Leaks{name}", list(_leaks(group, new_leaks)))
         yield from _section(f"Regressions and stale baselines{name}", list(_changes(group)))

@@ -38,6 +38,13 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
 
 def headline(verdict: Verdict) -> str:
     """Return the verdict in one line, such as ``passed: 12 tests ran exactly once``."""
+    line = _result(verdict)
+    if skipped := sum(len(group.newly_skipped) for group in verdict.groups):
+        line += f"; {plural(skipped, 'test')} newly skipped"
+    return line
+
+
+def _result(verdict: Verdict) -> str:
     # An unstable group counts only if it passed.
     groups = [group for group in verdict.groups if not group.unstable or not group.status]
     counted = [group for group in verdict.counted_groups if not group.unstable or not group.status]
@@ -124,6 +131,10 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     yield from _test_lines(group, failures)
     yield from (f"  {line}" for line in measurement_lines(group.finals))
     yield from _test_lines(group, [(flake.key, flake_line(flake)) for flake in group.flakes])
+    if skipped := group.newly_skipped:
+        yield f"  {plural(len(skipped), 'test')} passed in the last recorded run, and now skipped:"
+        lines = (f"{key} - {reason}" for key, reason in skipped.items())
+        yield from listing(lines, _MOST_FAILURES, indent="    ")
     yield from listing(f"RAN TWICE {key}" for key in group.ran_twice)
     yield from listing(compile_lines(group))
     yield from listing(f"Not proved: {limit}" for limit in group.unproved)
@@ -155,7 +166,8 @@ def _shard_line(receipt: Receipt) -> str:
 
 def _problem_lines(problem: Problem) -> Iterator[str]:
     yield one_line(f"gpushard: {problem.message}")
-    yield from listing(problem.tests)
+    if problem.kind != "newly-skipped":  # The group's lines have named them, with their reasons.
+        yield from listing(problem.tests)
     yield one_line(f"  {problem.cure}")
 
 
@@ -207,6 +219,9 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
                 "growth": list(map(asdict, each.growth)),
             }
             for each in by_size(group.leaks, "leak")
+        ],
+        "newly_skipped": [
+            {"test": key, "reason": reason} for key, reason in group.newly_skipped.items()
         ],
         "ran_twice": list(group.ran_twice),
         "compiling": CompileTally.of(group.receipts).as_data(),

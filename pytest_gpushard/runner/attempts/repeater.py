@@ -12,6 +12,11 @@ from pytest_gpushard.runner.attempts.allowed_failures import is_allowed_failure
 from pytest_gpushard.runner.attempts.observer import AttemptObserver
 from pytest_gpushard.support.snapshot import Snapshot
 
+_SHARED = (
+    "It got the first try's parameters and fixtures, but globals and the project's files as the "
+    "earlier tries left them."
+)
+
 
 class _SharedState:
     """Keeps the tries of one test from changing each other, or later tests.
@@ -156,6 +161,8 @@ class Repeater(Feature):
             self._observer.add_unlogged(reports)
         else:
             for report in reports:
+                if report.failed and len(seconds) > 1:
+                    report.sections.append(("gpushard", f"This was try {len(seconds)}. {_SHARED}"))
                 item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return goes_on

@@ -1,4 +1,4 @@
-"""Build the page's rows for failures, flaky tests, leaks, benchmarks and disabled tests."""
+"""Build the page's rows for failures, flakes, new skips, leaks, benchmarks and disabled tests."""
 
 import os
 import re
@@ -57,6 +57,15 @@ class Flaky:
     flake: Flake
     failure: Failure
     recent: Sequence[RunResult]
+
+
+@dataclass(frozen=True)
+class NewSkip:
+    """This row shows a test that passed in the last recorded run and now skips."""
+
+    group: str
+    key: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -174,6 +183,15 @@ def flakes(
                     failure = _failure(name, group, receipt, each)
                     found.append(Flaky(flake, failure, history.get(each.key, ())))
     return sorted(found, key=lambda each: (-each.recent.count("flake"), each.flake.key))
+
+
+def new_skips(groups: NamedGroups) -> list[NewSkip]:
+    """Return a row for each test that has begun to skip."""
+    return [
+        NewSkip(name, key, without_escapes(reason))
+        for name, group in groups
+        for key, reason in group.newly_skipped.items()
+    ]
 
 
 def leaks(groups: NamedGroups, new: NewLeaks) -> list[Leak]:

@@ -66,6 +66,7 @@ class Page:
     groups: Sequence[GroupView]
     failures: Sequence[findings.Failure]
     flakes: Sequence[findings.Flaky]
+    new_skips: Sequence[findings.NewSkip]
     leaks: Sequence[findings.Leak]
     benchmarks: Sequence[findings.Benchmark]
     disabled: Sequence[findings.Disabled]
@@ -143,6 +144,7 @@ def _page_of(verdict: Verdict, background: Background) -> Page:
         ],
         failures=findings.failures(named),
         flakes=findings.flakes(named, background.recent_runs),
+        new_skips=findings.new_skips(named),
         leaks=findings.leaks(named, background.new_leaks),
         benchmarks=findings.benchmarks(named),
         disabled=findings.disabled(verdict, background.today),
