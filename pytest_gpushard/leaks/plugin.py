@@ -91,12 +91,13 @@ class LeakCheck(Feature):
             lambda: snapshots.append(self._snapshot_of(item)),
             lambda: self._run_again(item),
             lambda: find_leftovers(item.config.rootpath),
+            lambda leftovers: self._explain(item, leftovers),
         )
         if finding.growth:
             self._run.draft.growth = finding.growth
         if any(growth.verdict == "leak" for growth in finding.growth):
             call.outcome = "failed"
-            call.longrepr = failure_text(finding.growth, self._explain(item, finding.leftovers))
+            call.longrepr = failure_text(finding.growth, finding.leftovers)
             compat.forbid_reruns_here(item)
         for snapshot in snapshots:
             snapshot.restore()

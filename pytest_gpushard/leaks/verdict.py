@@ -3,6 +3,7 @@
 Each step of the check costs more than the one before, and most tests are cleared by the first.
 """
 
+import math
 import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from pytest_gpushard.leaks.meter import Meter, Reading
 from pytest_gpushard.model import Growth, GrowthVerdict
 
 CONFIRMING_RUNS = 3
-_FILLING_ROUNDS = (4, 8, 16)
-"""Runs between two looks at whether growth has ended. In all they fill a cache of 32 entries."""
+_FILLING_ROUNDS = (4, 1, 8, 1, 16, 1)
+"""The runs between readings, which in all fill a cache of 32 entries. A long round shows a cache
+that is cleared when it is full, and a single run shows one that stays full."""
 _FILLING_SECONDS = 10.0
 _FILLING_HOST_BYTES = 512 << 20
 _FILLING_DEVICE_BYTES = 2560 << 20
@@ -26,10 +28,10 @@ _TRACED_FRAMES = 10
 
 @dataclass(frozen=True)
 class Finding:
-    """The growth that a test showed and, for a leak, the objects that it left behind."""
+    """The growth that a test showed and, for a leak, lines on what it left behind."""
 
     growth: tuple[Growth, ...] = ()
-    leftovers: Sequence[Leftover] = ()
+    leftovers: Sequence[str] = ()
 
 
 class Judge:
@@ -45,12 +47,13 @@ class Judge:
         before: Reading,
         prepare: Callable[[], object],
         run_again: Callable[[], bool],
-        explain: Callable[[], list[Leftover]],
+        find: Callable[[], list[Leftover]],
+        describe: Callable[[list[Leftover]], list[str]],
     ) -> Finding:
         """Judge a test that has just passed. ``run_again`` returns whether it passed once more.
 
-        ``prepare`` is called before the first extra run. ``explain`` is called for a leak only,
-        while its allocations are still traced.
+        ``prepare`` is called before the first extra run. ``find`` is called once growth is
+        confirmed, while allocations are still traced, and ``describe`` right after tracing ends.
         """
         meter = self._meter
         if not (grown := meter.growth(before, meter.read())):
@@ -81,51 +84,43 @@ class Judge:
                 if not (steady := _common(*repeats)):
                     meter.keep_caches_empty()
                     return _noted(first, "once")
-            if not (steady := self._beyond_caches(steady, run_again)):
-                return _noted(first, "once")
-            leaks = (Growth(*each, tuple(r[each] for r in repeats), "leak") for each in steady)
-            return Finding(tuple(leaks), explain())
+            leftovers = find()
+        lines = describe(leftovers)
+        del leftovers  # They would keep alive what a cache lets go of.
+        # Without tracing, which is slow, growth may show only in the counters that first saw it.
+        if self._fills_a_cache(first | steady, steady, run_again):
+            return _noted(first, "once")
+        leaks = (Growth(*each, tuple(r[each] for r in repeats), "leak") for each in steady)
+        return Finding(tuple(leaks), lines)
 
-    def _beyond_caches(self, steady: Reading, run_again: Callable[[], bool]) -> Reading:
-        """Return the counters of ``steady`` whose growth no cache of limited size explains.
+    def _fills_a_cache(
+        self, growing: Reading, sizes: Reading, run_again: Callable[[], bool]
+    ) -> bool:
+        """Return whether caches of limited size explain why the counters of ``growing`` grow.
 
         Caches that declare their limit are emptied. Any other shows itself only by getting full.
-        The growth has been confirmed already, so it stands if a run fails or a limit is reached.
+        The growth, by ``sizes`` in each run, stands if a run fails or a limit is reached.
         """
         meter, caches = self._meter, BoundedCaches()
-
-        def read() -> Reading:
-            caches.drop_growth()
-            return meter.read_released()
-
         if not run_again():
-            return steady
-        has_filled_a_cache = caches.drop_growth()
-        if not has_filled_a_cache and self._seconds_left <= 0:
-            return steady
-        reading = meter.read_released()
-        started, runs = walltime.now(), 0
-
-        def may_run() -> bool:
-            nonlocal runs
-            runs += 1
-            return walltime.now() - started < self._seconds_left and _fits(steady, runs)
-
-        # An emptied cache needs no filling, so a round of no runs shows whether it was the cause.
-        for count in (0, *_FILLING_ROUNDS) if has_filled_a_cache else _FILLING_ROUNDS:
-            if not all(may_run() and run_again() for _ in range(count)):
+            return False
+        # An emptied cache needs no filling, so a single run shows whether it was the cause.
+        rounds = (1, *_FILLING_ROUNDS) if caches.drop_growth() else _FILLING_ROUNDS
+        started, runs, reading = walltime.now(), 0, None
+        for count in rounds:
+            runs += count
+            deadline = started + self._seconds_left if runs > 1 else math.inf
+            if walltime.now() >= deadline or not _fits(sizes, runs):
                 break
-            if count:
-                # A cache that is cleared when it is full has shrunk by now.
-                previous, reading = reading, read()
-                steady = _common(steady, meter.growth(previous, reading))
-            if steady and not run_again():
+            previous = meter.read_released() if reading is None else reading
+            if not all(walltime.now() < deadline and run_again() for _ in range(count)):
                 break
-            previous, reading = reading, read()
-            if not (steady := _common(steady, meter.growth(previous, reading))):
-                return {}
+            caches.drop_growth()
+            reading = meter.read_released()
+            if not (growing := _common(growing, meter.growth(previous, reading))):
+                return True
         self._seconds_left -= walltime.now() - started
-        return steady
+        return False
 
 
 def _common(first: Reading, *others: Reading) -> Reading:

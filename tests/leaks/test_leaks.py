@@ -119,7 +119,7 @@ def test_only_growth_that_repeats_fails(suite, options):
             "  torch on cuda:1 grew on each repeat: 512, 512, 512 bytes",
             "What leaked:",
             "  Tensor of shape (2, 3) and float32 on cuda:1, allocated at test_ops.py:6, "
-            "held by test_ops.RESULTS[[]*[]]",
+            "held by test_ops.RESULTS[[]4[]]",
         ]
     )
 
@@ -228,7 +228,7 @@ def test_leaks_stop_being_given_time_to_fill_a_cache(monkeypatch):
     for _ in range(2):
         before = meter.read()
         runs.append(1)
-        finding = judge.judge(before, list, lambda: not runs.append(1), list)
+        finding = judge.judge(before, list, lambda: not runs.append(1), list, list)
         assert finding.growth[0].verdict == "leak"
         counts.append(len(runs) - before["driver", "0"])
     assert counts == [16, 6]
@@ -369,7 +369,7 @@ def test_a_leak_is_growth_on_every_run(steps):
     counter = Counter()
     meter = Meter([counter], {}, pytest.fail)
     meter.read_collected = meter.read_released = lambda fully=False: meter.read()
-    finding = Judge(meter).judge({}, list, run_again, list)
+    finding = Judge(meter).judge({}, list, run_again, list, list)
     assert any(each.verdict == "leak" for each in finding.growth) == (min(steps) >= 2)
 
 
@@ -418,7 +418,9 @@ def judged(meter, test):
 
     before = meter.read()
     run()
-    return [each.verdict for each in Judge(meter).judge(before, list, run, list).growth], len(runs)
+    return [each.verdict for each in Judge(meter).judge(before, list, run, list, list).growth], len(
+        runs
+    )
 
 
 def test_a_tests_own_garbage_needs_no_full_collection(cycles):
@@ -515,7 +517,7 @@ def test_neither_a_baseline_nor_a_doctest_hides_a_leak(suite, gpushard):
         KEPT = []
         def test(gpu_benchmark):
             gpu_benchmark(lambda: [object() for _ in range(3000)], tolerance=5)
-            KEPT.append(bytearray(8 << 20))
+            KEPT.append(bytearray(128 << 20))
         """,
     )
     suite.run("--gpushard")

@@ -35,7 +35,7 @@ def test_a_kept_tensor_fails_and_a_workspace_does_not(suite):
     result.stdout.fnmatch_lines(
         [
             "  Tensor of shape (1, 2) and torch.float16 on cuda:0, allocated at test_ops.py:4, "
-            "held by test_ops.RESULTS[[]*[]]"
+            "held by test_ops.RESULTS[[]4[]]"
         ]
     )
 
@@ -161,6 +161,22 @@ def test_extra_runs_do_not_train_a_shared_model(suite):
     )
     result.assert_outcomes(passed=2)
     assert suite.ran().count("test_ops.py::test_step") > 1
+
+
+def test_extra_runs_do_not_change_a_shared_cupy_array(suite):
+    if importlib.util.find_spec("cupy") is None:
+        pytest.skip("needs cupy")
+    result = check(
+        suite,
+        """\
+        import cupy
+        STATE = {"sum": cupy.zeros(4)}
+        def test_adds(): STATE["sum"] += STATE.setdefault("ones", cupy.ones(4))
+        def test_added_once(): assert STATE["sum"].tolist() == [1] * 4
+        """,
+    )
+    result.assert_outcomes(passed=2)
+    assert suite.ran().count("test_ops.py::test_adds") > 1
 
 
 @pytest.mark.parametrize(
