@@ -75,6 +75,7 @@ class TestFirstForms:
             in gpushard("merge", "receipts", "--update-timings").stdout
         )
         old = released("gpushard-timings.json")
+        del old["configs"]["default"]["updated"]  # The file gains the tests' outcomes.
         assert with_keys_of(old, json.loads(Path("gpushard-timings.json").read_text())) == old
 
     def test_the_history_keeps_its_flake_and_takes_new_runs(self, suite, gpushard):

@@ -33,6 +33,8 @@ class FileTimings:
     """By group, the tests that are bound to tests of other files. Every shard collects these."""
     digest: str = ""
     """A digest of the file when its tests were listed. It does not affect a plan."""
+    passed: frozenset[str] = frozenset()
+    """Names of the tests that have passed, and not skipped since. It does not affect a plan."""
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,9 @@ class FileSamples:
     """The seconds, without shared fixtures, of the tests that neither failed nor were skipped."""
     failed: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     skipped: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    passes: set[str] = field(default_factory=set)
+    skips: set[str] = field(default_factory=set)
+    """The names of the tests by their final outcome, even after a retry."""
 
     @property
     def is_whole(self) -> bool:
@@ -179,6 +182,11 @@ class Samples:
             for record in receipt.files:
                 self._add_file(record, receipt.sources.get(record.path, ""))
             self._add_attempts(filter(_is_usable, receipt.attempts))
+            for attempt in receipt.attempts:
+                if attempt.final and (attempt.passed or attempt.outcome == "skipped"):
+                    file, name = split_key(attempt.key)
+                    samples = self.files[file]
+                    (samples.passes if attempt.passed else samples.skips).add(name)
         files_of = Counter(group for samples in self.files.values() for group in samples.groups)
         for samples in self.files.values():
             samples.groups = {g: names for g, names in samples.groups.items() if files_of[g] > 1}
@@ -282,7 +290,15 @@ def _record(
         uncut=frozenset(from_full.uncut) | (frozenset() if samples.is_whole else known.uncut),
         groups={group: tuple(sorted(names)) for group, names in from_full.groups.items()},
         digest=from_full.digest if samples.is_whole else known.digest,
+        passed=_passed(known, samples).intersection(tests),
     )
+
+
+def _passed(old: FileTimings, samples: FileSamples) -> frozenset[str]:
+    """Return the tests that have passed and not skipped since. A failure changes nothing."""
+    if "skipped" in samples.statuses:
+        return frozenset()
+    return (old.passed | samples.passes) - samples.skips
 
 
 def _retime(
@@ -295,7 +311,9 @@ def _retime(
             tests[name] = seconds
     # A partial run may not use all fixtures, so its set-up times only fill gaps.
     setups = {**_setups(old, tests, samples), **old.setups} if tests else old.setups
-    return replace(old, tests=tests, setups=setups)
+    return replace(
+        old, tests=tests, setups=setups, passed=_passed(old, samples).intersection(tests)
+    )
 
 
 def _import_seconds(old: FileTimings | None, samples: FileSamples) -> float:

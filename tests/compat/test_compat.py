@@ -57,6 +57,8 @@ ON_A_REQUEST = [
     "config._parser._anonymous",
     "config._parser._groups",
     "config._parser.optparser._option_string_actions",
+    "config._tmp_path_factory._basetemp",
+    "config.pluginmanager._getconftestmodules",
     "config.pluginmanager._inner_hookexec",
     "config.pluginmanager.rewrite_hook._must_rewrite",
     "node._instance",

@@ -49,8 +49,9 @@ def table_of(times, **fields):
     files = {}
     for key, seconds in times.items():
         file, name = split_key(key)
-        files.setdefault(file, FileTimings({})).tests[name] = seconds
-    return TimingTable(files, **fields)
+        files.setdefault(file, {})[name] = seconds
+    timings = {file: FileTimings(tests, passed=frozenset(tests)) for file, tests in files.items()}
+    return TimingTable(timings, **fields)
 
 
 def times(table):
@@ -98,7 +99,7 @@ def test_only_real_moves_are_rewritten():
 )
 def test_a_good_time_outlives_an_odd_attempt(attempt):
     table = table_of({"a.py::t": 5})
-    assert after(table, shard(attempt)) == table
+    assert times(after(table, shard(attempt))) == times(table)
 
 
 def test_new_tests_get_a_time_whatever_their_outcome():
@@ -131,8 +132,9 @@ def test_a_measured_file_loses_its_totals_and_takes_its_records():
     record = FileRecord("a.py", owned=("t",), import_seconds=0.5, alone=("t",), uncut=("t",))
     run = replace(shard(ran("a.py::t", 1)), files=[record, FileRecord("b.py", "skipped")])
     table = TimingTable({"a.py": FileTimings(totals={"": 9}, alone=frozenset({"gone"}))})
+    only = frozenset("t")
     assert after(table, run).files == {
-        "a.py": FileTimings({"t": 1}, 0.5, alone=frozenset("t"), uncut=frozenset("t")),
+        "a.py": FileTimings({"t": 1}, 0.5, alone=only, uncut=only, passed=only),
         "b.py": FileTimings(),
     }
 
@@ -142,7 +144,7 @@ def test_only_what_the_selection_should_have_seen_is_dropped():
     table = table_of(dict.fromkeys([*kept, "t/a.py::deleted", "t/deleted.py::t"], 1))
     files = [FileRecord("t/skipped.py", "skipped"), FileRecord("t/error.py", "error")]
     run = shard(ran("t/a.py::t", 1), files=files, paths=("t",), ignore=("t/ignored.py",))
-    assert after(table, run) == table_of(dict.fromkeys(kept, 1))
+    assert times(after(table, run)) == dict.fromkeys(kept, 1)
 
 
 def test_a_test_that_any_group_saw_stays():

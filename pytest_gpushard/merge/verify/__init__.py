@@ -33,6 +33,9 @@ lost_tests.py: were tests skipped or dropped unnoticed?
 re_runs.py: do the results from before a re-run still hold?
     other-inputs           A package, variable or file has changed since a shard ran.
     order-dependent *      A test failed after other tests, and has passed only without them.
+new_skips.py: do the tests that passed in the last recorded run still run?
+    newly-skipped *        More of them skip than there are tests that ran.
+    unknown-skips          That may be so, and the timings cannot be read.
 stale_receipts.py: are the receipts up to date?
     outdated               The checkout has changed since the run.
     incomplete-shard       A later run of a shard stopped before collection.
@@ -41,6 +44,8 @@ expected.py: did every job of --matrix run?
 verdict.py: is there a run to verify, and was it flaky?
     no-receipts            There is nothing to verify.
     flaky *                With fail-on-flaky: a test both failed and passed.
+../earlier_runs.py: did an earlier attempt's merge record a failed try (failed-try, above)?
+    unknown-tries          The store or the history cannot be read to tell.
 ../cli.py: can every receipt be read?
     unreadable-receipt     A receipt has no readable header.
 

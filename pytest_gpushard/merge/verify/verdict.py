@@ -80,6 +80,8 @@ class GroupVerdict:
     """This maps the key of each likely polluted test to its bisect command."""
     ran_twice: Sequence[str] = ()
     """A queue gave these tests to a second shard, as after a lease expired."""
+    newly_skipped: Mapping[str, str] = field(default_factory=dict)
+    """This maps each test that passed in the last recorded run, and now skips, to the reason."""
 
     @property
     def as_written(self) -> list[Receipt]:

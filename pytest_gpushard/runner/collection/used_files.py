@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
+import pytest
+
 from pytest_gpushard import walltime
 from pytest_gpushard.model import Reads
 from pytest_gpushard.receipts.inputs import file_digests, package_folders

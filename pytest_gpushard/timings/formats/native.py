@@ -28,6 +28,7 @@ class _StoredFile(NamedTuple):
     uncut: tuple[str, ...] = ()
     groups: Mapping[str, tuple[str, ...]] = {}
     digest: str = ""
+    not_passed: tuple[str, ...] | None = None  # None if no test is known to have passed.
 
 
 class _StoredTable(NamedTuple):
@@ -83,8 +84,10 @@ class Reader:
         )
 
     def _file(self, file: str, stored: _StoredFile) -> FileTimings:
+        tests = self._filter.sift(stored.tests, file)
+        passed = () if stored.not_passed is None else tests.keys() - stored.not_passed
         return FileTimings(
-            tests=self._filter.sift(stored.tests, file),
+            tests=tests,
             import_seconds=self._seconds(stored.import_seconds, f"import_seconds of {file}"),
             setups=self._filter.sift(stored.setups, file),
             totals=self._filter.sift(stored.totals, file),
@@ -92,6 +95,7 @@ class Reader:
             uncut=frozenset(stored.uncut),
             groups=stored.groups,
             digest=stored.digest,
+            passed=frozenset(passed),
         )
 
     def _seconds(self, value: object, place: str) -> float:
@@ -126,7 +130,7 @@ def _table_entry(table: TimingTable) -> dict[str, Any]:
 
 
 def _file_entry(file: FileTimings) -> dict[str, Any]:
-    return _without_empty(
+    entry = _without_empty(
         {
             "digest": file.digest,
             "import_seconds": rounded(file.import_seconds),
@@ -138,6 +142,9 @@ def _file_entry(file: FileTimings) -> dict[str, Any]:
             "tests": _sorted_and_rounded(file.tests),
         }
     )
+    if file.passed:  # Most tests pass, so the others make the shorter list.
+        entry["not_passed"] = sorted(file.tests.keys() - file.passed)
+    return entry
 
 
 def _sorted_and_rounded(durations: Mapping[str, float]) -> dict[str, float]:
