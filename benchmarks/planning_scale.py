@@ -30,7 +30,7 @@ def make_table(size):
             f"Test{index // 50}::test_{index // 10}[{index % 10}]": scale * draw(0, 1)
             for index in range(TESTS_PER_FILE)
         }
-        files[f"tests/test_{number}.py"] = FileTimings(tests, import_seconds=0.05)
+        files[f"tests/test_{number}.py"] = FileTimings(tests)
     return TimingTable(files)
 
 

@@ -12,6 +12,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import pytest
+from _pytest.fixtures import FixtureFunctionDefinition
 from _pytest.runner import runtestprotocol as _runtestprotocol
 
 from pytest_gpushard.errors import GpushardError
@@ -79,10 +80,11 @@ def shared_parameters(item: pytest.Item) -> list[tuple[str, str, int]]:
     )
 
 
-def imported_module(collector: pytest.Collector) -> ModuleType | None:
-    """Return a collector's module, without importing it."""
-    module = vars(collector).get("_obj")
-    return module if isinstance(module, ModuleType) else None
+def parameters_if_fixture(value: object) -> Sequence[object] | None:
+    """Return the ``params`` of a function that ``pytest.fixture`` has decorated, if it has any."""
+    if type(value) is FixtureFunctionDefinition:
+        return value._fixture_function_marker.params
+    return None
 
 
 def collect_in_full_under_last_failed(config: pytest.Config) -> None:

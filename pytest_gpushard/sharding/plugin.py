@@ -1,4 +1,4 @@
-"""Keep this shard's tests, and leave the other shards' files unimported."""
+"""Make the plan, and tell collection which tests are this shard's."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,24 +25,23 @@ class PlannedOwnership:
     """Tells collection which shard owns each test. It implements ``ShardOwnership``.
 
     With good timings the plan is made before collection, so that the files of other shards need
-    not be imported. Otherwise it is made from the collected tests.
+    no items. Otherwise it is made from the collected tests.
     """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._plan = plan_from_timings(run)
         self._timed = self._plan is not None
-        self._skips_files = (
+        self._collects_own = (
             run.settings.collect == "own" and run.settings.mode == "normal" and not run.has_source
         )
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
 
-    def imports(self, shard: int, file: str) -> bool:
-        """Return whether a shard must import a test file."""
-        if not self._skips_files or self._plan is None or file in self._named_files:
+    def plans_tests_in(self, file: str) -> bool:
+        """Return whether this shard may own tests of a file, even if no group brings them."""
+        if not self._collects_own or self._plan is None or file in self._named_files:
             return True
-        # A group of tests may span files, so every shard imports a file that has one.
-        return self._plan.collects(shard, file) or bool(self._run.timings.table.files[file].groups)
+        return self._plan.collects(self._run.shard, file)
 
     def make_plan(
         self, tests: Sequence[CollectedTest], leaders: Mapping[int, CollectedTest]
@@ -82,7 +81,7 @@ class PlannedOwnership:
             )
         elif run.group.num_shards > 1 and table.files and table.filters != filters:
             run.warn(
-                f"every file is imported, as the timings were recorded with "
+                f"every test is collected, as the timings were recorded with "
                 f"{table.filters.describe() or 'no filter'} and this run has "
                 f"{filters.describe() or 'none'}. If this job runs regularly, give it "
                 "its own --gpushard-config."

@@ -100,7 +100,7 @@ def import_(
 def show(top: int, as_json: bool, **flags: Any) -> None:
     """List the slowest tests and files.
 
-    A file's time includes its import and its shared fixtures.
+    A file's time includes its shared fixtures.
 
     \b
     Example:

@@ -44,7 +44,7 @@ class Threshold(NamedTuple):
 
 
 TESTS = Threshold(share=0.15, seconds=0.02)
-# Imports and fixtures are noisier: they have no history to take a median of.
+# Fixtures are noisier: they have no history to take a median of.
 OVERHEADS = Threshold(share=0.25, seconds=0.05)
 STARTUP = Threshold(share=0.25, seconds=1.0)
 
@@ -148,7 +148,6 @@ class FileSamples:
     groups: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """Only the groups that span files."""
     digest: str = ""
-    imports: list[float] = field(default_factory=list)
     setups: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """By scope, one sample for each process that entered it."""
     completed: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -158,7 +157,7 @@ class FileSamples:
 
     @property
     def is_whole(self) -> bool:
-        """Return whether every shard that imported the file could collect its tests."""
+        """Return whether every shard with a part of the file could collect its tests."""
         return self.statuses - {"foreign"} == {"collected"}
 
 
@@ -174,8 +173,9 @@ class Samples:
         for receipt in receipts:
             self.workers.append(receipt.header.workers)
             self.devices.add(receipt.header.device)
-            if receipt.plan and is_possible(receipt.plan.startup_seconds):
-                self.startups.append(receipt.plan.startup_seconds)
+            if receipt.plan:
+                imports = sum(record.import_seconds for record in receipt.files)
+                self.startups += filter(is_possible, [receipt.plan.startup_seconds + imports])
             for record in receipt.files:
                 self._add_file(record, receipt.sources.get(record.path, ""))
             self._add_attempts(filter(_is_usable, receipt.attempts))
@@ -192,8 +192,6 @@ class Samples:
         samples.digest = samples.digest or digest
         for group, names in record.groups.items():
             samples.groups[group].update(names)
-        if record.status in ("collected", "skipped") and is_possible(record.import_seconds):
-            samples.imports.append(record.import_seconds)
 
     def _add_attempts(self, attempts: Iterable[Attempt]) -> None:
         # One test pays a fixture's set-up and another its teardown, so sum them by process.
@@ -275,7 +273,6 @@ def _record(
     }
     return FileTimings(
         tests=tests,
-        import_seconds=_import_seconds(old, samples),
         setups=_setups(old, tests, from_full),
         totals={} if "collected" in from_full.statuses else known.totals,
         alone=frozenset(from_full.alone | ((known.alone - from_full.seen) & tests.keys())),
@@ -296,14 +293,6 @@ def _retime(
     # A partial run may not use all fixtures, so its set-up times only fill gaps.
     setups = {**_setups(old, tests, samples), **old.setups} if tests else old.setups
     return replace(old, tests=tests, setups=setups)
-
-
-def _import_seconds(old: FileTimings | None, samples: FileSamples) -> float:
-    known = old.import_seconds if old else None
-    if not samples.imports:
-        return known or 0.0
-    # Take the low median: the first file of a process may also pay for importing a library.
-    return OVERHEADS.settle(known, median_low(samples.imports))
 
 
 def _setups(

@@ -60,7 +60,7 @@ class TestCutting:
         assert {*map(len, (owners(plan, first), owners(plan, second)))} == {1}
         assert seconds(plan) == [5, 5]
 
-    def test_each_piece_pays_the_import_and_each_shard_the_session(self):
+    def test_each_piece_pays_its_fixtures_and_each_shard_the_imports_and_the_session(self):
         file = FileTimings(times("t{}", 10), import_seconds=2, setups={"": 1})
         assert seconds(plan_for({"a.py": file}, 2, session_seconds=4)) == [12, 12]
 
@@ -195,7 +195,6 @@ class TestDigest:
         file = FileTimings({"t": 1})
         changes = {
             "tests": {"t": 2},
-            "import_seconds": 1,
             "setups": {"": 1},
             "totals": {"": 1},
             "alone": {"t"},

@@ -43,15 +43,6 @@ def test_a_shard_left_without_tests_passes_but_an_empty_selection_does_not(suite
     assert "no test was selected" in gpushard("merge").output
 
 
-@pytest.mark.parametrize(("collect", "imported"), [("own", 1), ("all", 2)])
-def test_files_of_other_shards_are_not_imported(suite, collect, imported):
-    for name in "ab":
-        suite.write(f"test_{name}.py", f"open('{name}.imported', 'w').close()\ndef test(): pass")
-    suite.durations({"test_a.py::test": 1, "test_b.py::test": 1})
-    suite.run("--shard=1/2", f"--gpushard-collect={collect}").assert_outcomes(passed=1)
-    assert len(list(suite.path.glob("*.imported"))) == imported
-
-
 def test_stale_timings_lose_nothing(suite, gpushard):
     tests = suite.files(4, 3)
     suite.durations({"test_0.py::test_0": 5, "test_1.py::test_gone": 3, "test_gone.py::test": 9})
@@ -254,7 +245,7 @@ def test_header_and_last_line(suite, options):
     result.stdout.fnmatch_lines(
         [
             "gpushard: shard 2/2 has 2 tests in 1 file, 3.00s expected",
-            "gpushard: plan ????????????, 100% with timings (.test_durations), 1 file of other*",
+            "gpushard: plan ????????????, 100% with timings (.test_durations), 1 file left to*",
             "gpushard: shard 2/2 took *s, 3.00s expected",
         ]
     )

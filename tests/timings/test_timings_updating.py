@@ -17,6 +17,7 @@ from pytest_gpushard.model import (
     Filters,
     Group,
     Header,
+    PlanRecord,
     Receipt,
     Selection,
     TimingTable,
@@ -132,9 +133,16 @@ def test_a_measured_file_loses_its_totals_and_takes_its_records():
     run = replace(shard(ran("a.py::t", 1)), files=[record, FileRecord("b.py", "skipped")])
     table = TimingTable({"a.py": FileTimings(totals={"": 9}, alone=frozenset({"gone"}))})
     assert after(table, run).files == {
-        "a.py": FileTimings({"t": 1}, 0.5, alone=frozenset("t"), uncut=frozenset("t")),
+        "a.py": FileTimings({"t": 1}, alone=frozenset("t"), uncut=frozenset("t")),
         "b.py": FileTimings(),
     }
+
+
+def test_import_times_of_the_first_release_move_into_the_start_up_time():
+    record = FileRecord("a.py", owned=("t",), import_seconds=3)
+    run = replace(shard(ran("a.py::t", 1)), files=[record], plan=PlanRecord("", startup_seconds=2))
+    table = after(TimingTable({"a.py": FileTimings({"t": 1}, import_seconds=3)}), run)
+    assert (table.startup_seconds, table.files["a.py"].import_seconds) == (5, 0)
 
 
 def test_only_what_the_selection_should_have_seen_is_dropped():

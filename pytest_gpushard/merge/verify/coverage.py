@@ -30,6 +30,8 @@ class Coverage:
     """These shards ordered the function's parameter values differently, so one never ran."""
     unmatched: list[str] = field(default_factory=list)
     """The values of these functions cannot be compared: they are random, or look the same."""
+    split_groups: dict[str, set[int]] = field(default_factory=dict)
+    """These shards each owned a part of the test's group, which must run in one process."""
 
 
 def check_coverage(receipts: Collection[Receipt]) -> Coverage:
@@ -43,7 +45,7 @@ def check_coverage(receipts: Collection[Receipt]) -> Coverage:
             else:
                 by_path[file.path][receipt.header.shard] = file
 
-    coverage = Coverage()
+    coverage = Coverage(split_groups=_split_groups(receipts))
     shards = {receipt.header.shard for receipt in receipts}
     for path in sorted(by_path.keys() | foreign_to.keys()):
         records, left_by = by_path.get(path, {}), foreign_to.get(path, ())
@@ -62,7 +64,7 @@ def unseen_tests(
 ) -> list[str]:
     """Return the tests that are in the timings, but that no shard collected.
 
-    Such a test was deleted, or exists only after another file is imported.
+    Such a test was deleted, or needs a package or device that the shards lacked.
     """
     if table.filters != selection.filters:
         return []
@@ -79,6 +81,20 @@ def unseen_tests(
         for name in timings.tests
         if name not in seen[path]
     ]
+
+
+def _split_groups(receipts: Iterable[Receipt]) -> dict[str, set[int]]:
+    """Return the tests whose group lies on several shards, each with those shards."""
+    members: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for receipt in receipts:
+        for file in receipt.files:
+            for group, names in file.groups.items():
+                members[group] |= {join_key(file.path, n): receipt.header.shard for n in names}
+    split: dict[str, set[int]] = {}
+    for tests in members.values():
+        if len(shards := set(tests.values())) > 1:
+            split |= dict.fromkeys(tests, shards)
+    return split
 
 
 def _check_file(path: str, records: Mapping[int, FileRecord], coverage: Coverage) -> None:

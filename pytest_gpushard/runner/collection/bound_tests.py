@@ -14,6 +14,9 @@ from pytest_gpushard.model import CollectedTest
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.support.ties import DEPENDS_ON, connected
 
+BINDING_MARKS = ("xdist_group", "dependency")
+"""The marks that can bind a test to tests of other files, so that every shard must see it."""
+
 
 class BoundTests:
     """The groups, files and classes of one collection that must not be cut."""
@@ -43,15 +46,11 @@ class BoundTests:
                 self.scopes.add((file, class_of(name) if dist == "loadscope" else ""))
 
     def leaders(
-        self,
-        items: Sequence[pytest.Item],
-        uncut: Mapping[str, set[str]],
-        is_collected_everywhere: Callable[[str], bool],
+        self, items: Sequence[pytest.Item], uncut: Mapping[str, set[str]]
     ) -> dict[int, CollectedTest]:
         """Return, by place in ``items``, the scope whose shard each bound test follows.
 
-        All shards must find the same leaders. So a group joins files only if every shard
-        collects them, and is otherwise kept together within each file.
+        All shards find the same leaders, since each has the items of every file with a group.
         """
         if not uncut and not self.groups:
             return {}
@@ -63,8 +62,7 @@ class BoundTests:
             around = scopes_around(function_of(name)) if file in uncut else ()
             scopes = [scope for scope in around if scope in uncut[file]]
             own: list[Hashable] = [("scope", file, scope) for scope in scopes]
-            for group in self.groups.get(item, ()):
-                own.append(("group", "" if is_collected_everywhere(file) else file, group))
+            own += (("group", group) for group in self.groups.get(item, ()))
             if unit := together.unit_of(join_key(file, name)):
                 own.append(("together", unit))
             if own:
@@ -112,16 +110,34 @@ class BoundTests:
             file, name = self._run.locate(item)
             if file not in self.whole_files or not (mark := item.get_closest_marker("dependency")):
                 continue
-            where = "" if mark.kwargs.get("scope") in ("session", "package") else file
+            where = "" if _spans_files(mark) else file
             needs = [f"{where}{DEPENDS_ON}{each}" for each in mark.kwargs.get("depends") or ()]
             needed.update(needs)
             alias = mark.kwargs.get("name")
-            # What needs this test may lie in a file that this shard does not collect.
             self.groups[item] += [*needs, f"{DEPENDS_ON}{alias or join_key(file, name)}"]
             labels = (alias or name, alias or name.partition("::")[2])
             offered[item] = {f"{file}{DEPENDS_ON}{label}" for label in labels}
         for item, names in offered.items():
             self.groups[item] += sorted(names & needed)
+        # With `automark_dependency`, a test that others need has no mark of its own.
+        for item in items:
+            if item not in offered and (group := DEPENDS_ON + self._run.key(item)) in needed:
+                self.groups[item].append(group)
+
+
+def refers_to_other_files(items: Sequence[pytest.Item]) -> bool:
+    """Return whether a mark of pytest-dependency or pytest-order may name a test in any file."""
+
+    def marks(name: str) -> Iterator[pytest.Mark]:
+        return (mark for item in _marked(items, name) for mark in item.iter_markers(name))
+
+    return any(map(_spans_files, marks("dependency"))) or any(
+        "before" in mark.kwargs or "after" in mark.kwargs for mark in marks("order")
+    )
+
+
+def _spans_files(dependency: pytest.Mark) -> bool:
+    return dependency.kwargs.get("scope") in ("session", "package")
 
 
 def _firsts(items: Sequence[pytest.Item]) -> Iterator[pytest.Item]:

@@ -1,6 +1,5 @@
 """Record every file and test that collection meets, for the receipt."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,12 +7,10 @@ from typing import Any
 
 import pytest
 
-from pytest_gpushard import compat, walltime
 from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import CollectedTest, FileRecord, FileStatus
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.attempts.failures import failure_text, skip_reason
-from pytest_gpushard.runner.collection.libraries import SharedLibraries
 
 
 class _File:
@@ -22,7 +19,7 @@ class _File:
     def __init__(self) -> None:
         self.path: Path | None = None
         self.status: FileStatus = "collected"
-        self.seconds = 0.0
+        self.is_foreign = False
         self.message = ""
         self.others: list[str] = []
         self.left_out: list[str] = []
@@ -31,29 +28,42 @@ class _File:
         self.values: dict[str, tuple[str, ...]] = {}
         self.groups: defaultdict[str, list[str]] = defaultdict(list)
 
+    def record(self, path: str, owned: Sequence[str], alone: Sequence[str]) -> FileRecord:
+        """Return the file's record, given the names of the tests that this shard owns."""
+        # A group can bring tests of a foreign file to this shard.
+        if self.is_foreign and not (owned or self.left_out) and self.status != "error":
+            return FileRecord(path, "foreign")
+        return FileRecord(
+            path,
+            self.status,
+            owned=tuple(owned),
+            others=tuple(self.others),
+            alone=tuple(alone),
+            uncut=tuple(sorted(self.uncut)),
+            message=self.message,
+            left_out=tuple(dict.fromkeys(self.left_out)),
+            values=self.values,
+            groups={group: tuple(names) for group, names in self.groups.items()},
+            reused=tuple(self.reused),
+        )
+
 
 class CollectionRecorder(Feature):
-    """Gathers a ``FileRecord`` for each file: its status, its import time and its tests."""
+    """Gathers a ``FileRecord`` for each file: its status and its tests."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._files: defaultdict[str, _File] = defaultdict(_File)
-        self._libraries = SharedLibraries()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        started, modules = walltime.now(), len(sys.modules)
         report = yield
         if report.passed and isinstance(collector, pytest.Directory | pytest.Session):
             return report
         file = self._file(collector.path)
         file.path = collector.path
-        seconds = walltime.now() - started
-        file.seconds += seconds
-        if module := compat.imported_module(collector):
-            self._libraries.note(self._run.file_keys.key(collector.path), module, seconds, modules)
         if report.failed:
             file.status, file.message = "error", failure_text(report)
         elif report.skipped and file.status != "error":
@@ -63,9 +73,7 @@ class CollectionRecorder(Feature):
     @property
     def imported_paths(self) -> list[Path]:
         """The test files that this process has imported."""
-        return [
-            file.path for file in self._files.values() if file.path and file.status != "foreign"
-        ]
+        return [file.path for file in self._files.values() if file.path]
 
     @property
     def uncut(self) -> dict[str, set[str]]:
@@ -99,8 +107,8 @@ class CollectionRecorder(Feature):
                 self._files[file].groups[group].append(name)
 
     def note_foreign(self, path: Path) -> None:
-        """Note a file that is not imported, because other shards own all its tests."""
-        self._file(path).status = "foreign"
+        """Note a file whose tests the plan gives to other shards."""
+        self._file(path).is_foreign = True
 
     def note_others(self, items: Iterable[pytest.Item]) -> None:
         """Note collected tests that other shards own."""
@@ -128,26 +136,7 @@ class CollectionRecorder(Feature):
                 alone[test.file].append(test.name)
         # A plugin can make up tests in a file that no collector has met.
         files = self._files | {path: _File() for path in owned if path not in self._files}
-        seconds = self._libraries.own_seconds(
-            {path: file.seconds for path, file in files.items() if file.status != "foreign"}
-        )
-        return [
-            FileRecord(
-                path,
-                file.status,
-                owned=tuple(owned[path]),
-                others=tuple(file.others),
-                import_seconds=round(seconds.get(path, 0.0), 4),
-                alone=tuple(alone[path]),
-                uncut=tuple(sorted(file.uncut)),
-                message=file.message,
-                left_out=tuple(dict.fromkeys(file.left_out)),
-                values=file.values,
-                groups={group: tuple(names) for group, names in file.groups.items()},
-                reused=tuple(file.reused),
-            )
-            for path, file in files.items()
-        ]
+        return [file.record(path, owned[path], alone[path]) for path, file in files.items()]
 
     def _file(self, path: Path) -> _File:
         return self._files[self._run.file_keys.key(path)]

@@ -2,18 +2,18 @@
 
 The steps always come in this order:
 
-1. pytest and other plugins apply their filters, such as ``-k`` and ``-m``.
-2. The ``selected`` event gives each test its phase, and applies the disabled lists.
-3. ``ShardOwnership`` names each test's shard, and the other shards' tests are deselected.
+1. pytest imports every file. ``ForeignFiles`` spares it making the items of other shards' files.
+2. pytest and other plugins apply their filters, such as ``-k`` and ``-m``.
+3. The ``selected`` event gives each test its phase, and applies the disabled lists.
+4. ``ShardOwnership`` names each test's shard, and the other shards' tests are deselected.
    With a ``WorkSource`` they stay, since any of them may be handed to this shard.
-4. Our own filters narrow the rest. They come last, so that they never change the plan.
-5. In a resumed run, the tests that already have a result are deselected.
-6. Priorities move some files to the front of each phase.
-7. The ``collected`` event announces the manifest.
+5. Our own filters narrow the rest. They come last, so that they never change the plan.
+6. In a resumed run, the tests that already have a result are deselected.
+7. Priorities move some files to the front of each phase.
+8. The ``collected`` event announces the manifest.
 """
 
 from collections.abc import Generator, Mapping, Sequence
-from functools import cache
 
 import pytest
 
@@ -22,6 +22,7 @@ from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.model import CollectedTest, Manifest
 from pytest_gpushard.runner.api import Feature, Reuse, Run, ShardOwnership
 from pytest_gpushard.runner.collection.bound_tests import BoundTests
+from pytest_gpushard.runner.collection.foreign_files import ForeignFiles
 from pytest_gpushard.runner.collection.priorities import sort_by_priority
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder, SetWatcher
 from pytest_gpushard.runner.collection.used_files import UsedFiles
@@ -36,6 +37,8 @@ class Collection(Feature):
         self._ownership = ownership
         self._recorder = CollectionRecorder(run)
         self._recorder.register(run.config)
+        self._foreign_files = ForeignFiles(run, ownership, self._recorder)
+        self._foreign_files.register(run.config)
         if run.group.num_shards > 1 or run.worker:
             SetWatcher(run, self._recorder).register(run.config)
         self._used_files = UsedFiles(run)
@@ -53,19 +56,6 @@ class Collection(Feature):
         if self._run.group.num_shards > 1:
             compat.collect_in_full_under_last_failed(self._run.config)
 
-    @pytest.hookimpl(tryfirst=True)  # Before pytest's own hook, which imports the file.
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> pytest.CollectReport | None:
-        """Leave a file unimported if all its tests belong to other shards."""
-        if not isinstance(collector, pytest.File):
-            return None
-        if self._ownership.imports(self._run.shard, self._run.file_keys.key(collector.path)):
-            return None
-        self._recorder.note_foreign(collector.path)
-        # Under the file's own id, the --lf cache would forget that the file failed to import.
-        return pytest.CollectReport(f"{collector.nodeid} (another shard)", "passed", None, [])
-
     @pytest.hookimpl(wrapper=True, trylast=True)  # After -k and -m, and before --lf's wrapper.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         yield
@@ -77,8 +67,7 @@ class Collection(Feature):
         tests = self._describe(items)
         leaders = {}
         if run.group.num_shards > 1:
-            is_everywhere = cache(self._is_imported_everywhere)
-            leaders = self._bound.leaders(items, self._recorder.uncut, is_everywhere)
+            leaders = self._bound.leaders(items, self._recorder.uncut)
         self._ownership.make_plan(tests, leaders)
         if run.group.num_shards == 1 and not run.seams.filters and not run.has_source:
             self._owned = list(items)
@@ -153,7 +142,7 @@ class Collection(Feature):
                 if test.file in bound.whole_files:
                     groups[at] = (*groups.get(at, ()), test.file)
         files = self._recorder.records([*tests, *self._recorder.describe(reused)])
-        startup = walltime.now() - run.started - sum(file.import_seconds for file in files)
+        startup = walltime.now() - run.started
         plan = self._ownership.describe(tests)
         if reused:
             plan = plan._replace(expected_seconds=None, resumes=self._reuse.receipts)
@@ -162,7 +151,7 @@ class Collection(Feature):
             values = {at: d for at, d in enumerate(map(self._fingerprints.of, items)) if d}
         allowed = rules.allowed_failures
         return Manifest(
-            plan._replace(startup_seconds=round(max(startup, 0.0), 3)),
+            plan._replace(startup_seconds=round(max(startup, 0.0), 3), imports_all=True),
             files,
             [join_key(file, name) for file, name, _, _ in tests],
             {at: run.phase_of(items[at]) for at in _places(items, rules.phases)},
@@ -170,6 +159,7 @@ class Collection(Feature):
             {at: allowed[items[at]] for at in _places(items, allowed)},
             rules.listed,
             values,
+            collection_note=self._foreign_files.note,
             resume_note=self._reuse.note,
             owners=[self._owners.get(item, run.shard) for item in items] if run.has_source else (),
         )
@@ -192,10 +182,6 @@ class Collection(Feature):
         if items != self._described[0]:
             self._described = (list(items), self._recorder.describe(items))
         return self._described[1]
-
-    def _is_imported_everywhere(self, file: str) -> bool:
-        shards = range(1, self._run.group.num_shards + 1)
-        return all(self._ownership.imports(shard, file) for shard in shards)
 
 
 def _places(items: Sequence[pytest.Item], chosen: Mapping[pytest.Item, object]) -> list[int]:

@@ -88,8 +88,9 @@ class Terminal(Feature):
         source = f" ({run.timings.path.name})" if run.timings.path else ""
         second = f"plan {plan.digest}, {100 * plan.timed // max(tests, 1)}% with timings{source}"
         if foreign := sum(file.status == "foreign" for file in manifest.files):
-            second += f", {plural(foreign, 'file')} of other shards not imported"
-        return [f"gpushard: {line}" for line in (first, second, manifest.resume_note) if line]
+            second += f", {plural(foreign, 'file')} left to other shards"
+        lines = (first, second, manifest.collection_note, manifest.resume_note)
+        return [f"gpushard: {line}" for line in lines if line]
 
 
 class Heartbeat(Feature):

@@ -32,12 +32,11 @@ class Entry(NamedTuple):
 
 
 class FileInventory(NamedTuple):
-    """Holds one file's tests, the cost of its import and fixtures, and what must not be cut."""
+    """Holds one file's tests, the cost of its fixtures, and what must not be cut."""
 
     path: str
     tests: Sequence[Entry]
     totals: Sequence[Entry]
-    import_micros: int
     setups: Mapping[str, int]
     uncut: frozenset[str]
 
@@ -64,7 +63,7 @@ class Inventory(NamedTuple):
         )
         for file in self.files:
             tests = [t if t.timed else t._replace(name=function_of(t.name)) for t in file.tests]
-            shared = [file.import_micros, sorted(file.setups.items()), sorted(file.uncut)]
+            shared = [sorted(file.setups.items()), sorted(file.uncut)]
             facts = [file.path, tests, file.totals, shared]
             digest.update(json.dumps(facts, check_circular=False).encode())
         return digest.hexdigest()
@@ -101,8 +100,9 @@ def inventory_from_tests(tests: Iterable[CollectedTest], table: TimingTable) -> 
 
 
 def _with_overheads(files: Sequence[FileInventory], timed: bool, table: TimingTable) -> Inventory:
-    overheads = map(to_micros, (table.session_seconds, table.startup_seconds))
-    return Inventory(files, timed, max(table.workers, 1), *overheads)
+    imports = (table.files.get(file.path, NO_TIMINGS).import_seconds for file in files)
+    startup = sum(map(to_micros, (table.startup_seconds, *imports)))
+    return Inventory(files, timed, max(table.workers, 1), to_micros(table.session_seconds), startup)
 
 
 def _with_groups_at_leaders(files: dict[str, FileTimings]) -> dict[str, FileTimings]:
@@ -203,4 +203,4 @@ def _file(
     uncut: frozenset[str],
 ) -> FileInventory:
     setups = {scope: to_micros(seconds) for scope, seconds in timings.setups.items()}
-    return FileInventory(path, tests, totals, to_micros(timings.import_seconds), setups, uncut)
+    return FileInventory(path, tests, totals, setups, uncut)

@@ -27,7 +27,7 @@ MIN_PIECE_SECONDS = 30
 ONE_FILE_IN = 10
 """Only the longest tenth of the files may be spread."""
 MAX_WASTE_PERCENT = 2
-"""How much repeated imports and set-ups may add to the time of a file that is spread."""
+"""How much repeated set-ups may add to the time of a file that is spread."""
 
 
 def pack_by_time(files: Mapping[str, Work], num_shards: int, ticks_per_second: int) -> list[Shard]:

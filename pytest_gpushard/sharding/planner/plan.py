@@ -15,7 +15,7 @@ from pytest_gpushard.sharding.planner.work import Work, build_trees
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.timings.estimates import MICROS_PER_SECOND, UNKNOWN_MICROS
 
-PLANNER_VERSION = 1
+PLANNER_VERSION = 2
 """Part of every digest. Raise it with any change that can give a test another owner."""
 
 
@@ -44,7 +44,7 @@ def make_plan(inventory: Inventory, num_shards: int, together: Globs = NO_GLOBS)
 
 
 class Plan:
-    """Gives every possible test exactly one owner, which always imports that test's file."""
+    """Gives every possible test exactly one owner, which always collects that test's file."""
 
     def __init__(self, inventory: Inventory, shards: Sequence[Shard], together: Globs) -> None:
         self.num_shards = len(shards)
@@ -85,7 +85,7 @@ class Plan:
         return self._cut_file(file).rule(name, uncut=uncut).shard
 
     def collects(self, shard: int, file: str) -> bool:
-        """Return whether the shard may own a test of this file, and so must import it."""
+        """Return whether the shard may own a test of this file, and so must collect it."""
         return file not in self._pieces or shard in self._pieces[file]
 
     def explain(self, file: str, name: str) -> str:

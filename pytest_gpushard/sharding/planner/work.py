@@ -1,7 +1,7 @@
 """Turn each file of an inventory into a tree that knows its cost and where it can be cut.
 
 Costs are in *ticks*, which are microseconds of one worker. Work that occupies a whole shard, such
-as an import or a serial test, costs its time multiplied by the number of workers.
+as a serial test, costs its time multiplied by the number of workers.
 """
 
 import math
@@ -43,7 +43,7 @@ class Work(NamedTuple):
     largest: int
     """The cost of the longest such unit, with the overheads of the scopes around it."""
     overhead: int = 0
-    """Import and set-up, which each piece of this scope pays again."""
+    """The set-up of shared fixtures, which each piece of this scope pays again."""
     parts: Sequence["Work"] = ()
     """Empty when this cannot be cut."""
     position: int = 0
@@ -182,12 +182,11 @@ class _Builder(NamedTuple):
         return scope
 
     def _overhead(self, scope: str, parts: list[Work]) -> int:
-        ticks = 0 if scope else self.file.import_micros * self.workers
-        if scope in self.file.setups:
-            # Each worker that gets a test of the scope sets it up. A slice counts for all workers.
-            entries = sum(part.tests or self.workers for part in parts)
-            ticks += self.file.setups[scope] * min(entries, self.workers)
-        return ticks
+        if scope not in self.file.setups:
+            return 0
+        # Each worker that gets a test of the scope sets it up. A slice counts for all workers.
+        entries = sum(part.tests or self.workers for part in parts)
+        return self.file.setups[scope] * min(entries, self.workers)
 
     def _leaf(self, kind: Kind, entry: Entry) -> Work:
         name, micros, alone, repeats, _ = entry
