@@ -90,7 +90,7 @@ class ForeignFiles(Feature):
         ):
             made = 0
             for module, place in self._put_off.items():
-                missing = list(session.genitems(module))
+                missing = _items_of(module)
                 items[place + made : place + made] = missing
                 made += len(missing)
         self._put_off.clear()
@@ -124,6 +124,14 @@ class ForeignFiles(Feature):
                 )
                 return True
         return False
+
+
+def _items_of(module: pytest.Module) -> list[pytest.Item]:
+    """Collect a module a second time, which pytest 8 would refuse as a duplicate."""
+    report = module.ihook.pytest_make_collect_report(collector=module)
+    items = [item for node in report.result for item in module.session.genitems(node)]
+    module.ihook.pytest_collectreport(report=report)
+    return items
 
 
 def _implementations(hooks: object, names: Iterable[str]) -> Iterator[tuple[str, str]]:
