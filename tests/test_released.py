@@ -47,10 +47,10 @@ def assert_holds(new, name):
     assert with_keys_of(released(name), new) == released(name)
 
 
-def on_this_python(receipt):
-    """Return a receipt's text as if this platform had written it, so that a re-run may follow."""
-    here = f"{sys.platform} py{sys.version_info.major}.{sys.version_info.minor}"
-    return receipt.read_text().replace("linux py3.11", here)
+def with_our_options(receipt):
+    """Return a receipt's text with the one option that ``suite.run`` adds to its command."""
+    last = '["-p","no:hypothesispytest"]'
+    return receipt.read_text().replace(last, f'{last},["-p","no:unraisableexception"]')
 
 
 class TestFirstForms:
@@ -68,14 +68,16 @@ class TestFirstForms:
         old = released("results.json")
         assert with_keys_of(old, json.loads(Path("new.json").read_text())) == old
 
-    def test_timings_give_the_same_plan_and_take_an_update(self, gpushard):
-        assert "plan 897a917a16d6" in gpushard("plan", "--num-shards=2").stdout
+    def test_timings_give_a_stable_plan_and_take_an_update(self, gpushard):
+        assert "plan 8eb24aa572ab" in gpushard("plan", "--num-shards=2").stdout
         assert (
             "0 added, 0 changed, 0 dropped"
             in gpushard("merge", "receipts", "--update-timings").stdout
         )
         old = released("gpushard-timings.json")
         del old["configs"]["default"]["updated"]  # The file gains the tests' outcomes.
+        for file in old["configs"]["default"]["files"].values():
+            del file["import_seconds"]  # They now count as start-up time.
         assert with_keys_of(old, json.loads(Path("gpushard-timings.json").read_text())) == old
 
     def test_the_history_keeps_its_flake_and_takes_new_runs(self, suite, gpushard):
@@ -134,7 +136,7 @@ class TestCommitDedbdfa:
             for receipt in (DEDBDFA / folder).iterdir():
                 origin = json.loads(receipt.read_text().splitlines()[0])["origin"]
                 if origin["attempt"] == 1:
-                    suite.write(f".gpushard/runs/{receipt.name}", on_this_python(receipt))
+                    suite.write(f".gpushard/runs/{receipt.name}", with_our_options(receipt))
             monkeypatch.setenv("GITHUB_RUN_ID", origin["run"])
             monkeypatch.setenv("GITHUB_SHA", origin["commit"])
             monkeypatch.setenv("GITHUB_JOB", "test")

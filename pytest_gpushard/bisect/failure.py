@@ -26,7 +26,8 @@ class Failure:
     @property
     def files(self) -> list[str]:
         """Return the test files that its process imported, in order."""
-        return [file.path for file in self.receipt.files if file.status in ("collected", "skipped")]
+        broken = {file.path for file in self.receipt.files if file.status == "error"}
+        return [path for path in self.receipt.imported_files if path not in broken]
 
     @property
     def hash_seed(self) -> int | None:

@@ -26,6 +26,7 @@ from pytest_gpushard.compat.pytest import (
     run_once,
     shared_parameters,
     should_have_been_rewritten,
+    sparing_the_rewrite,
     unreported,
 )
 from pytest_gpushard.compat.rerunfailures import (
@@ -97,6 +98,7 @@ __all__ = [
     "set_rerun_counts",
     "shared_parameters",
     "should_have_been_rewritten",
+    "sparing_the_rewrite",
     "surround_imports",
     "surround_launcher_builds",
     "unreported",

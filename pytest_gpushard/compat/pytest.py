@@ -239,6 +239,23 @@ def rewriting_asserts(packages: Sequence[str]) -> Iterator[None]:
         sys.meta_path.remove(hook)
 
 
+@contextmanager
+def sparing_the_rewrite(config: pytest.Config, path: Path) -> Iterator[None]:
+    """Import one test file with its asserts as they are, unless pytest has it rewritten already."""
+    from _pytest.assertion.rewrite import PYC_TAIL, get_cache_dir
+
+    hook: Any = config.pluginmanager.rewrite_hook
+    with pytest.MonkeyPatch.context() as patch:
+        usual = getattr(hook, "_should_rewrite", None)
+        if usual and not (get_cache_dir(path) / (path.stem + PYC_TAIL)).exists():
+
+            def should_rewrite(name: str, file: str, state: object) -> bool:
+                return file != str(path) and usual(name, file, state)
+
+            patch.setitem(vars(hook), "_should_rewrite", should_rewrite)
+        yield
+
+
 def should_have_been_rewritten(modules: Mapping[str, ModuleType]) -> bool:
     """Return whether the suite wants the asserts of a module rewritten that was loaded without."""
     from _pytest.assertion.rewrite import AssertionRewritingHook

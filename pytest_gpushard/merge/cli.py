@@ -192,7 +192,7 @@ def _show_summary(
     lines = []
     if unseen:
         title = f"The timings know {plural(len(unseen), 'test')} that no shard saw"
-        lines += [f"{title}. Unless deleted, try --gpushard-collect=all.", *listing(unseen)]
+        lines += [f"{title}. Unless deleted, look for a missing package.", *listing(unseen)]
     for each in reversed(verdict.groups):
         if each.group.mode == LEAK_CHECK:
             lines += growth_lines(each.finals, new=findings.new_leaks.get(each.group, ()))

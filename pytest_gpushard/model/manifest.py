@@ -39,6 +39,8 @@ class Manifest(NamedTuple):
     listed: Sequence[ListedTest] = ()
     values: Mapping[int, tuple[str, ...]] = {}
     """By index in ``keys``, digests of the parameter values that a test's id does not show."""
+    collection_note: str = ""
+    """A line for the header that says why other shards' tests were collected."""
     resume_note: str = ""
     """A line for the header that says what a resumed run reuses."""
     keeps_order: bool = False

@@ -89,15 +89,17 @@ class PlanRecord(NamedTuple):
     timings: str = ""
     """The ``timings`` setting, from the rootdir, if it was given."""
     startup_seconds: float = 0.0
-    """The time until the first test that any shard would pay: conftests, libraries, workers."""
+    """The time until the first test that any shard would pay: conftests, imports, workers."""
     resumes: tuple[str, ...] = ()
     """The ids of the earlier receipts that this run builds on, oldest first."""
     queue: str = ""
     """The id of the queue that the run joined. A server that loses a queue gives it a new one."""
+    imports_all: bool = False
+    """Whether ``foreign`` files were imported too. Release 0.1.0 left them unimported."""
 
 
 class FileRecord(NamedTuple):
-    """Describes one test file. A ``foreign`` file is another shard's, and was not imported."""
+    """Describes one test file. A ``foreign`` file has only tests of other shards."""
 
     path: str
     status: FileStatus = "collected"
@@ -106,6 +108,7 @@ class FileRecord(NamedTuple):
     others: tuple[str, ...] = ()
     """Names of the tests that it saw and left to other shards."""
     import_seconds: float = 0.0
+    """Only release 0.1.0 kept this apart from the start-up time."""
     alone: tuple[str, ...] = ()
     uncut: tuple[str, ...] = ()
     message: str = ""
@@ -333,6 +336,12 @@ class Receipt:
     def reused(self) -> list[str]:
         """Return the keys of the tests whose results lie in those receipts."""
         return [join_key(file.path, name) for file in self.files for name in file.reused]
+
+    @property
+    def imported_files(self) -> list[str]:
+        """Return the test files that the run imported, or tried to, in order."""
+        imports_all = self.plan is not None and self.plan.imports_all
+        return [file.path for file in self.files if imports_all or file.status != "foreign"]
 
     @property
     def lists_all_files(self) -> bool:

@@ -21,6 +21,7 @@ class FileTimings:
     tests: Mapping[str, float] = field(default_factory=dict)
     """Each test's own seconds by name, without imports and shared fixtures."""
     import_seconds: float = 0.0
+    """Every shard pays it. Only release 0.1.0 kept it apart from the start-up time."""
     setups: Mapping[str, float] = field(default_factory=dict)
     """Seconds of shared fixtures by scope. Every process that enters the scope pays them."""
     totals: Mapping[str, float] = field(default_factory=dict)
@@ -30,7 +31,7 @@ class FileTimings:
     uncut: frozenset[str] = frozenset()
     """Functions and scopes that stay on one shard, such as a function parametrized over a set."""
     groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """By group, the tests that are bound to tests of other files. Every shard collects these."""
+    """By group, the tests that are bound to tests of other files."""
     digest: str = ""
     """A digest of the file when its tests were listed. It does not affect a plan."""
     passed: frozenset[str] = frozenset()
@@ -49,7 +50,7 @@ class TimingTable:
     filters: Filters = Filters()
     """The filters that the table was recorded under."""
     startup_seconds: float = 0.0
-    """Seconds to load conftests and libraries and start workers. Every shard pays them."""
+    """Seconds to load conftests, import test files and start workers. Every shard pays them."""
     device: str = ""
     """The GPU that it was recorded on, if any. It does not affect a plan."""
     updated: str = ""

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from itertools import groupby
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
 
@@ -32,17 +33,16 @@ class ReceiptWriter:
         self.write_all([record])
 
     def write_all(self, records: Iterable[Record]) -> None:
-        """Append the records, and put all files of other shards on one line."""
-        foreign = []
-        for record in records:
-            if isinstance(record, Attempt):
-                self.write_attempt(record)
-            elif isinstance(record, FileRecord) and record.status == "foreign":
-                foreign.append(record.path)
-            else:
-                self._append(line_of(record))
-        if foreign:
-            self.write(ForeignFiles(tuple(foreign)))
+        """Append the records in order. Consecutive files of other shards share a line."""
+        for is_foreign, run in groupby(records, _is_foreign):
+            if is_foreign:
+                self.write(ForeignFiles(tuple(f.path for f in run if isinstance(f, FileRecord))))
+                continue
+            for record in run:
+                if isinstance(record, Attempt):
+                    self.write_attempt(record)
+                else:
+                    self._append(line_of(record))
 
     def write_attempt(self, attempt: Attempt) -> None:
         """Append an attempt, without the fields that have their default value.
@@ -81,6 +81,10 @@ def append_to(receipt: Path, record: Record) -> None:
 def _appending(path: str, flags: int) -> int:
     """Open a file so that no line overwrites one that another process has added."""
     return os.open(path, flags | os.O_APPEND, 0o666)
+
+
+def _is_foreign(record: Record) -> bool:
+    return isinstance(record, FileRecord) and record.status == "foreign"
 
 
 def _unusual_fields(attempt: Attempt) -> dict[str, object]:

@@ -41,7 +41,7 @@ class Replay(Feature):
         self._positions = {key: position for position, key in enumerate(keys)}
         self._last = keys[-1]
         # An import can cause the failure, so import exactly the files that the shard imported.
-        self._imported = {file.path for file in receipt.files if file.status != "foreign"}
+        self._imported = set(receipt.imported_files)
         run.seams.filters.append(lambda item: run.key(item) in self._positions)
         given = sort_options(run.config, command_words(run.config)).of_tests
         self._missing_options = shlex.join(

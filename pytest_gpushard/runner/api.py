@@ -140,18 +140,18 @@ class Events:
 class ShardOwnership(Protocol):
     """The seam through which collection learns which shard owns each test.
 
-    Collection asks ``imports`` before it imports a file. Then it calls ``make_plan`` once,
+    Collection asks ``plans_tests_in`` for each file. Then it calls ``make_plan`` once,
     ``owner`` for each test, and ``describe`` for the receipt. This gives shard 1 everything::
 
         class FirstShardOwnsAll:
-            def imports(self, shard, file): return shard == 1
+            def plans_tests_in(self, file): return True
             def make_plan(self, tests, leaders): pass
             def owner(self, test, *, uncut): return 1
             def describe(self, tests): return PlanRecord("first-owns-all")
     """
 
-    def imports(self, shard: int, file: str) -> bool:
-        """Return whether a shard must import a test file."""
+    def plans_tests_in(self, file: str) -> bool:
+        """Return whether this shard may own tests of a file, even if no group brings them."""
 
     def make_plan(
         self, tests: Sequence[CollectedTest], leaders: Mapping[int, CollectedTest]

@@ -54,8 +54,8 @@ class Settings(SettingsBase):
         kinds.choice("own", "all"),
         "own",
         "own|all",
-        "Choose which test files a shard imports: only those that hold its tests (own), or every "
-        "file (all).",
+        "Choose whose tests a shard collects: its own and those that can affect them (own), or "
+        "every shard's (all). Every test file is imported either way.",
     )
     queue = Setting(
         kinds.or_off(kinds.queue),

@@ -15,11 +15,15 @@ PACKAGE = Path(pytest_gpushard.__file__).parent
 IMPORTABLE = [
     "_pytest.assertion:install_importhook",
     "_pytest.assertion.rewrite:AssertionRewritingHook",
+    "_pytest.assertion.rewrite:AssertionRewritingHook._should_rewrite",
+    "_pytest.assertion.rewrite:PYC_TAIL",
+    "_pytest.assertion.rewrite:get_cache_dir",
     "_pytest.config:get_config",
     "_pytest.capture:CaptureManager.item_capture",
     "_pytest.config.findpaths:determine_setup",
     "_pytest.config.findpaths:load_config_dict_from_file",
     "_pytest.fixtures:FixtureDef.finish",
+    "_pytest.fixtures:FixtureFunctionDefinition",
     "_pytest.junitxml:xml_key",
     "_pytest.junitxml:_NodeReporter.to_xml",
     "_pytest.runner:runtestprotocol",
@@ -68,6 +72,7 @@ ON_A_REQUEST = [
     "node.callspec.indices",
     "session._setupstate",
 ]
+ON_A_FIXTURE = ["_fixture_function_marker.params"]
 IN_THE_CONTROLLER = [
     "config.failures_db",
     "dsession._active_nodes",
@@ -147,6 +152,11 @@ def test_private_attributes_of_a_run_with_workers_exist(suite):
     result.stdout.fnmatch_lines(["*looked in the controller*"])
 
 
+@pytest.mark.parametrize("path", ON_A_FIXTURE)
+def test_private_attribute_of_a_fixture_exists(path):
+    assert attrgetter(path)(pytest.fixture(params=[1])(lambda: None))
+
+
 def test_last_failed_filters_collection_through_a_named_plugin(pytester):
     config = pytester.parseconfigure("--lf")
     assert config.pluginmanager.has_plugin("lfplugin-collwrapper")
@@ -165,7 +175,7 @@ def private_names_in(file):
 
 def test_every_private_name_that_compat_uses_is_listed_here():
     lists = IMPORTABLE, ON_A_REQUEST, IN_THE_CONTROLLER, IN_A_WORKER, ONLY_IN_SOME_RELEASES
-    listed = {word for each in lists for name in each for word in re.findall(r"\w+", name)}
+    listed = set(re.findall(r"\w+", str([*lists, ON_A_FIXTURE])))
     used = set().union(*map(private_names_in, (PACKAGE / "compat").glob("*.py")))
     assert "_setupstate" in used
     assert used - listed == set()

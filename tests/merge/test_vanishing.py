@@ -148,20 +148,6 @@ def test_a_group_across_files_stays_on_one_shard(suite, gpushard):
         assert problems(gpushard, "--update-timings") == (0, {})
 
 
-def test_a_new_group_that_the_timings_cut_fails_the_merge_once(suite, gpushard):
-    for name in "ab":
-        suite.write(f"test_{name}.py", GROUPED.format(name=name))
-    suite.durations(
-        {f"test_{n}.py::{t}": 1 for n in "ab" for t in (f"test_bound_{n}", "test_free")}
-    )
-    suite.shards(2, "-n1")
-    code, found = problems(gpushard, "--update-timings")
-    assert (code, found["cut-group"]["tests"]) == (1, ["test_b.py::test_bound_b"])
-    shutil.rmtree(".gpushard/runs")
-    suite.shards(2, "-n1")
-    assert problems(gpushard) == (0, {})
-
-
 DEPENDENT = """
 import pytest
 @pytest.mark.dependency(name="built")
@@ -190,15 +176,6 @@ def test_a_dependency_that_a_new_process_forgot_fails_the_merge(suite, gpushard)
     suite.write("test_a.py", DEPENDENT)
     suite.run("--gpushard-serial=*::test_1", "-n1", beside=["dependency"])
     assert problems(gpushard)[1]["cut-group"]["tests"] == ["test_a.py::test_1"]
-
-
-def test_a_skip_mark_in_a_cut_group_is_no_fault(suite, gpushard):
-    source = "import pytest\npytestmark = pytest.mark.xdist_group('gpu')\ndef test_1(): pass\n"
-    for name in "ab":
-        suite.write(f"test_{name}.py", source + "@pytest.mark.skipif('1')\ndef test_2(): pass")
-    suite.durations({f"test_{name}.py::test_{n}": 1 for name in "ab" for n in (1, 2)})
-    assert all(suite.shards(2))
-    assert problems(gpushard) == (0, {})
 
 
 @pytest.mark.parametrize("workers", [[], ["-n1"]])

@@ -281,7 +281,7 @@ def test_a_merge_says_when_the_shards_read_another_file(suite, gpushard):
     assert "--timings=times.json" in gpushard("merge", "--update-timings").output
 
 
-def test_a_library_that_all_files_import_is_charged_to_every_shard(suite, gpushard):
+def test_every_import_is_charged_to_every_shard(suite, gpushard):
     suite.write("library.py", "import time\ntime.sleep(1.5)")
     suite.write("rare.py", "import time\ntime.sleep(0.4)")
     for name in "abcd":
@@ -291,10 +291,9 @@ def test_a_library_that_all_files_import_is_charged_to_every_shard(suite, gpusha
     suite.run("--gpushard")
     gpushard("merge", "--update-timings")
     table = json.loads(Path("gpushard-timings.json").read_text())["configs"]["default"]
-    assert table["startup_seconds"] >= 1.4 > table["files"]["test_a.py"].get("import_seconds", 0)
-    assert table["files"]["test_d.py"]["import_seconds"] >= 0.39
+    assert table["startup_seconds"] >= 1.8
     suite.run("--shard=2/2")
-    assert suite.receipt().plan.expected_seconds >= 1.4
+    assert suite.receipt().plan.expected_seconds >= 1.8
 
 
 def test_the_local_flow_survives_a_typo_and_a_red_shard(suite, gpushard, monkeypatch):

@@ -24,11 +24,11 @@ def receipt(suite):
 def test_the_recorded_order_up_to_the_failure(suite, receipt):
     receipts = suite.receipt_paths()
     suite.run(f"--gpushard-replay={receipt}", "-n2").assert_outcomes(
-        passed=1, failed=1, deselected=1
+        passed=1, failed=1, deselected=2
     )
     assert suite.ran() == ["test_b.py::test_culprit", "test_a.py::test_victim"]
     assert suite.spans()["test_victim"].environ["GPU"] == "h100"
-    assert not (suite.path / "imported").exists()
+    assert (suite.path / "imported").exists()
     assert suite.receipt_paths() == receipts
 
 

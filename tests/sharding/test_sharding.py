@@ -282,3 +282,19 @@ def test_a_test_that_a_plugin_makes_up_is_in_the_receipt(suite, gpushard):
     )
     suite.shards(2)
     assert "passed: 2 tests ran exactly once" in gpushard("merge").output
+
+
+@pytest.mark.parametrize("mode", ["prepend", "importlib"])
+def test_only_asserts_that_may_run_here_are_rewritten(suite, monkeypatch, mode):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "")
+    note = "\nopen('rewritten.log', 'a').write(f'{__name__[-1]}' * ('@pytest_ar' in globals()))"
+    suite.write("test_a.py", "def check(n): assert n == 2\ndef test_a(): pass" + note)
+    suite.write("test_b.py", "def test_b(): assert True" + note)
+    suite.write("test_c.py", "from test_a import check\ndef test_c(): check(1)" + note)
+    suite.durations({"test_a.py::test_a": 1, "test_b.py::test_b": 1, "test_c.py::test_c": 5})
+    result = suite.run("--shard=1/2", f"--import-mode={mode}", "-opythonpath=.", isolated=True)
+    assert (suite.ran(), "assert 1 == 2" in result.stdout.str()) == (["test_c.py::test_c"], True)
+    assert set((suite.path / "rewritten.log").read_text()) == {"a", "c"}
+    (suite.path / "rewritten.log").unlink()
+    suite.run("--shard=2/2", f"--import-mode={mode}", "-opythonpath=.", isolated=True)
+    assert "b" in (suite.path / "rewritten.log").read_text()

@@ -23,12 +23,13 @@ checks.py: did every shard finish, and run each of its tests once?
     lost-tests             No shard ran a collected test. With a queue, this replaces the
                            problems of a shard that is missing or ended early.
     lost-values            No shard ran one of a function's parameter values.
+    split-group            The shards disagreed about a group of tests, and each ran a part.
     ran-twice              A test ran more than once.
 lost_tests.py: were tests skipped or dropped unnoticed?
     lost-gpu               A shard had no GPU, though it should have.
     failed-then-skipped *  A test failed, and then did not run instead of passing.
     failed-try *           A new test failed under repeat-new, and passed in a re-run.
-    cut-group *            A test was skipped because its group was split between processes.
+    cut-group *            A test was skipped because its dependency ran in another process.
     vanished-tests         With --strict: known tests are gone from unchanged files.
 re_runs.py: do the results from before a re-run still hold?
     other-inputs           A package, variable or file has changed since a shard ran.

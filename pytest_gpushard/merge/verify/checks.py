@@ -272,6 +272,11 @@ def _other_tests(coverage: Coverage, has_all_shards: bool) -> list[Problem]:
             shards = tuple(sorted(set().union(*found.values())))
             message = template.format(shards=name_shards(shards), tests=plural(len(found), "test"))
             problems.append(Problem(kind, message, usual_fix, shards, tuple(found)))
+    if coverage.split_groups:
+        shards = tuple(sorted(set().union(*coverage.split_groups.values())))
+        message = f"{name_shards(shards)} each ran a part of tests that must run in one process."
+        fix = "Give these tests the same xdist_group or dependency marks on every shard."
+        problems.append(Problem("split-group", message, fix, shards, tuple(coverage.split_groups)))
     if has_all_shards and coverage.lost_values:
         shards = tuple(sorted(set().union(*coverage.lost_values.values())))
         message = (

@@ -158,12 +158,9 @@ def cut_groups(receipts: Sequence[Receipt]) -> Iterator[Problem]:
     if skipped:
         message = (
             f"{plural(len(skipped), 'test')} skipped, in another process than the tests that "
-            "xdist_group or pytest-dependency binds them to."
+            "pytest-dependency binds them to."
         )
-        fix = (
-            "If the marks are new, run `gpushard merge --update-timings` and then all shards. "
-            "Otherwise a crash or a serial mark separated them."
-        )
+        fix = "Look for a crash or a serial mark that separated them."
         shards = tuple(sorted(set(skipped.values())))
         yield Problem("cut-group", message, fix, shards, tuple(skipped), Status.FAILED)
 
@@ -173,12 +170,11 @@ def _is_cut_off(group: str, shard: int, attempt: Attempt, passed_in: set[tuple[i
 
     ``passed_in`` holds the shard and the worker of each test of the group that passed.
     """
-    if attempt.outcome != "skipped" or not _is_unlisted_skip(attempt):
+    needed = group.partition(DEPENDS_ON)[2]
+    if not needed or attempt.outcome != "skipped" or not _is_unlisted_skip(attempt):
         return False
-    if needed := group.partition(DEPENDS_ON)[2]:
-        is_skipped_for_it = attempt.message.endswith(DEPENDS_ON + needed)
-        return is_skipped_for_it and bool(passed_in) and (shard, attempt.worker) not in passed_in
-    return not attempt.by_mark and any(other != shard for other, _ in passed_in)
+    is_skipped_for_it = attempt.message.endswith(DEPENDS_ON + needed)
+    return is_skipped_for_it and bool(passed_in) and (shard, attempt.worker) not in passed_in
 
 
 def gone_from_unchanged_files(

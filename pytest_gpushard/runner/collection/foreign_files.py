@@ -5,12 +5,18 @@ items takes most of collection's time, and is left out only if nothing can tell 
 test of the file may be bound to another file's, and no unknown hook would see its items.
 """
 
+import re
+import sys
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
 
 import pytest
 
+from pytest_gpushard import compat
 from pytest_gpushard.runner.api import Feature, Run, ShardOwnership
-from pytest_gpushard.runner.collection.bound_tests import refers_to_other_files
+from pytest_gpushard.runner.collection.bound_tests import BINDING_MARKS, refers_to_other_files
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder
 from pytest_gpushard.runner.collection.survey import Survey
 
@@ -103,17 +109,40 @@ class ForeignFiles(Feature):
         def collect() -> Iterable[pytest.Item | pytest.Collector]:
             __tracebackhide__ = True
             module.collect = make_items  # type: ignore[method-assign]
-            _ = module.obj  # This imports it, which may also load plugins.
-            if (
-                self._has_unknown_hook(module.config.hook, _SESSION_HOOKS)
-                or self._has_unknown_hook(module.ihook, _FILE_HOOKS)
-                or not self._survey.is_self_contained(module)
-            ):
+            with ExitStack() as stack:
+                if not self._is_watched(module) and self._is_never_run(module.path):
+                    stack.enter_context(compat.sparing_the_rewrite(module.config, module.path))
+                _ = module.obj  # This imports it, which may also load plugins.
+            if self._is_watched(module) or not self._survey.is_self_contained(module):
                 return make_items()
             self._put_off[module] = len(module.session.items)
             return []
 
         module.collect = collect  # type: ignore[method-assign]
+
+    def _is_watched(self, module: pytest.Module) -> bool:
+        return self._has_unknown_hook(module.config.hook, _SESSION_HOOKS) or self._has_unknown_hook(
+            module.ihook, _FILE_HOOKS
+        )
+
+    def _is_never_run(self, path: Path) -> bool:
+        """Return whether a file's text shows that no test of this shard will run its asserts.
+
+        In a fresh checkout, rewriting them takes ten times as long as the import. It only adds the
+        values to a failure's message, so a wrong answer changes no outcome.
+        """
+        if sys.flags.optimize or path.stem.encode() in self._imported_names:
+            return False
+        text = _text_of(path)
+        return not any(mark.encode() in text for mark in BINDING_MARKS)
+
+    @cached_property
+    def _imported_names(self) -> set[bytes]:
+        """The words in the test files' import statements, since one may inherit from another."""
+        root = self._run.config.rootpath
+        texts = (_text_of(root / file) for file in self._run.timings.table.files)
+        lines = (line for text in texts for line in text.splitlines() if b"import" in line)
+        return {word for line in lines for word in re.findall(rb"\w+", line)}
 
     def _has_unknown_hook(self, hooks: object, names: Iterable[str]) -> bool:
         """Return whether the project or an unknown plugin has such a hook, and note the first."""
@@ -124,6 +153,13 @@ class ForeignFiles(Feature):
                 )
                 return True
         return False
+
+
+def _text_of(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:  # The timings may name a file that is gone.
+        return b""
 
 
 def _items_of(module: pytest.Module) -> list[pytest.Item]:

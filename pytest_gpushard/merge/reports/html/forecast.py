@@ -6,7 +6,7 @@ from statistics import median
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.merge.reports.html.timeline import idle_seconds
 from pytest_gpushard.merge.verify import GroupVerdict
-from pytest_gpushard.model import Receipt, TimingTable
+from pytest_gpushard.model import TimingTable
 from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
 from pytest_gpushard.timings.refresh import refresh
 
@@ -31,7 +31,8 @@ def forecasts(group: GroupVerdict, together: Globs) -> list[Forecast]:
     inventory = inventory_from_timings(table, keep=lambda _: True)
     if not inventory.timed:
         return []
-    overhead = median(_overhead(each.as_written) for each in group.receipts)
+    idle = median(idle_seconds(each.as_written) for each in group.receipts)
+    overhead = max(idle - table.startup_seconds, 0)  # The plan already counts the start-up.
     now = group.group.num_shards
     counts = {1, now // 2, now, now + 1, now * 2, now * 4} - {0}
     found = []
@@ -39,8 +40,3 @@ def forecasts(group: GroupVerdict, together: Globs) -> list[Forecast]:
         seconds = [load.seconds + overhead for load in make_plan(inventory, count, together).loads]
         found.append(Forecast(count, max(seconds), sum(seconds) / 60))
     return found
-
-
-def _overhead(receipt: Receipt) -> float:
-    """Return a shard's fixed cost in seconds, without imports, which the plan already counts."""
-    return max(idle_seconds(receipt) - sum(file.import_seconds for file in receipt.files), 0)
