@@ -107,7 +107,7 @@ def test_a_resumed_job_puts_the_mark_in_every_report(suite, gpushard, monkeypatc
     key = "test_a.py::test_victim[<b>it's `$x`]"
     assert suite.run("--gpushard").ret == 1
     (receipt,) = suite.receipt_paths()
-    assert suite.run("--gpushard-resume").ret == 0
+    assert suite.run("--gpushard-resume").ret == 1  # It passes alone, and fails in the replay.
 
     merged = json.loads(gpushard("merge", "--json", "--html=report.html").stdout)
     jsonschema.validate(merged, json.loads(SCHEMA.read_text()))
