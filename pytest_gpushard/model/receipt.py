@@ -267,13 +267,14 @@ class Activity(NamedTuple):
     - ``testing``: it has tests to run.
     - ``trying``: it runs the tries of a new test, in the main process.
     - ``idle``: it holds no test of its queue.
+    - ``stuck``: it is cancelled in a test that has run far longer than usual.
     - ``replayed``: the test has passed after the tests that it had failed after.
-    - ``crashed``: it met a fatal signal, or ``os._exit``.
+    - ``crashed``: it met a fatal signal, ``os._exit`` or C's ``exit``.
     - ``exiting``: Python shuts down.
     - ``exited``: that went well.
     """
 
-    doing: Literal["testing", "trying", "idle", "crashed", "exiting", "exited", "replayed"]
+    doing: Literal["testing", "trying", "idle", "stuck", "crashed", "exiting", "exited", "replayed"]
     test: str = ""
 
 
@@ -317,6 +318,8 @@ class Receipt:
     """The names of the variables that the suite read."""
     replayed: Collection[str] = ()
     """The tests that passed in a replay of the process in which they had failed."""
+    stuck: Sequence[str] = ()
+    """The tests that seemed to hang when the run was cancelled."""
     is_idle: bool = False
     """The run of a queue had a verdict for every test that it had claimed."""
     unjoined: "Receipt | None" = None

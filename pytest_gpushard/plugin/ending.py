@@ -66,7 +66,7 @@ def _in_main_process(config: pytest.Config) -> Generator[None, int, int]:
     finally:
         if run := config.stash.get(RUN, None):
             run.events.ended(int(status or 0))
-    return status
+    return status or int(run is not None and run.has_failed)
 
 
 class _StopWatcher:

@@ -17,8 +17,9 @@ from pytest_gpushard.support.ci_env import describes_the_job
 from pytest_gpushard.support.files import content_digest
 from pytest_gpushard.support.secrets import may_be_secret
 
-_LARGEST_HASHED = 64 << 20
-"""A larger file, such as a checkpoint, is known by its size and time, so a copy differs."""
+_LARGEST_HASHED = 1 << 30
+"""A larger file, such as a data set, is known by its size and time, so a copy of it differs."""
+_LARGEST_READ_AT_ONCE = 16 << 20
 
 _READ_BY_COMPILED_CODE = (
     *("CUDA", "CUBLAS", "CUDNN", "NCCL", "NVIDIA_TF32", "PYTORCH", "TORCH", "TRITON", "XLA", "TF_"),
@@ -127,7 +128,8 @@ def variable_digests(environ: Mapping[str, str], root: Path) -> dict[str, str]:
 def portable(text: str, root: Path) -> str:
     """Return text without the folders of the project and of Python, which differ by runner."""
     for folder in sorted((str(root), sys.prefix), key=len, reverse=True):
-        text = text.replace(folder + os.sep, "<>/") if text != folder else "<>"
+        if folder in text:
+            text = re.sub(rf"{re.escape(folder)}(?![\w.-])", "<>", text)
     return text
 
 
@@ -148,7 +150,13 @@ def _file_digest(path: str) -> str:
         return ""
     if status.st_size > _LARGEST_HASHED:
         return digest_of([status.st_size, status.st_mtime_ns])
-    return content_digest(Path(path))
+    if status.st_size <= _LARGEST_READ_AT_ONCE:
+        return content_digest(Path(path))
+    digest = hashlib.sha256()
+    with suppress(OSError), open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:12]
 
 
 def digest_of(value: object) -> str:

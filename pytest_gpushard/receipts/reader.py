@@ -138,9 +138,13 @@ def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receip
         faults = [*faults, "pytest itself crashed."]
     elif Activity("exiting") in activities and Activity("exited") not in activities:
         faults = [*faults, "Python crashed, or was killed, as it exited."]
-    replayed = {each.test for each in activities if each.doing == "replayed"}
     return replace(
-        receipt, attempts=attempts, faults=faults, replayed=replayed, is_idle=doing == "idle"
+        receipt,
+        attempts=attempts,
+        faults=faults,
+        replayed={each.test for each in activities if each.doing == "replayed"},
+        stuck=[each.test for each in activities if each.doing == "stuck"],
+        is_idle=doing == "idle",
     )
 
 

@@ -13,7 +13,7 @@ Every doubt leads to running more. ``NotReusableError`` says why every test must
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -47,6 +47,7 @@ class Reusable(NamedTuple):
     """The tests that passed, or failed as expected."""
     skipped: frozenset[str]
     """The tests that a mark skipped. They are reusable only while a mark still skips them."""
+    may_need_replay: bool
 
     def describe(self, reused: int, left: int) -> str:
         """Return the header's line for a run that reuses some of these results."""
@@ -74,10 +75,13 @@ def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bo
         raise NotReusableError(doubt)
     if failure := failure_outside_tests(last):
         raise NotReusableError(f"the earlier attempt {failure.rstrip('.')}")
-
     chain = chain_of(last, before)
+    suspects = order_suspects(chain)
+    if doubt := next(_doubts_about_order(last, suspects), ""):
+        raise NotReusableError(doubt)
+
     owned = Counter(join_key(file.path, name) for file in last.files for name in file.owned)
-    unproved = {*_left_fixtures_open(last), *order_suspects(chain)}
+    unproved = {*_left_fixtures_open(last), *suspects}
     assert last.inputs
     assert now.inputs
     changed = set(differing(last.inputs.variables, now.inputs.variables))
@@ -96,7 +100,7 @@ def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bo
         elif each.by_mark and each.key not in failed:
             skipped.add(each.key)
     ids = tuple(each.header.id for each in chain)
-    return Reusable(last.plan.digest, ids, frozenset(keys), frozenset(skipped))
+    return Reusable(last.plan.digest, ids, frozenset(keys), frozenset(skipped), bool(suspects))
 
 
 def earlier_attempts(header: Header, at_hand: Iterable[Receipt]) -> list[Receipt]:
@@ -186,6 +190,22 @@ def _other_jobs(header: Header, receipts: Sequence[Receipt]) -> Iterator[str]:
         yield "an earlier job ran the command twice. Give each a --gpushard-tag"
     if header.origin.run and last.origin == header.origin and last.job != header.job:
         yield "another job of this run wrote the earlier receipt. Give each a --gpushard-tag"
+
+
+def _doubts_about_order(last: Receipt, suspects: Collection[str]) -> Iterator[str]:
+    """Yield the signs of a failure that earlier tests may cause, and that no replay would show."""
+    for key in last.stuck:
+        yield f"{key} seemed to hang, which the tests before it may have caused"
+    if not last.closing:
+        return
+    # The tests that never ran must meet the earlier ones too. A replay would cost no less.
+    if last.closing.reason == "maxfail" and last.header.workers == 1 and suspects:
+        yield "-x or --maxfail stopped the earlier attempt"
+    passed = (each.key for each in last.attempts if each.final and each.passed)
+    if last.closing.reason == "finished" and (
+        key := next((k for k in passed if k in suspects), "")
+    ):
+        yield f"{key} has not passed after the tests that it had failed after"
 
 
 def _left_fixtures_open(receipt: Receipt) -> Iterator[str]:

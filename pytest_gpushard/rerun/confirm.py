@@ -1,10 +1,13 @@
 """Replay a failed process in a new pytest, to see whether its failures were due to their order."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +27,7 @@ class Command(NamedTuple):
     environ: Mapping[str, str]
     cwd: Path
     has_xdist: bool
+    has_cache: bool
 
 
 class Finding(NamedTuple):
@@ -67,11 +71,13 @@ def _replay(last: Suspect, command: Command) -> tuple[list[Receipt], str]:
             f"--gpushard-replay={os.path.abspath(receipt.source)}",
             f"--gpushard-replay-until={last.attempt.key}",
             *("--maxfail=0", "--gpushard-store=off"),
-            *(f"--basetemp={folder / 'tmp'}", f"-ocache_dir={folder / 'cache'}"),
+            f"--basetemp={folder / 'tmp'}",
         ]
+        if command.has_cache:
+            own.append(f"-ocache_dir={folder / 'cache'}")
         if command.has_xdist:  # A worker's hang is ended by the timeout, as it was then.
             own.append("-n1" if worker else "-n0")
-        with (folder / "log").open("wb") as log:
+        with (folder / "log").open("wb") as log, _interrupted_by_sigterm():
             subprocess.run(
                 [sys.executable, "-c", program, *with_options(command.arguments, own)],
                 cwd=command.cwd,
@@ -82,3 +88,16 @@ def _replay(last: Suspect, command: Command) -> tuple[list[Receipt], str]:
             )
         output = (folder / "log").read_bytes()[-_LOG_BYTES:].decode(errors="replace")
         return receipts_at_hand(folder / "runs", lambda header: True), output
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, so that a cancelled job leaves no replay running."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)

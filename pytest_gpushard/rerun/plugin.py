@@ -22,7 +22,7 @@ from pytest_gpushard.rerun.replay import worker_sequence
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
-from pytest_gpushard.support.text import one_line, plural
+from pytest_gpushard.support.text import listing, one_line, plural
 
 _RECEIPT = pytest.StashKey[Receipt]()
 _REUSABLE = SharedKey[Reusable | str]("reusable")
@@ -158,6 +158,7 @@ class Confirmation(Feature):
         self._run = run
         self._is_needed = False
         run.events.began.listen(self._note_beginning)
+        run.events.closing.listen(self._confirm_if_needed)
         run.events.collected.listen(lambda manifest: self._need_if(manifest.plan.resumes))
         run.events.notable_attempt.listen(lambda attempt: self._need_if(attempt.cause == "oom"))
 
@@ -167,11 +168,22 @@ class Confirmation(Feature):
     def _need_if(self, reason: object) -> None:
         self._is_needed |= bool(reason)
 
-    @pytest.hookimpl(tryfirst=True)  # After the GPUs are free, and before the status is checked.
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._is_needed and not session.shouldfail and session.exitstatus in (0, 1):
+    def _confirm_if_needed(self, status: int) -> None:
+        """Replay only now, since until its end the suite may hold a lock, a port or the GPU."""
+        if not self._is_needed or status not in (0, 1) or not self._run.can_be_replayed:
+            return
+        try:
             for own in receipts_at_hand(self._run.settings.runs_dir, lambda h: h.id == self._id):
                 self._confirm_all(own)
+        except KeyboardInterrupt:
+            self._fail("the replay was interrupted.", "")
+
+    def _fail(self, message: str, details: str) -> None:
+        self._run.events.failed(message, details)
+        self._say(message, *listing(details.splitlines(), limit=60))
+
+    def _say(self, message: str, *more: str) -> None:
+        print(one_line(f"gpushard: {message}"), *more, sep="\n", flush=True)
 
     def _confirm_all(self, own: Receipt) -> None:
         passed = {each.key for each in own.attempts if each.final and each.passed}
@@ -185,24 +197,27 @@ class Confirmation(Feature):
 
     def _confirm(self, suspects: Sequence[Suspect]) -> None:
         run, last = self._run, max(suspects, key=lambda each: each.place)
-        if reporter := run.config.pluginmanager.get_plugin("terminalreporter"):
-            line = (
-                f"gpushard: {last.attempt.key} had failed after {plural(last.place, 'other test')}"
-                ", so it must also pass in a replay of that order"
-            )
-            reporter.write_line(f"\n{one_line(line)}")
-            reporter.flush()
+        self._say(
+            f"{last.attempt.key} had failed after {plural(last.place, 'other test')}, "
+            "so it must also pass in a replay of that order"
+        )
         config, has_plugin = run.config, run.config.pluginmanager.has_plugin
         quiet = [flag for name, flag in _NO_REPORTS.items() if has_plugin(name)]
         arguments = with_options(list(map(str, config.invocation_params.args)), quiet)
-        has_xdist = hasattr(config.option, "numprocesses")
-        command = Command(arguments, run.environ, config.invocation_params.dir, has_xdist)
+        command = Command(
+            arguments,
+            run.environ,
+            config.invocation_params.dir,
+            has_xdist=hasattr(config.option, "numprocesses"),
+            has_cache=has_plugin("cacheprovider"),
+        )
         for key, doubt, details in confirm(suspects, command):
             if doubt:
                 fix = bisect_command(key, os.path.relpath(last.receipt.source))
-                run.events.failed(f"{key} passes alone, but {doubt}. Find out why: {fix}", details)
+                self._fail(f"{key} passes alone, but {doubt}. Find out why: {fix}", details)
             else:
                 run.events.doing(Activity("replayed", key))
+                self._say(f"{key} passed there too")
 
 
 def choose_reused(run: Run, plan: str, units: Iterable[Sequence[pytest.Item]]) -> Reuse:

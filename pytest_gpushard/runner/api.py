@@ -133,6 +133,8 @@ class Events:
         """The run fails although no test is to blame. It carries a message and details."""
         self.stopped: Event[[Stop]] = Event()
         """An error, an interrupt or ``pytest.exit`` has cut pytest short."""
+        self.closing: Event[[int]] = Event()
+        """pytest is done, with this status. The receipt is still open, and the run can yet fail."""
         self.ended: Event[[int]] = Event()
         """pytest has done its last clean-up, and exits with this status."""
 
@@ -357,6 +359,9 @@ class Run:
         self.draft = AttemptDraft()
         self.is_confirming = False
         """The test is being run again, unreported, to confirm a leak."""
+        self.has_failed = False
+        """A ``failed`` event has come, in this process."""
+        self.events.failed.listen(lambda message, details: setattr(self, "has_failed", True))
         self.is_poisoned = False
         """This process can no longer use its GPU."""
 
@@ -393,9 +398,18 @@ class Run:
         fail_on_flaky = self.settings.fail_on_flaky or self.config.getoption("fail_on_flaky", False)
         try:
             with collector_paused():
-                return find_reusable(now, at_hand, fail_on_flaky=fail_on_flaky)
+                found = find_reusable(now, at_hand, fail_on_flaky=fail_on_flaky)
         except NotReusableError as error:
             return str(error)
+        if found.may_need_replay and not self.can_be_replayed:
+            return "a replay could not load the plugins that pytest.main was given"
+        return found
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether the command line alone starts this run again. pytester's plugins only watch."""
+        given = self.config.invocation_params.plugins or ()
+        return all(type(each).__module__ == "_pytest.pytester" for each in given)
 
     def phase_of(self, item: pytest.Item) -> Phase:
         """Return a test's phase.

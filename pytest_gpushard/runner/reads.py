@@ -5,7 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+
+# The hooks run within tests, and must not call what a test has mocked.
+from os import fsdecode, getcwd, sep, stat
+from os.path import join, normpath
+from pathlib import Path
+from stat import S_ISREG
 from types import FrameType
 from typing import Any
 
@@ -24,7 +31,9 @@ _COMPILERS = frozenset({"torch", "triton", "jax", "numba", "cupy"})
 """The programs that these start read only the variables that always count."""
 _STATE_FOLDER = re.compile(r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages)/")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
-_EVENTS = frozenset({"open", "sqlite3.connect", "os.listdir", "os.scandir", *_STARTS_A_PROCESS})
+_EVENTS = frozenset(
+    {"open", "sqlite3.connect", "ctypes.dlopen", "os.listdir", "os.scandir", *_STARTS_A_PROCESS}
+)
 _SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _PATH_IN_A_COMMAND = re.compile(r"""[^\s"'=,;:()<>|&]{1,300}""")
 
@@ -32,10 +41,13 @@ _watchers: list["ReadWatcher"] = []
 
 
 class ReadWatcher:
-    """Gathers the names of variables, and the paths under ``root``, until it is stopped."""
+    """Gathers the names of variables, and the paths in the project, until it is stopped."""
 
-    def __init__(self, root: str) -> None:
-        self.root = os.path.join(root, "")
+    def __init__(self, rootdir: Path) -> None:
+        # The data may lie above the rootdir. Some people keep their whole home folder in git.
+        checkouts = (each for each in (rootdir, *rootdir.parents) if (each / ".git").exists())
+        top = next(checkouts, rootdir)
+        self.root = join(rootdir if str(top) == os.path.expanduser("~") else top, "")
         # A forked worker goes on from what the imports of its warm parent have read.
         self.variables: set[str] = {name for each in _watchers for name in each.variables}
         self.job_variables: set[str] = set()
@@ -58,9 +70,9 @@ class ReadWatcher:
         """Return whether an absolute path is the project's own, and no cache or installed file."""
         if not path.startswith(self.root):
             return False
-        prefix = os.path.join(sys.prefix, "")
+        prefix = join(sys.prefix, "")
         is_environment = len(prefix) > len(self.root) and path.startswith(prefix)
-        inner = path[len(self.root) :].replace(os.sep, "/")
+        inner = path[len(self.root) :].replace(sep, "/")
         return not is_environment and not _STATE_FOLDER.search(inner)
 
 
@@ -70,7 +82,7 @@ _WATCHER = pytest.StashKey[ReadWatcher]()
 def watch_reads(config: pytest.Config) -> ReadWatcher:
     """Return this process's watcher. The first call starts it, and should precede any conftest."""
     if _WATCHER not in config.stash:
-        watcher = config.stash[_WATCHER] = ReadWatcher(str(config.rootpath))
+        watcher = config.stash[_WATCHER] = ReadWatcher(config.rootpath)
         config.add_cleanup(watcher.stop)
         # A plugin or a script of the project's has run already, and may have read any variable.
         if any(watcher.is_in_project(file) for _, file in module_files()):
@@ -116,34 +128,38 @@ def _on_all_variables() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or not _watchers:
-        return
+    if event in _EVENTS and _watchers:
+        # The call itself raises the error, if its arguments are bad or the working folder is gone.
+        with suppress(Exception):
+            _note_event(event, arguments)
+
+
+def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _STARTS_A_PROCESS:
         # We cannot follow a child. It may read any variable, and the files that it is told of.
         if _acts_for_the_suite():
             _watchers[-1].variables.add(EVERY_VARIABLE)
             for word in _PATH_IN_A_COMMAND.findall(" ".join(_words(arguments[:2]))):
                 for folder in ("", *_words(arguments[2:3] if event == "subprocess.Popen" else ())):
-                    if os.path.isfile(path := os.path.join(folder, word)):
-                        _note_path(path)
+                    with suppress(OSError, ValueError):
+                        if S_ISREG(stat(path := join(folder, word)).st_mode):
+                            _note_path(path)
     elif event == "open" and isinstance(arguments[0], int):
         # multiprocessing spawns a Python with no event, but then opens a pipe to it.
         if (frame := _caller()) and frame.f_globals.get("__name__") in _SPAWNERS:
             _on_all_variables()
     elif event in ("os.listdir", "os.scandir"):
         _note_path("." if arguments[0] is None else arguments[0], is_folder=True)
+    elif event == "ctypes.dlopen":
+        if sep in fsdecode(arguments[0]):  # The loader looks for a bare name in its own folders.
+            _note_path(arguments[0])
     elif event != "open" or not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
         _note_path(arguments[0])
 
 
-def _note_path(given: object, *, is_folder: bool = False) -> None:
+def _note_path(given: Any, *, is_folder: bool = False) -> None:
     watcher = _watchers[-1]
-    try:
-        path = os.path.abspath(os.fsdecode(given))  # type: ignore[arg-type]
-    except (TypeError, OSError):  # It is no path, or the working folder is gone.
-        return
-    if is_folder:
-        path = os.path.join(path, "")
+    path = normpath(join(getcwd(), fsdecode(given))) + sep * is_folder
     if path in watcher.paths or not watcher.is_in_project(path):
         return
     frame, via = _reader()
@@ -202,4 +218,4 @@ def _words(values: Any) -> Iterator[str]:
         if isinstance(value, list | tuple):
             yield from _words(value)
         elif isinstance(value, str | bytes | os.PathLike):
-            yield os.fsdecode(value)
+            yield fsdecode(value)

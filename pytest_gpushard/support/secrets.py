@@ -34,8 +34,9 @@ def masked_words(words: Sequence[str], environ: Mapping[str, str]) -> tuple[str,
 
 
 def may_be_secret(name: str, value: str) -> bool:
-    """Return whether a variable is named like a secret, or may hold a URL with a login."""
-    return "@" in value or _is_secret(name)
+    """Return whether a variable's name hints at a secret, or it may hold a URL with a login."""
+    words = ("TOKEN", "SECRET", "PASS", "PWD", "KEY", "AUTH", "CRED", "COOKIE", "DSN", "_PAT")
+    return "@" in value or any(word in name.upper() for word in words)
 
 
 def _is_secret(name: str) -> bool:

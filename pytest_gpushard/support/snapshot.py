@@ -13,11 +13,11 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import is_
 from pathlib import Path, PurePath
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 MAX_OBJECTS = 50_000
@@ -46,7 +46,8 @@ class Snapshot:
     """
 
     def __init__(self, own: Iterable[ModuleType], temp: Path | None) -> None:
-        self._own = {module.__name__ for module in own}
+        self._modules = list(own)
+        self._own = {module.__name__ for module in self._modules}
         self._temp = temp
         self._seen: dict[int, object] = {id(sys.modules): sys.modules}
         self._room = MAX_BYTES
@@ -73,14 +74,11 @@ class Snapshot:
         kind = type(value)
         if issubclass(kind, ModuleType | type):
             return self._save_namespace(value)
+        # A factory fixture remembers what it has made, to choose new names and to clean up.
         if kind is FunctionType:
-            is_own = value.__module__ in self._own
-            return [value.__closure__, value.__defaults__] if is_own else []
+            return []
         if kind is MethodType:
             return [value.__self__] if value.__module__ in self._own else []
-        if kind is CellType:
-            self._undo.append(partial(setattr, value, "cell_contents", value.cell_contents))
-            return [value.cell_contents]
         if issubclass(kind, PurePath):
             return self._save_files(Path(value))
         if self._is_machinery(value):
@@ -101,6 +99,10 @@ class Snapshot:
 
         def undo() -> None:
             now = _names_in(owner)
+            # A number that only helpers use hands out names, and the old ones stay taken.
+            for name, each in now.items():
+                if type(each) is int and name in saved and name not in self._used_by_tests:
+                    saved[name] = each
             if _has_changed(saved.values(), now.values()):
                 for name in now.keys() - saved.keys():
                     delattr(owner, name)
@@ -110,6 +112,15 @@ class Snapshot:
 
         self._undo.append(undo)
         return list(saved.values())
+
+    @cached_property
+    def _used_by_tests(self) -> set[str]:
+        """The globals and attributes that the suite's test functions name."""
+        values = [each for module in self._modules for each in vars(module).values()]
+        classes = [each for each in values if issubclass(type(each), type)]
+        values += (each for kind in classes for each in vars(kind).values())
+        tests = (f for f in values if type(f) is FunctionType and f.__name__.startswith("test"))
+        return {name for test in tests for name in test.__code__.co_names}
 
     def _save_attributes(self, value: object) -> Iterator[object]:
         if (attributes := _attributes_of(value)) is not None:

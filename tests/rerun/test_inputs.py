@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_gpushard.receipts.inputs import installed_packages, variable_digests
+from pytest_gpushard.receipts.inputs import file_digests, installed_packages, variable_digests
 from tests.merge.test_merge import problems
 
 RESUME = "--gpushard-resume"
@@ -110,6 +110,7 @@ READS_A_FILE = {
     "pathlib": ("pathlib.Path('data', 'golden.txt').read_bytes()", "data/golden.txt"),
     "sqlite": ("sqlite3.connect('data/golden.txt').close()", "data/golden.txt"),
     "child": ("subprocess.run('cat golden.txt', shell=True, cwd='data')", "data/golden.txt"),
+    "ctypes": ("pytest.raises(OSError, lambda: ctypes.CDLL('data/golden.txt'))", "data/golden.txt"),
     "glob": ("glob.glob('data/*')", "data/"),
     "missing": ("pytest.raises(OSError, lambda: open('data/new.txt'))", "data/new.txt"),
 }
@@ -117,13 +118,45 @@ READS_A_FILE = {
 
 @pytest.mark.parametrize(("read", "name"), READS_A_FILE.values(), ids=READS_A_FILE)
 def test_a_file_that_the_suite_opens_counts(suite, monkeypatch, read, name):
-    suite.write("test_a.py", f"{HEAD}import pytest\ndef test_a(): {read}")
+    suite.write("test_a.py", f"{HEAD}import ctypes, pytest\ndef test_a(): {read}")
 
     def change():
         suite.write("data/golden.txt", "2")
         suite.write("data/new.txt", "")
 
     assert second_attempt(suite, monkeypatch, change).endswith(f": {name} has changed.")
+
+
+def test_a_file_of_the_checkout_above_the_rootdir_counts(suite, monkeypatch):
+    (suite.path / ".git").mkdir()
+    suite.write("tests/pytest.ini", "[pytest]")
+    suite.write("tests/test_a.py", "def test_a(): open('data/golden.txt').close()")
+    line = second_attempt(suite, monkeypatch, lambda: suite.write("data/golden.txt", "2"), "tests")
+    assert line.endswith("../data/golden.txt has changed.")
+
+
+def test_a_large_file_goes_by_its_content(tmp_path):
+    for name, last in (("a", b"0"), ("copy", b"0"), ("other", b"1")):
+        (tmp_path / name).write_bytes(bytes(17 << 20) + last)
+    digests = file_digests(tmp_path, ["a", "copy", "other"])
+    assert digests["a"] == digests["copy"] != digests["other"]
+
+
+def test_watching_calls_nothing_that_a_test_has_mocked(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import os, subprocess, pytest
+        from unittest import mock
+        @pytest.mark.parametrize("name", ["path.isfile", "path.abspath", "getcwd", "stat"])
+        def test_a(name):
+            with mock.patch(f"os.{name}") as mocked:
+                open("data/golden.txt").close()
+                subprocess.run(["/bin/echo", "data/golden.txt"])
+            mocked.assert_not_called()
+        """,
+    )
+    suite.run("--gpushard").assert_outcomes(passed=4)
 
 
 def test_a_module_beside_the_project_counts(suite, monkeypatch, tmp_path):
@@ -162,7 +195,7 @@ def test_the_packages_are_those_that_importlib_finds():
 
 
 def test_a_receipt_holds_no_value_and_too_little_of_a_secret_to_check_a_guess(suite, monkeypatch):
-    values = {"HF_TOKEN": "hunter22", "DATABASE": "db://me:hunter23@host", "MODE": "hunter24"}
+    values = {"PASSWORD_PROD": "hunter22", "DATABASE": "db://me:hunter23@host", "MODE": "hunter24"}
     for name, value in values.items():
         monkeypatch.setenv(name, value)
     suite.write("test_a.py", f"{HEAD}def test_a(): os.environ.copy()")
@@ -173,7 +206,9 @@ def test_a_receipt_holds_no_value_and_too_little_of_a_secret_to_check_a_guess(su
 
 def test_a_variable_is_the_same_in_another_checkout(tmp_path):
     first, second = (
-        variable_digests({"PYTHONPATH": f"{root}/src:{sys.prefix}/lib", "TOP": str(root)}, root)
+        variable_digests(
+            {"PYTHONPATH": f"{root}:{root}/src:{sys.prefix}/lib", "TOP": str(root)}, root
+        )
         for root in (tmp_path / "runner1", tmp_path / "runner2")
     )
     assert first == second
@@ -212,6 +247,15 @@ def test_the_merge_keeps_no_shard_from_before_a_change(
     assert found["other-inputs"]["message"].startswith(f"{what} has changed")
     suite.run("--shard=1/2")
     assert problems(gpushard) == (0, {})
+
+
+def test_the_merge_counts_a_variable_that_a_child_may_have_read(suite, gpushard, monkeypatch):
+    suite.conftest("")  # It copies every variable.
+    two_shards(suite)
+    monkeypatch.setenv("BACKEND", "new")
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    suite.run("--shard=2/2")
+    assert list(problems(gpushard)[1]) == ["other-inputs"]
 
 
 def test_the_merge_lets_runners_differ_from_each_other(suite, gpushard, monkeypatch, site):

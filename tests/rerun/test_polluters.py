@@ -35,7 +35,7 @@ def names(ids):
     ("symptom", "options"),
     [
         ("assert 0", ["-n0"]),
-        ("assert 0", ["-n1", "--reruns=1", "-x"]),
+        ("assert 0", ["-n1", "--reruns=1"]),
         ("os.abort()", ["-n1"]),
         ("time.sleep(100)", ["--gpushard-timeout=2"]),
     ],
@@ -122,6 +122,60 @@ def test_the_retry_of_a_test_that_ran_out_of_memory_hides_no_leak(suite, gpushar
     )
     assert (suite.run("--gpushard", "-n2").ret, gpushard("merge").exit_code) == (status, status)
     assert names(suite.replayed()) == "leak large"
+
+
+def test_maxfail_does_not_part_a_polluter_from_its_victim(suite, next_attempt):
+    suite.write("test_x.py", POLLUTED.format("pass") + "\n    def test_late(): assert not STATE")
+    outage = suite.write("outage", "")
+    next_attempt()
+    suite.run(RESUME, "-x")
+    outage.unlink()
+    next_attempt()
+    suite.run(RESUME, "-x").assert_outcomes(passed=4, failed=1)
+
+
+def test_a_job_that_was_cancelled_in_a_hang_runs_everything(suite, next_attempt, monkeypatch):
+    monkeypatch.setattr("pytest_gpushard.runner.results.receipt._LEAST_HANG_SECONDS", 0.1)
+    suite.write("test_x.py", POLLUTED.format("time.sleep(0.2); raise KeyboardInterrupt"))
+    for _ in range(2):
+        next_attempt()
+        result = suite.pytester.runpytest(*suite.arguments(RESUME), no_reraise_ctrlc=True)
+        assert (result.ret, names(suite.ran())) == (2, "polluter innocent victim")
+    assert "test_victim seemed to hang" in result.stdout.str()
+
+
+SUITES_OF_THEIR_OWN = {
+    "a lock": (
+        "import fcntl\nLOCK = open('gpu.lock', 'w')\n"
+        "def pytest_configure(): fcntl.flock(LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+        "def pytest_unconfigure(): LOCK.close()",
+        [],
+    ),
+    "no cache": ("", ["-pno:cacheprovider", "--strict-config"]),
+    "a hard exit": ("def pytest_sessionfinish(exitstatus): os._exit(exitstatus)", []),
+}
+
+
+@pytest.mark.parametrize(
+    ("conftest", "options"), SUITES_OF_THEIR_OWN.values(), ids=SUITES_OF_THEIR_OWN
+)
+def test_the_replay_fails_no_flaky_test(suite, gpushard, next_attempt, conftest, options):
+    suite.conftest(conftest)
+    suite.write("test_x.py", POLLUTED.format("pass"))
+    outage = suite.write("outage", "")
+    for _ in range(2):
+        next_attempt()
+        suite.run(RESUME, *options, isolated=True)
+        outage.unlink(missing_ok=True)
+    assert (len(suite.replayed()), gpushard("merge").exit_code) == (4, 0)
+
+
+def test_a_run_that_cannot_be_replayed_reuses_nothing(suite, next_attempt):
+    suite.write("test_x.py", POLLUTED.format("assert 0"))
+    for _ in range(2):
+        next_attempt()
+        result = suite.pytester.runpytest(*suite.arguments(RESUME), plugins=[object()])
+        result.assert_outcomes(passed=3, failed=1)
 
 
 @given(st.lists(st.lists(st.sampled_from("abpv"), unique=True), min_size=1, max_size=4))

@@ -123,11 +123,11 @@ def test_the_second_command_of_a_job_is_no_re_run(suite, in_ci):
 
 def test_a_re_run_may_have_other_scheduling(suite, gpushard, in_ci):
     suite.write("b", "")
-    suite.run("--gpushard", "-x")
+    suite.run("--gpushard", "-n2")
     (suite.path / "b").unlink()
     suite.ran()
     in_ci()
-    assert attempt(suite, "-n0", "--reruns=1", "-v")[:2] == (0, "b c")
+    assert attempt(suite, "-n0", "--reruns=1", "-v")[:2] == (0, "b")
     assert problems(gpushard) == (0, {})
 
 
@@ -147,9 +147,10 @@ def test_d(): pass
     assert (gpushard("merge").exit_code, suite.replayed()) == (0, [])
 
 
-@pytest.mark.parametrize("death", ["os.abort()", "os._exit(0)"])
+@pytest.mark.parametrize("death", ["os.abort()", "os._exit(0)", "ctypes.CDLL(None).exit(1)"])
 def test_a_crash_without_workers_is_not_taken_for_a_kill(suite, gpushard, death):
-    source = f"STATE = []\ndef test_a(): STATE.append(1)\ndef test_b(): STATE and {death}"
+    source = "import ctypes, faulthandler\nfaulthandler.enable()\nSTATE = []\n"
+    source += f"def test_a(): STATE.append(1)\ndef test_b(): STATE and {death}"
     suite.write("test_x.py", BROKEN + source)
     first = suite.run(RESUME, isolated=True)
     assert ("Fatal Python error" in first.stderr.str()) == (death == "os.abort()")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_gpushard.keys import is_under, join_key, split_key
+from pytest_gpushard.keys import function_of, is_under, join_key, split_key
 from pytest_gpushard.merge.verify.problems import Problem, Status
 from pytest_gpushard.merge.verify.verdict import GroupVerdict
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, TimingTable
@@ -59,9 +59,15 @@ def _newly_skipped(verdict: GroupVerdict, table: TimingTable) -> dict[str, str]:
         if path in table.files and name in table.files[path].passed:
             reasons[attempt.key] = attempt.message
     selection, skipped = verdict.group.selection, verdict.files_with("skipped")
-    # A skipped file lists no tests, so nothing shows which of them another filter would select.
-    if skipped and selection.filters == table.filters:
+    # Nothing shows which of the tests that are gone another filter would select.
+    if selection.filters == table.filters:
         collected = {attempt.key for attempt in verdict.finals}
+        # With no device to make its cases from, a function has one case, which skips.
+        ran = {function_of(each.key) for each in verdict.finals if each.outcome != "skipped"}
+        emptied = {f: a.message for a in _skips(verdict) if (f := function_of(a.key)) not in ran}
+        for path in {split_key(function)[0] for function in emptied} & table.files.keys():
+            gone = {join_key(path, name) for name in table.files[path].passed} - collected
+            reasons |= {key: emptied[f] for key in gone if (f := function_of(key)) in emptied}
         for file in skipped:
             # A conftest can skip its whole folder.
             paths = [file.path] if file.path in table.files else table.files

@@ -31,8 +31,8 @@ def other_inputs(chosen: Chosen) -> Iterator[Problem]:
     if stale:
         change, witness = stale[min(stale)]
         message = (
-            f"{change} has changed since {name_shards(stale)} ran, and shard {witness} has run "
-            "with the new one. Together they prove neither."
+            f"{change} has changed since {name_shards(stale)} ran, as a later run of shard "
+            f"{witness} has found. Those results may not hold any more."
         )
         fix = f"Run {name_shards(stale)} again, or re-run all jobs."
         yield Problem("other-inputs", message, fix, tuple(sorted(stale)))
@@ -54,9 +54,9 @@ def _changed_since(kept: Receipt, runs: Sequence[Receipt]) -> Iterator[Change]:
         return
     before = [each for each in earlier if order_of(each) <= order_of(kept)][-1:] or earlier[:1]
     found = later.inputs._replace(files={**later.inputs.files, **later.files_read})
-    # A copy of all variables holds many that differ between any two runners.
-    named = replace(kept, variables=set(kept.variables) - {EVERY_VARIABLE})
-    for change in changes(named, found):
+    if not before:  # Nothing shows which of all the variables differ between any two runners.
+        kept = replace(kept, variables=set(kept.variables) - {EVERY_VARIABLE})
+    for change in changes(kept, found):
         if not (is_re_run or change.kind == "package") or _is_of_the_runner(change, later):
             continue
         if all(digest_in(each, change) in (None, digest_in(kept, change)) for each in before):

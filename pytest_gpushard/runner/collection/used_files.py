@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from os import stat  # A fixture that spans tests may have mocked os.stat.
 from pathlib import Path
 
 import pytest
@@ -71,11 +72,12 @@ class UsedFiles(Feature):
         self._modules = len(sys.modules)
         code = [str(self._run.config.inipath)]
         others: list[str] = []
+        root = os.path.join(self._run.config.rootpath, "")
         for name, file in module_files():
             if file in self._noted:
                 continue
             if self._watcher.is_in_project(file):
-                (code if file.endswith(".py") else others).append(file)
+                (code if file.startswith(root) and file.endswith(".py") else others).append(file)
             elif file.startswith(self._installed) or not _is_found_as(name, file):
                 self._noted.add(file)
             else:
@@ -92,7 +94,7 @@ class UsedFiles(Feature):
     def _is_generated(self, path: str) -> bool:
         """Return whether this run wrote the file, which may then differ in each shard."""
         try:
-            written = os.stat(path).st_ctime  # Unlike the mtime, a copy does not keep it.
+            written = stat(path).st_ctime  # Unlike the mtime, a copy does not keep it.
         except (OSError, ValueError):
             return False
         return self._run.started <= written <= walltime.now() + 1 and not path.endswith(os.sep)

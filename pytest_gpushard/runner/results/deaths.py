@@ -47,11 +47,15 @@ class HardExit:
         config.add_cleanup(patch.undo)
 
 
-def note_fatal_signals(config: pytest.Config, receipt: Path) -> None:
-    """Have a signal such as SIGSEGV add ``crashed`` to the receipt. SIGKILL adds nothing."""
+def note_crashes(config: pytest.Config, receipt: Path) -> None:
+    """Have C's ``exit``, or a signal such as SIGSEGV, add ``crashed``. SIGKILL adds nothing."""
+    if os.name != "posix":
+        return
+    with suppress(OSError, ImportError):
+        config.add_cleanup(_leave_to_exit(receipt, Activity("crashed")))
     reader, writer = os.pipe()
     config.add_cleanup(lambda: os.close(writer))
-    with open(reader, "rb") as report, suppress(OSError):  # Windows has no such shell.
+    with open(reader, "rb") as report, suppress(OSError):
         command = ["/bin/sh", "-c", _PASS_ON_A_CRASH, "sh", line_of(Activity("crashed")), receipt]
         subprocess.run(command, stdin=report, stdout=subprocess.DEVNULL)  # type: ignore[arg-type]
         faulthandler.enable(writer)
@@ -76,13 +80,27 @@ def _begin_exit() -> None:
     if os.getpid() != hard_exit.pid:
         return
     with suppress(OSError, ImportError):
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        libc.fdopen.restype = ctypes.c_void_p
-        file = ctypes.c_void_p(libc.fdopen(os.open(receipt, os.O_WRONLY | os.O_APPEND), b"a"))
+        _leave_to_exit(receipt, Activity("exited"))
         append_to(receipt, Activity("exiting"))
-        # This line waits in C's buffer. exit() writes it out as its very last step, after Python
-        # and the destructors of every library have run. A crash or a kill loses it.
-        libc.fputs(line_of(Activity("exited")).encode(), file)
         os._exit = hard_exit.function
+
+
+def _leave_to_exit(receipt: Path, activity: Activity) -> Callable[[], None]:
+    """Put a line into a buffer of C's, and return a function that takes it back.
+
+    ``exit`` writes such buffers out as its very last step, after Python and the destructors of
+    every library have run. A crash or a kill loses them.
+    """
+    import ctypes
+
+    libc, descriptor = ctypes.CDLL(None), os.open(receipt, os.O_WRONLY | os.O_APPEND)
+    libc.fdopen.restype = ctypes.c_void_p
+    file = ctypes.c_void_p(libc.fdopen(descriptor, b"a"))
+    libc.fputs(line_of(activity).encode(), file)
+
+    def take_back() -> None:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+        libc.fclose(file)
+
+    return take_back

@@ -14,10 +14,12 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.gpu import model_names
+from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import (
     Activity,
     Attempt,
     Closing,
+    FileTimings,
     Group,
     Header,
     Inputs,
@@ -41,7 +43,7 @@ from pytest_gpushard.receipts.inputs import (
 from pytest_gpushard.receipts.writer import append_to
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.attempts import failures
-from pytest_gpushard.runner.results.deaths import HardExit, note_fatal_signals, note_the_exit
+from pytest_gpushard.runner.results.deaths import HardExit, note_crashes, note_the_exit
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import (
     ci_execution,
@@ -51,6 +53,8 @@ from pytest_gpushard.support.ci_env import (
     platform_name,
 )
 from pytest_gpushard.support.secrets import masked_words
+
+_LEAST_HANG_SECONDS = 4.0
 
 
 def _first_header(config: pytest.Config, settings: Settings) -> Header:
@@ -143,10 +147,14 @@ class ReceiptKeeper(Feature):
             self._give_up(error)
         assert now.inputs
         self._record(now.inputs)
+        self._run.events.began(now, at_hand)
+
+    @pytest.hookimpl(wrapper=True)  # After collection, in which a suite may enable faulthandler.
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         # Without a queue, a controller's death leaves tests without a verdict, which is enough.
         if self._writer and (self._run.has_source or not self._run.is_distributed):
-            note_fatal_signals(session.config, self._writer.path)
-        self._run.events.began(now, at_hand)
+            note_crashes(session.config, self._writer.path)
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before the suite's own hooks.
     def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
@@ -214,8 +222,15 @@ class ReceiptKeeper(Feature):
 
     def _note_stop(self, stop: Stop) -> None:
         self._stop = self._stop or stop
+        for key, started in list(self._run.running.values()) if stop.kind == "interrupt" else ():
+            path, name = split_key(key)
+            recorded = self._run.timings.table.files.get(path, FileTimings()).tests.get(name, 0.0)
+            if walltime.now() - started > max(_LEAST_HANG_SECONDS, 10 * recorded):
+                self._record(Activity("stuck", key))
 
     def _close(self, status: int) -> None:
+        if self._writer:
+            self._run.events.closing(status)
         if self._faults:  # Even if the suite leaves with a status that it noted earlier.
             status = status or 1
         causes = [self._stop.describe()] if self._stop else []
