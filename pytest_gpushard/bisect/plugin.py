@@ -12,8 +12,7 @@ import pytest
 from pytest_gpushard import compat
 from pytest_gpushard.bisect.state import State, present_state
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.runner.preload.project import Project
-from pytest_gpushard.runner.preload.timer import ImportTimer
+from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.paths import FileKeys
 
 REQUEST, NOTES, LOG = "request.json", "notes.json", "log"
@@ -62,7 +61,7 @@ class _Trial:
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         self._file_keys = FileKeys(early_config.rootpath)
-        self._timer = ImportTimer(Project.of(early_config))
+        self._watch = ImportWatch.join(early_config)
         return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -91,5 +90,5 @@ class _Trial:
 
     def _write_notes(self, item: pytest.Item, state: State) -> None:
         shuffles = item.config.pluginmanager.has_plugin("randomly")
-        notes = Notes(state, shuffles, tuple(self._timer.slow))
+        notes = Notes(state, shuffles, tuple(self._watch.suited if self._watch else ()))
         (self._folder / NOTES).write_text(json.dumps(notes._asdict()))

@@ -86,8 +86,7 @@ class Trials:
         self._victims_patience = max(self._patience, 10 * attempt.elapsed)
         if attempt.cause == "timeout":
             self._victims_patience = attempt.elapsed  # It has hung once it takes as long again.
-        if launcher.learns:
-            launcher.learn(name for each in failure.receipt.workers for name in each.libraries)
+        launcher.learn({name for each in failure.receipt.workers for name in each.libraries})
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """Run the trials at once, and return their results in the same order."""
@@ -105,7 +104,7 @@ class Trials:
                     continue
                 result = results[place] = running.pop(place).result()
                 self.count += 1
-                if result.notes and self._launcher.learns:
+                if result.notes:
                     self._launcher.learn(result.notes.libraries)
             time.sleep(0.005)
         return [results[place] for place in range(len(requests))]

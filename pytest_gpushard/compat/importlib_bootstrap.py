@@ -6,8 +6,9 @@ So this file's name keeps a library's warnings pointing at the line that importe
 
 import builtins
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib.util import resolve_name
 from typing import Any
 
 
@@ -34,16 +35,19 @@ def surround_imports(around: Callable[[str], AbstractContextManager[object]]) ->
 
 
 @contextmanager
-def noting_import_statements(note: Callable[[str], None]) -> Iterator[None]:
-    """Call ``note`` with the name in each absolute import, even of a module that is loaded."""
+def noting_import_statements(note: Callable[[str, Iterable[str]], None]) -> Iterator[None]:
+    """Call ``note`` after each import, even of a loaded module, with it and the names taken."""
     real = builtins.__import__
 
     def noting(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        if not level:
-            note(name)
-        return real(name, globals, locals, fromlist, level)
+        module = real(name, globals, locals, fromlist, level)
+        if level:
+            package = globals.get("__package__") or globals["__name__"]
+            name = resolve_name("." * level + name, package)
+        note(name, fromlist or ())
+        return module
 
     builtins.__import__ = noting
     try:

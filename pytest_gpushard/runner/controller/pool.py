@@ -133,9 +133,8 @@ class Pool(Feature):
             lambda data: self.xdist.post(partial(self._receive, name, data)), endmarker=None
         )
         slots, stacks_file = len(self._scheduler.slots), connection.process.stacks_file
-        libraries = self._launcher.libraries
         worker = WorkerConfig(
-            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file, libraries
+            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file, ()
         )
         node.workerinput["gpushard_config"] = pickle.dumps(worker)
         node.workerinput["gpushard_channel"] = channel
@@ -210,7 +209,7 @@ class Pool(Feature):
             connection.record = connection.record._replace(libraries=times.libraries)
         self._used_libraries |= dict.fromkeys(times.libraries)
         # An import in the background would disturb the tests that must run alone.
-        if self._launcher.learns and self._run.phase == PARALLEL:
+        if self._run.phase == PARALLEL:
             self._launcher.learn(times.libraries)
 
     def _forget(self, name: str) -> None:
@@ -241,16 +240,17 @@ class Pool(Feature):
         connection = self._connections.get(name)
         if connection is None or connection.is_released:
             return
+        if refusal := connection.process.refusal():
+            self._launcher.refuse(refusal)
+            self._report(inputs.GaveUp(name))
+            return
         if traceback := getattr(error, "formatted", ""):  # An exception ended its pytest.
             self._report(inputs.Crashed(name, inputs.ProcessEnd("raised an error"), traceback))
             return
         worker = self._scheduler.workers[name]
-        if refusal := connection.process.refusal():
-            self._launcher.refuse(refusal)
-            self._run.running.pop(name, None)
-        elif worker.state != "leaving" or worker.activity:
+        if worker.state != "leaving" or worker.activity:
             self._run.config.hook.pytest_testnodedown(node=node, error=error)
-        self._report(inputs.Crashed(name, connection.describe_end(), gave_up=bool(refusal)))
+        self._report(inputs.Crashed(name, connection.describe_end()))
 
     def _exited(self, event: inputs.Exited) -> None:
         self._forget(event.worker)

@@ -61,8 +61,12 @@ class Crashed(NamedTuple):
     end: ProcessEnd
     traceback: str = ""
     """The exception that ended the worker's pytest, if one did."""
-    gave_up: bool = False
-    """It ended itself, because a preloaded module did not suit it. No test is to blame."""
+
+
+class GaveUp(NamedTuple):
+    """A worker is ending itself before its first test, as a preloaded module did not suit it."""
+
+    worker: str
 
 
 class Exited(NamedTuple):
@@ -96,6 +100,7 @@ Input = (
     | Published
     | SessionEnded
     | Crashed
+    | GaveUp
     | Exited
     | Tick
     | Stopping

@@ -43,7 +43,7 @@ class Imported(NamedTuple):
 
 
 class ImportTimes(NamedTuple):
-    """When the worker began to load conftests, and the seconds of its slow libraries so far."""
+    """When the worker began to load conftests, and the seconds of the libraries to preload."""
 
     began: float
     libraries: Mapping[str, float]
@@ -90,6 +90,12 @@ class Ended(NamedTuple):
     """The worker starts nothing until it hears whether this failure stops the run."""
 
 
+class AsksForNext(NamedTuple):
+    """The worker has no test beyond this one. It waits for more, or to hear that none will come."""
+
+    item: int
+
+
 class Abandoned(NamedTuple):
     """pytest is done with the test, although the test never got an outcome."""
 
@@ -121,6 +127,8 @@ class TestsReturned(NamedTuple):
     """The worker has taken these items off its queue, as the controller asked."""
 
     items: Sequence[int]
+    next_item: int | None = None
+    """The item that it must keep, since it has named that to pytest's hooks as the next one."""
 
 
 class DebuggerSays(NamedTuple):
@@ -144,6 +152,7 @@ Message = (
     | InSharedFixture
     | Failing
     | Ended
+    | AsksForNext
     | Abandoned
     | TearingDown
     | TornDown

@@ -22,6 +22,9 @@ it returns. Here one worker crashes in the first of two tests, and is replaced::
 A worker ends early when it crashes, misses a deadline (``deadlines.py``), or retires with a dead
 GPU context. ``_needs_new_worker`` decides whether its slot then gets another.
 
+pytest's hooks must learn that a test is a worker's last while that test still runs. So a worker
+asks for more then, and ``_occupy`` finds it some or tells it that none will come.
+
 With a ``WorkSource`` the slots start empty, and each claims more tests whenever it has none.
 """
 
@@ -41,6 +44,8 @@ from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import duration
 
 _MAX_FALSE_STARTS = 5
+_PATIENCE_SECONDS = 1.0
+"""How long a worker that asks for its next test waits for another worker to return some."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,8 @@ class Scheduler:
         match event:
             case inputs.Received() if self.listens_to(event.worker):
                 self._on_message(self.workers[event.worker], event.message)
+                if isinstance(event.message, messages.AsksForNext | messages.TestsReturned):
+                    self._advance()
             case inputs.Published():
                 self._on_published(self.workers[event.worker], event.decision)
                 self._advance()
@@ -129,6 +136,9 @@ class Scheduler:
                 self.workers[event.worker].begin("", now)
             case inputs.Crashed():
                 self._on_crash(self.workers[event.worker], event)
+            case inputs.GaveUp():
+                self.workers[event.worker].may_crash = True
+                self._release(self.workers[event.worker], has_crashed=False)
             case inputs.Exited():
                 self._on_exit(self.workers.pop(event.worker), event)
                 self._advance()
@@ -163,6 +173,9 @@ class Scheduler:
                 if worker.state not in ("leaving", "gone"):
                     self._dismiss(worker)
         else:
+            for worker in self.workers.values():
+                if worker.has_last_test and worker.state == "working" and not worker.slot.queue:
+                    self._dismiss(worker)
             if self._source and self.has_begun:
                 self._claim_for_empty_slots(self._source)
             for slot in self.slots:
@@ -173,7 +186,7 @@ class Scheduler:
                     slot.worker.state = "working"
                     self._send_tests(slot.worker, list(slot.queue))
             for slot in self.slots:
-                if self.has_begun and slot.worker and not slot.queue:
+                if self.has_begun and slot.worker and slot.wants_tests:
                     self._occupy(slot.worker)
         if not self.workers and not any(slot.is_launching for slot in self.slots):
             self._next_phase()
@@ -240,21 +253,27 @@ class Scheduler:
             slot.add(queue)
 
     def _occupy(self, idle: Worker) -> None:
-        """Give a worker with an empty queue some tests of another slot, or else dismiss it."""
+        """Give a worker that wants tests some of another slot, or else let it finish."""
         if idle.state == "starting" and not self._has_backlog():
             self._dismiss(idle)
         if idle.state != "working":
             return
         others = [slot for slot in self.slots if slot is not idle.slot]
-        thieves = [slot.worker.thief for slot in others if slot.worker and slot.worker.thief]
-        if idle.slot in thieves:
-            return  # It has asked already, and the answer is on its way.
+        asked = [slot.worker for slot in others if slot.worker and slot.worker.thief]
         waiting = {slot: units for slot in others if (units := slot.waiting())}
-        if not waiting and not thieves:
-            self._dismiss(idle)
+        own_request = next((worker for worker in asked if worker.thief is idle.slot), None)
         for victim in sorted(waiting, key=lambda s: -sum(unit.seconds for unit in waiting[s])):
-            if self._steal(idle.slot, victim, waiting[victim]):
+            if not own_request and self._steal(idle.slot, victim, waiting[victim]):
                 return
+        if not idle.slot.queue:
+            if not waiting and not asked:
+                self._dismiss(idle)
+        # It waits within a test, and a worker whose test holds the GIL may never answer.
+        elif not asked or self._now - idle.asked_at > _PATIENCE_SECONDS:
+            if own_request:
+                own_request.thief = own_request.slot
+            idle.has_last_test = True
+            self._send_tests(idle, [])
 
     def _steal(self, thief: Slot, victim: Slot, waiting: Sequence[Unit]) -> bool:
         """Move tests to ``thief``, or ask their worker for them. Return False if neither pays."""
@@ -277,7 +296,7 @@ class Scheduler:
         for test in moved:
             del victim.queue[test]
         thief.queue |= moved
-        if thief.worker and thief.worker.state == "working":
+        if moved and thief.worker and thief.worker.state == "working":
             self._send_tests(thief.worker, list(moved))
 
     def _send_tests(self, worker: Worker, tests: list[int]) -> None:
@@ -287,7 +306,9 @@ class Scheduler:
             for item, history in zip(items, map(self._retries.history_of, tests), strict=True)
             if history
         }
-        is_all = len(self.slots) == 1 and not self._source
+        is_all = worker.has_last_test or (len(self.slots) == 1 and not self._source)
+        if is_all:
+            worker.asks_after = None
         self._command(worker, "queue", items=items, is_all=is_all, histories=histories)
         if not worker.activity:
             worker.begin("", self._now)
@@ -305,17 +326,18 @@ class Scheduler:
 
     def _claim_for_empty_slots(self, source: WorkSource) -> None:
         for slot in self.slots:
-            if slot.queue or not slot.may_claim:
+            if not slot.wants_tests or not slot.may_claim:
                 continue
             claimed = source.claim()
             # Another machine may have sorted a test into another phase than we do.
             self._set_aside(test for test in claimed if self._phase_of(test) != self._phase)
-            slot.add(self._units_of(t for t in claimed if self._phase_of(t) == self._phase))
-            if not slot.queue:
+            units = self._units_of(t for t in claimed if self._phase_of(t) == self._phase)
+            slot.add(units)
+            if not units:
                 slot.may_claim = False
                 continue
             if slot.worker and slot.worker.state == "working":
-                self._send_tests(slot.worker, list(slot.queue))
+                self._send_tests(slot.worker, [test for unit in units for test in unit.tests])
             for other in self.slots:  # Tests have turned up, so there may be more.
                 other.may_claim = True
 
@@ -352,6 +374,8 @@ class Scheduler:
                 worker.awaits_answer = message.awaits_answer
                 attempt = message.attempt._replace(key=self._last_key(worker))
                 self._publish(worker, attempt, message.reports, message.has_failed_report)
+            case messages.AsksForNext() if worker.state == "working" and not worker.has_last_test:
+                worker.asks_after, worker.asked_at = worker.test_of(message.item), now
             case messages.Abandoned():
                 self._on_published(worker, "settled")
             case messages.Progressed():
@@ -373,6 +397,8 @@ class Scheduler:
                 worker.leave(now)
             case messages.TestsReturned() if worker.thief:
                 thief, worker.thief = worker.thief, None
+                if message.next_item is not None:
+                    worker.next_test = worker.test_of(message.next_item)
                 self._move([worker.test_of(item) for item in message.items], worker.slot, thief)
             case messages.Collected():
                 worker.manifest = message.manifest
@@ -467,8 +493,6 @@ class Scheduler:
         if crash.traceback:
             reason = crash.traceback.strip().rpartition("\n")[2]
             self._stop(worker, Stop("error", reason, details=crash.traceback))
-        elif crash.gave_up and worker.state != "leaving" and not _would_hide_a_fault(worker):
-            worker.activity = ""  # Its test is still queued, and runs in the next worker.
         elif worker.state == "leaving" and not worker.activity:
             self._fail_if_unclean(worker, crash.end, "as it finished")
         else:
@@ -513,7 +537,7 @@ class Scheduler:
             self._actions.append(actions.Warn(message))
 
     def _release(self, worker: Worker, *, has_crashed: bool) -> None:
-        worker.state, worker.thief = "gone", None
+        worker.state, worker.thief, worker.asks_after = "gone", None, None
         # After a clean exit, a server that one of its fixtures started may serve other workers.
         kill_children = has_crashed or worker.may_crash
         self._actions.append(actions.Release(worker.name, has_crashed, kill_children))
@@ -549,8 +573,3 @@ class Scheduler:
         if not self.is_stopping:
             self.is_stopping = True
             self._actions += [actions.Fail(message, details), actions.StopRun()]
-
-
-def _would_hide_a_fault(worker: Worker) -> bool:
-    """Return whether the worker's test has failed already, or is past running again."""
-    return bool(worker.failure) or worker.activity == "teardown"

@@ -36,11 +36,21 @@ class Slot:
         """Put units at the end of the queue."""
         self.queue |= {test: unit for unit in units for test in unit.tests}
 
+    @property
+    def wants_tests(self) -> bool:
+        """Whether the queue is empty, or has only the test after which its worker asks for more."""
+        if not self.queue:
+            return True
+        worker = self.worker
+        return worker is not None and len(self.queue) == 1 and worker.asks_after in self.queue
+
     def waiting(self) -> list[Unit]:
         """Return the units that another slot could take over: those not yet begun."""
         held = {self.pinned}
         if self.worker and (self.worker.state == "working" or self.worker.activity == "test"):
             held.add(next(iter(self.queue), None))
+        if self.worker and self.worker.state == "working":
+            held.add(self.worker.next_test)
         units = (unit for test, unit in self.queue.items() if test == unit.tests[0])
         return [unit for unit in units if held.isdisjoint(unit.tests)]
 
@@ -73,6 +83,13 @@ class Worker:
     """Why we killed it, if it missed a deadline."""
     thief: Slot | None = None
     """The idle slot for which it has been asked to return tests."""
+    asks_after: int | None = None
+    """The test whose successor it waits to hear of."""
+    asked_at: float = 0.0
+    next_test: int | None = None
+    """A test that it has refused to return."""
+    has_last_test: bool = False
+    """It has been told that no more tests will come."""
     _items: Sequence[int] = ()
     _tests: dict[int, int] = field(default_factory=dict)
 
@@ -95,6 +112,6 @@ class Worker:
 
     def leave(self, now: float) -> None:
         """Note that the worker takes no more tests. A running test keeps its own deadline."""
-        self.state = "leaving"
+        self.state, self.asks_after = "leaving", None
         if not self.activity:
             self.begin("", now)

@@ -20,13 +20,16 @@ from pytest_gpushard.runner.launch.parent import WarmParent
 from pytest_gpushard.runner.launch.process import WorkerProcess
 from pytest_gpushard.runner.preload import memory
 from pytest_gpushard.runner.preload.messages import Refusal, Setup
-from pytest_gpushard.runner.preload.project import Project, is_importable, package_of
+from pytest_gpushard.runner.preload.project import Project, package_of
+from pytest_gpushard.runner.preload.vouched import VOUCHED
 from pytest_gpushard.settings import Settings
 
 Environment = Mapping[str, str]
 
 _LAUNCHER = pytest.StashKey["Launcher"]()
 _OUR_MODULES = ("pytest_gpushard.plugin.features", "pytest_gpushard.runner.worker.loop")
+_OUR_PLUGINS = ("pytest_gpushard", "pytest_rerunfailures", "xdist")
+"""The plugins that a parent imports. We cannot vouch for others, so each worker imports those."""
 _MAX_IMPORT_SECONDS = 300.0
 _GRACE_SECONDS = 1.0
 
@@ -44,7 +47,7 @@ class Launcher:
         """``plugins`` are modules of pytest's plugins. It rewrites the asserts in ``rewritten``."""
         self.warn: Warn = lambda message: None
         self._project = project
-        self._plugins = [*plugins, *_OUR_MODULES]
+        self._plugins = [*(x for x in plugins if package_of(x) in _OUR_PLUGINS), *_OUR_MODULES]
         self._rewritten = rewritten
         self._settings = settings
         self._folder = Path(tempfile.mkdtemp(prefix="gpushard-workers-"))
@@ -54,17 +57,15 @@ class Launcher:
         self._forks = supervisor.IS_SUPPORTED and settings.preload != "off"
         self._parents: list[WarmParent] = []
         self._expected: Sequence[Environment] = ()
-        self._refusals: dict[str, Refusal] = {}
-        """Those that workers have made. A parent finds the others out by itself."""
+        self._refused: set[str] = set()
+        self._unsuited: set[str] = set()
+        """Those of the refused modules over which a worker gave up."""
         self.libraries: list[str] = []
         """The modules to preload, in order."""
-        known = memory.recall(settings) if self.learns else memory.Memory()
-        self._refused = dict(known.refused)
-        """The warning for each module that is not preloaded."""
-        self._lasting = dict(known.refused)
-        """Those of them that no change to the suite would mend."""
-        if self._forks:
-            self.learn(known.libraries if self.learns else settings.preload)
+        if self.learns:
+            self.learn(memory.recall(settings))
+        elif self._forks:
+            self.libraries += dict.fromkeys(settings.preload)
         self._stop_watching: Callable[[], None] | None = None
 
     @staticmethod
@@ -78,7 +79,7 @@ class Launcher:
 
     @property
     def learns(self) -> bool:
-        """Whether the libraries are those that workers find slow, and not the user's list."""
+        """Whether the libraries are the vouched ones that workers use, and not the user's list."""
         return supervisor.IS_SUPPORTED and self._settings.preload == "auto"
 
     def hash_seed_in(self, environment: Environment) -> int | None:
@@ -108,42 +109,37 @@ class Launcher:
         self._expected = environments
         self.tend()
 
-    def learn(self, modules: Iterable[str]) -> None:
-        """Preload these modules too, for the workers that start later in this run."""
-        for module in modules:
-            is_new = module not in self.libraries and is_importable(module)
-            if module in self._refused:
-                self.warn(self._refused[module])
-            elif is_new and len(self.libraries) < memory.MAX_LIBRARIES:
+    def learn(self, modules: Collection[str]) -> None:
+        """Preload the vouched ones of these modules, for the workers that start later."""
+        for module in VOUCHED if self.learns else ():
+            if module in modules and module not in (*self.libraries, *self._refused):
                 self.libraries.append(module)
                 with self._surviving_a_parent():
                     for parent in self._parents:
                         parent.preload(module)
 
     def fit_among(self, modules: Iterable[str]) -> list[str]:
-        """Return those of the modules that have not turned out unfit for preloading."""
-        return [module for module in modules if module not in self._refused]
+        """Return those of the modules over which no worker has given up."""
+        return [module for module in modules if module not in self._unsuited]
 
-    def remember(self, used: Collection[str]) -> None:
-        """Keep, for the next run, the slow libraries that this one has used."""
+    def remember(self, used: Iterable[str]) -> None:
+        """Keep, for the next run, the libraries that suited the workers of this one."""
         if self.learns:
-            refused = {module: self._lasting[module] for module in used if module in self._lasting}
-            memory.remember(self._settings, memory.Memory(tuple(self.fit_among(used)), refused))
+            memory.remember(self._settings, sorted(self.fit_among(used), key=VOUCHED.index))
 
     def refuse(self, refusal: Refusal) -> None:
-        """Replace the parents, since one of their modules did not suit a worker."""
-        if refusal.module not in self._refusals:
-            self._refusals[refusal.module] = refusal
-            self._note_refusal(refusal.module, refusal)
+        """Replace the parents, since some of their modules did not suit a worker."""
+        if not self._unsuited.issuperset(refusal.modules):
+            self._unsuited.update(refusal.modules)
+            self._drop(refusal)
             self._retire(self._parents)
 
     def tend(self) -> None:
         """Hear from the parents, end those that are not needed, and start those that are."""
         with self._surviving_a_parent():
             for parent in self._parents:
-                for module, refusal in parent.take_answers().items():
-                    if refusal and module in self.libraries:
-                        self._note_refusal(module, refusal)
+                for refusal in parent.take_refusals():
+                    self._drop(refusal)
         self._retire(
             parent
             for parent in self._parents
@@ -208,7 +204,7 @@ class Launcher:
         if self._forks:
             with self._surviving_a_parent():
                 self._parents.append(WarmParent(self._new_process(), environment, self._setup()))
-                for module in (*self._plugins, *self.libraries):
+                for module in self.libraries:
                     self._parents[-1].preload(module)
 
     def _setup(self) -> Setup:
@@ -216,7 +212,7 @@ class Launcher:
         return Setup(
             self._project,
             self._rewritten,
-            list(self._refusals.values()),
+            self._plugins,
             min(limit, _MAX_IMPORT_SECONDS),
             os.getpid(),
         )
@@ -230,14 +226,16 @@ class Launcher:
                 self._retire(p for p in self._parents if not _is_alike(p.environment, os.environ))
             self._provide_for(os.environ)
 
-    def _note_refusal(self, module: str, refusal: Refusal) -> None:
-        self._refused[module] = (
-            f"{refusal.module} is not preloaded, because it {refusal.reason}. Each worker imports "
-            "it by itself. To choose the modules yourself, set `preload`."
-        )
-        if refusal.module not in self._refusals:
-            self._lasting[module] = self._refused[module]
-        self.warn(self._refused[module])
+    def _drop(self, refusal: Refusal) -> None:
+        dropped = [module for module in self.libraries if module in refusal.modules]
+        self._refused.update(refusal.modules)
+        self.libraries = [module for module in self.libraries if module not in dropped]
+        # With "auto" the user has asked for nothing, and there is nothing to correct.
+        if dropped and not self.learns:
+            self.warn(
+                f"{dropped[0]} is not preloaded, because {refusal.reason}. "
+                f"Take {', '.join(dropped)} out of `preload`."
+            )
 
     def _retire(self, parents: Iterable[WarmParent]) -> None:
         for parent in list(parents):

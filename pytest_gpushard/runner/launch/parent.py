@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Pipe
@@ -15,7 +14,7 @@ from typing import Any
 
 from pytest_gpushard import walltime
 from pytest_gpushard.runner.launch.process import WorkerProcess
-from pytest_gpushard.runner.preload.environment import START_VARIABLES, stale_variable
+from pytest_gpushard.runner.preload.environment import is_as_good
 from pytest_gpushard.runner.preload.messages import Fork, Import, Refusal, Setup
 
 _FORK_SECONDS = 30.0
@@ -31,8 +30,8 @@ class WarmParent:
         self.environment = dict(environment)
         self.has_forked = False
         self._after_imports: Mapping[str, str] = self.environment
-        self._read = {START_VARIABLES}
-        self._unanswered: deque[str] = deque()
+        self._read: set[str] = set()
+        self._unanswered = 0
         self._patience = setup.import_timeout + _FORK_SECONDS
         self._busy_since = walltime.now()
         self.connection, other_end = Pipe()
@@ -60,29 +59,31 @@ class WarmParent:
 
     def suits(self, environment: Mapping[str, str]) -> bool:
         """Return whether its imports so far would have been the same in this environment."""
-        return not stale_variable(self._read, environment, self.environment, self._after_imports)
+        return is_as_good(environment, self.environment, self._after_imports, self._read)
 
     def preload(self, module: str) -> None:
         """Ask it to import a module, and do not wait for that."""
         if self.is_ready:
             self._busy_since = walltime.now()
         self.connection.send(Import(module))
-        self._unanswered.append(module)
+        self._unanswered += 1
 
-    def take_answers(self) -> dict[str, Refusal | None]:
-        """Return the modules that it has dealt with since the last call. None means imported."""
-        answers: dict[str, Refusal | None] = {}
+    def take_refusals(self) -> list[Refusal]:
+        """Read its answers since the last call, and return those that refuse a module."""
+        refusals = []
         while self._unanswered and self.connection.poll():
-            answer, module = self._receive(), self._unanswered.popleft()
+            answer = self._receive()
+            self._unanswered -= 1
             self._busy_since = walltime.now()
-            answers[module] = answer if isinstance(answer, Refusal) else None
-            if not isinstance(answer, Refusal):
+            if isinstance(answer, Refusal):
+                refusals.append(answer)
+            else:
                 self._read |= answer.read
                 self._after_imports = answer.environment
         # A parent times its imports itself, but it can also hang in a library's fork handler.
         if self._unanswered and walltime.now() - self._busy_since > self._patience:
             raise ConnectionError("it does not answer")
-        return answers
+        return refusals
 
     def fork(self, worker: WorkerProcess, statement: str, environment: Mapping[str, str]) -> None:
         """Make a worker's process, which runs the statement."""

@@ -48,7 +48,7 @@ class WorkerProcess:
         return not isinstance(self.popen, subprocess.Popen)
 
     def refusal(self) -> Refusal | None:
-        """Return why the worker gave up on a preloaded module, if it did."""
+        """Return why the worker gave up on preloaded modules, if it did."""
         try:
             refusal: Refusal = pickle.loads(self.refusal_file.read_bytes())
         except (OSError, EOFError):

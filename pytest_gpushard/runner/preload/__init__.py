@@ -1,6 +1,10 @@
 """Import slow libraries once, in a warm parent process from which the workers are forked.
 
-A forked worker must behave like a new one. So the parent imports only what is safe to fork
-(``hazards``), and keeps it out of sight until the worker imports it too (``hidden``). Then the
-worker checks that a fresh import would have given the same result (``environment``).
+A forked worker must behave like a new one, and three things see to that:
+
+- By default the parent imports only the modules of ``vouched``, and it never keeps an import that
+  is unsafe to fork (``hazards``).
+- The worker sees a module only once its suite imports that (``hidden``).
+- Before its first test, the worker checks that its suite has imported them all (``watch``), under
+  the parent's ``conditions``. If not, it is replaced by a worker that has fewer.
 """

@@ -1,4 +1,7 @@
-"""Find out which environment variables an import depends on."""
+"""Decide whether a parent's imports would have been the same in a worker's environment.
+
+Compiled code reads variables where nobody can watch, so every variable counts, with few exceptions.
+"""
 
 import os
 import re
@@ -6,101 +9,74 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_gpushard.runner.preload.project import package_of
-
-NATIVE_VARIABLES = "native code"
-"""Stands for the variables that compiled libraries read as they load, where we cannot watch."""
-START_VARIABLES = "the interpreter"
-"""Stands for the variables that take effect only as a process starts."""
-
-_ENVIRON = os.environ  # A test may put a plain dictionary in its place.
-_GROUPS = {
-    NATIVE_VARIABLES: (
-        "(G?OMP|KMP|MKL|OPENBLAS|GOTO|BLIS|DNNL|ONEDNN|NPY|ARROW|ATEN|C10|PYTORCH|GLOG|NCCL|XLA|TF"
-        "|HIP|HSA|ROCR|ZE|SYCL|ONEAPI)_|TORCH_(?!EXTENSIONS_DIR)"
-    ),
-    START_VARIABLES: "PYTHON|LD_|MALLOC_|GLIBC_|LC_|LANG$|TZ$|COV_CORE_|COVERAGE_",
-}
-
 WORKER_VARIABLES = ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
 """xdist sets these in a worker that is already running, so no parent can have them."""
 
-
-class _ListedName(str):
-    """A variable's name as a listing gives it. Libraries use few of the values in one."""
-
-    value: str
-
-    @staticmethod
-    def of(name: str, value: str) -> "_ListedName":
-        listed = _ListedName(name)
-        listed.value = value
-        return listed
+_READ_LATER = re.compile(
+    r"_?GPUSHARD_\w+|PYTEST_\w+"
+    r"|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|XLA_PYTHON_CLIENT_MEM_FRACTION|CUPY_GPU_MEMORY_LIMIT"
+    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR"
+    r"|CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|TOKENIZERS_PARALLELISM"
+)
+"""Compiled code reads these only once it is used. They count if Python code read them earlier."""
 
 
-def stale_variable(
-    read: Set[str], now: Mapping[str, str], before: Mapping[str, str], after: Mapping[str, str]
-) -> str:
-    """Return a variable that some imports read, and that has another value now. "" if none has.
+def is_as_good(
+    environment: Mapping[str, str],
+    before: Mapping[str, str],
+    after: Mapping[str, str],
+    read: Set[str],
+) -> bool:
+    """Return whether some imports would have been the same in this environment.
 
-    ``read`` holds names, groups, and prefixes such as ``TQDM*``. ``before`` and ``after`` are the
-    environment around those imports. A value that they set themselves is no change: the controller
+    ``before`` and ``after`` are the environment around them, and ``read`` names the variables that
+    their Python code asked for. A value that they set themselves is no change: the controller
     passes it on when it has imported the same libraries.
     """
-    patterns = [pattern for group, pattern in _GROUPS.items() if group in read]
-    patterns += [re.escape(name[:-1]) for name in read if name.endswith("*")]
-    for name in sorted({name for name, _ in now.items() ^ before.items()}):
-        is_read = name in read or any(re.match(pattern, name) for pattern in patterns)
-        if is_read and now.get(name) != after.get(name):
-            return name
-    return ""
+    changed = {name for name, _ in environment.items() ^ before.items()}
+    return all(
+        environment.get(name) == after.get(name)
+        for name in changed
+        if name in read or not _READ_LATER.fullmatch(name)
+    )
 
 
-def own_variables(module: str) -> str:
-    """Return what a module is taken to look for when it goes through the whole environment."""
-    return f"{package_of(module).upper()}*"
+def present_variables() -> dict[str, str]:
+    """Return a copy of the environment. Whoever watches ``os.environ`` sees no variable read."""
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
+
+
+def change_variables(before: Mapping[str, str], after: Mapping[str, str]) -> None:
+    """Apply the difference between two environments to this process."""
+    for name in before.keys() - after.keys():
+        os.environb.pop(os.fsencode(name), None)
+    for name, value in after.items() - before.items():
+        os.environb[os.fsencode(name)] = os.fsencode(value)
+
+
+class _Listed(str):
+    """A variable's name as a listing gives it. Libraries use few of the values in one."""
 
 
 @contextmanager
-def watching_variables(
-    on_read: Callable[[str], None],
-    on_write: Callable[[str], None],
-    on_list: Callable[[], str | None],
-) -> Iterator[None]:
-    """Report each variable that Python code reads or changes, and each time that it lists them.
-
-    If ``on_list`` returns a value, that listing has it as the name of xdist's worker, and counts as
-    reading only the variables that choose a GPU.
-    """
-    usual: Any = type(_ENVIRON)
+def noting_reads(note: Callable[[str], None]) -> Iterator[None]:
+    """Call ``note`` with each variable that Python code asks for by name."""
+    environ = os.environ
+    usual: Any = type(environ)
 
     # super() would fail in a call that is still running when the class is changed back.
     class Watched(usual):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
-            if not isinstance(name, _ListedName) or name.endswith("_VISIBLE_DEVICES"):
-                on_read(str(name))
-            return name.value if isinstance(name, _ListedName) else usual.__getitem__(self, name)
+            if not isinstance(name, _Listed):
+                note(name)
+            return usual.__getitem__(self, name)
 
         def __iter__(self) -> Iterator[str]:
-            names = list(usual.__iter__(self))
-            if (worker_name := on_list()) is None:
-                return iter(names)
-            values = {name: usual.__getitem__(self, name) for name in names}
-            values[WORKER_VARIABLES[0]] = worker_name
-            return (_ListedName.of(name, value) for name, value in values.items())
-
-        def __setitem__(self, name: str, value: str) -> None:
-            if name != WORKER_VARIABLES[0] or not isinstance(name, _ListedName):
-                on_write(str(name))
-                usual.__setitem__(self, name, value)
-
-        def __delitem__(self, name: str) -> None:
-            on_write(str(name))
-            usual.__delitem__(self, name)
+            return map(_Listed, usual.__iter__(self))
 
     # The object stays the same, because modules keep references to it.
-    _ENVIRON.__class__ = Watched
+    environ.__class__ = Watched
     try:
         yield
     finally:
-        _ENVIRON.__class__ = usual
+        environ.__class__ = usual

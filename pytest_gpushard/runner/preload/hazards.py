@@ -1,51 +1,40 @@
 """Notice when an import leaves the warm parent in a state that workers must not inherit."""
 
 import logging
+import multiprocessing
 import os
+import random
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_gpushard import walltime
 from pytest_gpushard.gpu.health import CudaDriver
 
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
 _SHAREABLE_FILES = ("/dev/null", "/dev/urandom", "/dev/nvidiactl", "/dev/nvidia-caps/")
-_STARTS_CUDA = "starts CUDA"
-_TOO_QUICK_FOR_CUDA = 0.005
 
 
 class Hazards:
-    """Compares this process with its state when the object was made.
-
-    Each method returns the rest of a sentence about a module, such as "starts CUDA", or "".
-    """
+    """Compares this process with its state when the object was made."""
 
     def __init__(self) -> None:
-        self._driver = CudaDriver()
-        self._last_call = walltime.now()
         self._open_files = _open_files()
         self._folder = os.getcwd()
         self._root_logger = _root_logger()
-
-    def gpu_just_started(self) -> str:
-        """Look for a start of CUDA since the last call, to name the very module that made it.
-
-        Asking searches the disk for the driver, which adds up to seconds over thousands of modules.
-        So we ask only after a slow step. ``left_behind`` always asks.
-        """
-        is_started = (
-            walltime.now() - self._last_call > _TOO_QUICK_FOR_CUDA and self._driver.is_started()
-        )
-        self._last_call = walltime.now()
-        return _STARTS_CUDA if is_started else ""
+        self._random_state = random.getstate()
 
     def left_behind(self) -> str:
-        """Look at all that a finished import has left."""
+        """Return the rest of a sentence about a finished import, such as "starts CUDA", or ""."""
         # A child cannot use CUDA once its parent has.
-        if self._driver.is_started():
-            return _STARTS_CUDA
+        if CudaDriver().is_started():
+            return "starts CUDA"
+        # The suite could no longer choose one.
+        if multiprocessing.get_start_method(allow_none=True):
+            return "fixes the start method of multiprocessing"
+        # A suite that seeds it first would get other numbers afterwards.
+        if random.getstate() != self._random_state:
+            return "uses the generator of the random module"
         if os.getcwd() != self._folder:
             return "changes the working folder"
         # logging.basicConfig does nothing once pytest has added its handlers.

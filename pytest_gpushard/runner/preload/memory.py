@@ -1,7 +1,7 @@
 """Remember the slow libraries from one run to the next."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,40 +13,35 @@ from pytest_gpushard.support.files import check_version, parse_json, read_text, 
 from pytest_gpushard.timings import load_table
 
 _VERSION = 1
-MAX_LIBRARIES = 100
 
 
-class Memory(NamedTuple):
-    """What earlier runs of one config have found out."""
-
+class _Memory(NamedTuple):
     libraries: tuple[str, ...] = ()
-    refused: Mapping[str, str] = {}
-    """The warning about each slow module that a parent could not import. It is not tried again."""
 
 
 class _Stored(NamedTuple):
-    configs: Mapping[str, Memory]
+    configs: Mapping[str, _Memory]
 
 
-def recall(settings: Settings) -> Memory:
+def recall(settings: Settings) -> tuple[str, ...]:
     """Return what this checkout's last run found, or else what the timings say."""
     with suppress(GpushardError, KeyError):
-        return _read(_path(settings))[settings.config]
+        return _read(_path(settings))[settings.config].libraries
     with suppress(GpushardError):  # The plan reads the timings too, and reports their faults.
-        return Memory(load_table(settings, lambda message: None).table.preload)
-    return Memory()
+        return load_table(settings, lambda message: None).table.preload
+    return ()
 
 
-def remember(settings: Settings, memory: Memory) -> None:
+def remember(settings: Settings, libraries: Iterable[str]) -> None:
     """Keep what this run found. A damaged file is replaced, and a newer one is left alone."""
-    path, configs = _path(settings), {}
+    path, configs, memory = _path(settings), {}, _Memory(tuple(libraries))
     try:
         configs = dict(_read(path))
     except NewerVersionError:
         return
     except GpushardError:
         pass
-    if memory != configs.get(settings.config, Memory()):
+    if memory.libraries != recall(settings):
         configs[settings.config] = memory
         stored = {name: each._asdict() for name, each in configs.items()}
         with suppress(GpushardError):  # The receipt is in the same folder, and has the warning.
@@ -57,7 +52,7 @@ def _path(settings: Settings) -> Path:
     return settings.state_dir / "preload.json"
 
 
-def _read(path: Path) -> Mapping[str, Memory]:
+def _read(path: Path) -> Mapping[str, _Memory]:
     document = parse_json(read_text(path), path, "Delete it.")
     check_version(document.get("version") if isinstance(document, dict) else None, _VERSION, path)
     try:

@@ -8,11 +8,11 @@ from pytest_gpushard.runner.preload.project import Project
 
 
 class Refusal(NamedTuple):
-    """Why a module must not be preloaded."""
+    """Why some modules must not be preloaded."""
 
-    module: str
+    modules: Sequence[str]
     reason: str
-    """The rest of a sentence about the module, such as "starts CUDA"."""
+    """What follows "because", such as "it starts CUDA"."""
 
 
 class Setup(NamedTuple):
@@ -21,7 +21,8 @@ class Setup(NamedTuple):
     project: Project
     rewritten: Sequence[str]
     """The packages whose asserts pytest rewrites."""
-    refused: Sequence[Refusal]
+    plugins: Sequence[str]
+    """The modules that every worker needs. They are imported first, and never hidden."""
     import_timeout: float
     controller: int
     """The controller's process id."""

@@ -8,25 +8,23 @@ import atexit
 import gc
 import importlib
 import os
-import pickle
 import signal
 import socket
 import sys
 import tempfile
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
 from pytest_gpushard import compat
 from pytest_gpushard.runner import supervisor
-from pytest_gpushard.runner.preload.hidden import Preloaded
+from pytest_gpushard.runner.preload.environment import change_variables, present_variables
+from pytest_gpushard.runner.preload.hidden import HiddenModules
 from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
-from pytest_gpushard.runner.preload.recorder import ImportRecorder
+from pytest_gpushard.runner.preload.random_state import reseed
+from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library
+from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.text import duration
-
-_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
 
 
 def serve(descriptor: int) -> str:
@@ -44,12 +42,15 @@ class _Parent:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self._connection = connection
         self._setup = setup
-        self._refused = {refusal.module: refusal for refusal in setup.refused}
-        self._preloaded = Preloaded()
-        atexit.register(self._preloaded.leave_whole)  # The first handler is the last to run.
+        self._refused: dict[str, str] = {}
+        self._libraries: list[Library] = []
+        self._path = list(sys.path)
+        atexit.register(gc.unfreeze)  # Or a frozen object would never close its file.
 
     def serve(self) -> str:
         with compat.rewriting_asserts(self._setup.rewritten):
+            for plugin in self._setup.plugins:
+                importlib.import_module(plugin)
             while True:
                 request = self._connection.recv()
                 with suppress(ChildProcessError):
@@ -66,37 +67,33 @@ class _Parent:
             answers.close()
             with answering:
                 imported = self._import(module, answering)
-                answering.send(None)
+                answering.send("")
                 return imported
         answering.close()
         limit = self._setup.import_timeout
-        refusal: Refusal | None = Refusal(module, f"takes over {duration(limit)}")
+        reason = f"takes over {duration(limit)}"
         with answers:
             try:
                 if answers.poll(limit):
-                    refusal = answers.recv()
+                    reason = answers.recv()
             except EOFError:
-                refusal = Refusal(module, "ends the process")
-        if refusal is None:
+                reason = "ends the process"
+        if not reason:
             os._exit(0)
         os.kill(child, signal.SIGKILL)
-        self._refused[refusal.module] = refusal
-        return refusal
+        self._refused[module] = reason
+        return Refusal([module], f"it {reason}")
 
     def _import(self, module: str, answering: Connection) -> Imported:
-        def refuse(refusal: Refusal) -> NoReturn:
-            answering.send(refusal)
+        def refuse(reason: str) -> NoReturn:
+            answering.send(reason)
             os._exit(0)
 
-        is_ours = _ASK_NVML not in os.environ
-        os.environ.setdefault(_ASK_NVML, "1")
-        parts = ImportRecorder(self._setup.project, self._refused, refuse).record(module)
-        if is_ours:
-            os.environ.pop(_ASK_NVML, None)
-        self._preloaded.add(parts)
+        earlier = [name for library in self._libraries for name in library.modules]
+        library = ImportRecorder(self._setup.project, self._refused, refuse).record(module, earlier)
+        self._libraries.append(library)
         gc.freeze()  # Later collections then skip these objects, and copy none of their pages.
-        read = {variable for part in parts.values() for variable in part.read}
-        return Imported(read, self._preloaded.environment)
+        return Imported(library.read, present_variables())
 
     def _fork_worker(self, request: Fork) -> bool:
         """Fork a supervisor and its worker. Return True in the worker."""
@@ -119,18 +116,10 @@ class _Parent:
     def _become_worker(self, request: Fork) -> None:
         gc.enable()
         os.chdir(request.folder)
-        os.environ.clear()
-        os.environ.update(request.environment)
+        change_variables(present_variables(), request.environment)
+        sys.path[:] = self._path
         tempfile.tempdir = None
         importlib.invalidate_caches()
-        self._preloaded.hide(partial(_give_up, request, os.getpid()))
-
-
-def _give_up(request: Fork, worker: int, refusal: Refusal) -> NoReturn:
-    """Ask for a replacement and end the worker. The import may be in one of its own children."""
-    request.refusal_file.write_bytes(pickle.dumps(refusal))
-    try:
-        compat.save_coverage()
-    finally:
-        os.kill(worker, signal.SIGKILL)
-        sys.exit(1)
+        reseed()
+        hidden = HiddenModules(self._libraries)
+        ImportWatch.start(ImportWatch(hidden, self._setup.project, request.refusal_file))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import distributions
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 import pytest
 
@@ -37,10 +38,12 @@ def file_of(module: object) -> str:
     return file if isinstance(file, str) else ""
 
 
-def is_importable(module: str) -> bool:
-    """Return whether a stored name may be imported. A program's ``__main__`` may not."""
-    names = module.split(".")
-    return all(map(str.isidentifier, names)) and "__main__" not in names and not is_standard(module)
+def home_of(value: object) -> str:
+    """Return the name of a module, or of the module that defines a value or its class."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        return str(namespace_of(value).get("__name__"))
+    return str(getattr(value if issubclass(kind, type | FunctionType) else kind, "__module__", ""))
 
 
 class Project:

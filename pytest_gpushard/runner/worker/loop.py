@@ -1,7 +1,8 @@
 """Run the tests that the controller queues, and give back those that it asks for.
 
-xdist's own loop takes the next test off the queue before it runs the present one. Our loop leaves
-the next test in the queue, so an idle worker can still take it.
+pytest's hooks get the next test as ``nextitem``, and None in a process's last test. xdist's own loop
+therefore takes the next test off the queue before it runs the present one. Our loop takes it as
+late as it can, usually as the teardown begins, so an idle worker can still have it until then.
 """
 
 import math
@@ -20,6 +21,7 @@ from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.attempts import failures, report_data
 from pytest_gpushard.runner.core.messages import (
     Abandoned,
+    AsksForNext,
     Collected,
     Ended,
     Failing,
@@ -36,6 +38,7 @@ from pytest_gpushard.runner.core.messages import (
     Warned,
 )
 from pytest_gpushard.runner.launch.stacks import record_stacks
+from pytest_gpushard.runner.preload.project import package_of
 from pytest_gpushard.runner.worker.channel import send
 from pytest_gpushard.runner.worker.debugger import WorkerDebugger
 from pytest_gpushard.runner.worker.order import fixture_scopes, must_keep_order
@@ -43,6 +46,8 @@ from pytest_gpushard.runner.worker.retry_rules import rule_for
 
 _HEAD_START_SECONDS = 10.0
 """How long we let pytest-timeout act on a mark first, since it can keep the worker alive."""
+_PASS_NEXTITEM_ON = ("_pytest", "pytest_gpushard", "pytest_rerunfailures")
+"""Their ``pytest_runtest_protocol`` hooks need ``nextitem`` only for the teardown."""
 
 
 class _Unknown(pytest.Item):
@@ -63,6 +68,12 @@ class WorkerLoop(Feature):
         self._queue: deque[int] = deque()
         self._queue_is_all = self._stopping = self._awaits_answer = False
         self._index = 0
+        self._next_index: int | None = None
+        self._given: pytest.Item | None = None
+        """The ``nextitem`` with which the running test began."""
+        self._announced: pytest.Item | None = None
+        """The ``nextitem`` that its teardown gets."""
+        self._is_guess = False
         self._collected: dict[pytest.Item, int] = {}
         self._debugger = WorkerDebugger(run.config, self._stop_timeout)
         self._debugger.register(run.config)
@@ -99,23 +110,25 @@ class WorkerLoop(Feature):
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._xdist.take_over(self._obey, self._keep_report)
         time.sleep(vars(session.config)["workerinput"].get("rampdelay", 0))
+        session.config.pluginmanager.add_hookcall_monitoring(self._before_hook, lambda *_: None)
+        decides_early = any(
+            "nextitem" in hook.argnames
+            and package_of(hook.function.__module__) not in _PASS_NEXTITEM_ON
+            for hook in session.config.hook.pytest_runtest_protocol.get_hookimpls()
+        )
         unknown = _Unknown.from_parent(session, name="")
         previous: pytest.Item | None = None
-        announced: pytest.Item | None = None
-        while not (session.shouldfail or session.shouldstop) and (step := self._next()):
-            self._index, following = step
+        while not (session.shouldfail or session.shouldstop) and self._take_test():
             item = session.items[self._index]
-            if previous and announced not in (item, unknown):
+            if previous and self._announced not in (item, unknown):
                 self._tear_down(previous, item)
-            if following is not None:
-                announced = session.items[following]
-            elif self._run.has_source and self._index + 1 < len(session.items):
-                announced = session.items[self._index + 1]  # The next claim may go on from here.
+            if decides_early:
+                self._decide_next()
             else:
-                announced = None if self._queue_is_all else unknown
-            self._run_item(item, announced)
+                self._guess_next(unknown)
+            self._run_item(item, self._announced)
             previous = item
-        if previous and announced:
+        if previous and self._announced:
             self._tear_down(previous, None)
         return True
 
@@ -147,18 +160,55 @@ class WorkerLoop(Feature):
             scopes = fixture_scopes(run, items)
             self._send(Collected(manifest._replace(keeps_order=keeps_order, scopes=scopes)))
 
-    def _next(self) -> tuple[int, int | None] | None:
-        """Wait for work. Return the next item and the one after it, or None to stop."""
+    def _take_test(self) -> bool:
+        """Wait for a test, and make it the running one. Return False to stop."""
         with self._changed:
+            if self._next_index is not None:
+                self._queue.appendleft(self._next_index)
             self._changed.wait_for(
                 lambda: self._stopping or (self._queue and not self._awaits_answer)
             )
-            if self._stopping:
-                return None
-            return self._queue.popleft(), self._queue[0] if self._queue else None
+            if not self._stopping:
+                self._index, self._next_index = self._queue.popleft(), None
+            return not self._stopping
+
+    def _guess_next(self, unknown: pytest.Item) -> None:
+        """Name a next test for the time being. ``_before_hook`` puts the real one in its place."""
+        with self._changed:
+            self._announced = None if self._queue_is_all else unknown
+            if self._queue:
+                self._announced = self._session.items[self._queue[0]]
+            self._is_guess = True
+
+    def _before_hook(self, name: str, hooks: object, arguments: Any) -> None:
+        # A test that is repeated gets its own parent as nextitem, until its last try.
+        if name != "pytest_runtest_teardown" or arguments["nextitem"] is not self._given:
+            return
+        if self._is_guess:
+            self._decide_next()
+        arguments["nextitem"] = self._announced
+
+    def _decide_next(self) -> None:
+        """Keep the next test for this worker. If it has none, ask whether one will come."""
+
+        def is_known() -> bool:
+            return bool(self._queue) or self._queue_is_all or self._stopping
+
+        with self._changed:
+            must_ask = not is_known()
+            if must_ask:
+                self._pause_timeout()
+                self._send(AsksForNext(self._index))
+                self._changed.wait_for(is_known)
+            self._announced, self._is_guess = None, False
+            if self._queue and not self._stopping:
+                self._next_index = self._queue.popleft()
+                self._announced = self._session.items[self._next_index]
+        if must_ask and self._is_in_attempt:
+            self._restart_timeout()
 
     def _run_item(self, item: pytest.Item, following: pytest.Item | None) -> None:
-        self._has_verdict = False
+        self._has_verdict, self._given = False, following
         self._xdist.point_at(self._index)
         if self._index in self._histories:
             self._run.rules.first_failures[item] = self._histories[self._index][1]
@@ -188,6 +238,13 @@ class WorkerLoop(Feature):
             self._stay_if_overdue()
             self._deadline = walltime.now() + self._started.timeout + extra_seconds
             self._send(Progressed(self._started.timeout + extra_seconds))
+
+    def _pause_timeout(self) -> None:
+        """Keep a wait for the controller from counting against the running test."""
+        if self._is_in_attempt and self._started and self._started.timeout:
+            self._stay_if_overdue()
+            self._deadline = math.inf
+            self._send(Progressed(0.0))
 
     def _stop_timeout(self) -> None:
         """Turn the timeout off for the rest of this test, because a debugger has started."""
@@ -284,10 +341,10 @@ class WorkerLoop(Feature):
 
     def _return_tests(self, units: Sequence[Sequence[int]]) -> None:
         """Give back those of the units that have not begun, for an idle worker to take."""
-        waiting = set(self._queue)
+        waiting = set(self._queue) - {self._next_index}
         given = {item for unit in units if waiting.issuperset(unit) for item in unit}
         self._queue = deque(item for item in self._queue if item not in given)
-        self._send(TestsReturned(sorted(given)))
+        self._send(TestsReturned(sorted(given), self._next_index))
 
     def _send(self, message: Message) -> None:
         send(self._run.config, message)

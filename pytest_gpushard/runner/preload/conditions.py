@@ -1,0 +1,178 @@
+"""Notice when a suite changes the conditions under which a library would be imported.
+
+Each check returns what the suite has done, as in "sets TRITON_INTERPRET", or "" if nothing.
+"""
+
+import builtins
+import ctypes
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
+from importlib.metadata import distributions
+from itertools import count, takewhile
+from operator import is_
+from types import ModuleType
+
+from pytest_gpushard import compat
+from pytest_gpushard.compat.torch import device_and_modes
+from pytest_gpushard.runner.preload.project import file_of, namespace_of, package_of
+
+_TORCH_SWITCHES = (
+    *("get_default_dtype", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"),
+    "are_deterministic_algorithms_enabled",
+)
+_HARMLESS_HOOKS = ("_pytest", "pytest_gpushard", "_distutils_hack", "importlib_metadata", "six")
+"""Their finders serve only modules of their own. ``treats_specially`` covers pytest's."""
+_OWN_VARIABLES = ("PYTEST_XDIST_", "PYTEST_VERSION", "GPUSHARD_", "_GPUSHARD_")
+
+
+class PublicNames:
+    """The values that some modules' public names had, to find out later which have been rebound."""
+
+    def __init__(self, modules: Iterable[str] = ()) -> None:
+        self.values: dict[str, dict[str, object]] = {}
+        self.note(modules)
+
+    def note(self, modules: Iterable[str]) -> None:
+        """Take the present values of these modules."""
+        for module in modules:
+            self.values[module] = {
+                name: value
+                for name, value in namespace_of(sys.modules.get(module)).copy().items()
+                if str(name)[:1] != "_" and not issubclass(type(value), ModuleType)
+            }
+
+    def rebound(self) -> Iterator[tuple[str, str]]:
+        """Yield the module and the name of each that has another value now."""
+        for module, values in self.values.items():
+            now = namespace_of(sys.modules.get(module))
+            if not all(map(is_, map(now.get, values), values.values())):
+                yield from ((module, name) for name in values if now.get(name) is not values[name])
+
+
+class Conditions:
+    """Compares this process with the state in which its libraries, and no suite, have left it."""
+
+    def __init__(self, packages: Collection[str]) -> None:
+        """``packages`` are those that may be preloaded."""
+        self.names = PublicNames()
+        """Those of the libraries' modules that the suite has imported so far."""
+        self._packages = packages
+        self._path = list(sys.path)
+        self._state = _state()
+        self._traces = self._find_traces()
+
+    def change(self) -> str:
+        """Look at the variables, the import hooks and the switches. This is quick."""
+        return _difference(self._state, _state())
+
+    def patch(self) -> str:
+        """Look for a change to a module or to its logger. This takes milliseconds."""
+        for module, name in self.names.rebound():
+            return f"changes {module}.{name}"
+        return _difference(self._traces, self._find_traces())
+
+    def change_of_path(self, sought: Collection[str], path: Sequence[str]) -> str:
+        """Look whether an import that has ``sought`` these packages finds others on ``path``."""
+        if path == self._path:
+            return ""
+        for name in sorted(sought):
+            if _origin(name, path) != _origin(name, self._path):
+                return f"changes where {name} is found"
+        for distribution in distributions(path=[each for each in path if each not in self._path]):
+            for entry_point in distribution.entry_points:
+                if package_of(entry_point.group) in self._packages:
+                    return f"adds an entry point to {entry_point.group}"
+        return ""
+
+    def accept(self, path: Sequence[str]) -> None:
+        """Take the changes since the last check for a library's own. ``path`` is as it was then."""
+        self._path += [entry for entry in sys.path if entry not in path]
+        self._state, self._traces = _state(), self._find_traces()
+
+    def _find_traces(self) -> dict[str, object]:
+        traces: dict[str, object] = {
+            f"changes the logger {name}": (logger.level, logger.propagate, list(logger.handlers))
+            for name, logger in logging.root.manager.loggerDict.copy().items()
+            if isinstance(logger, logging.Logger)
+            and package_of(name) in self._packages
+            and (logger.level or logger.handlers or not logger.propagate)
+        }
+        for name, module in sys.modules.copy().items():
+            if name.isidentifier() and not name.startswith(("_", "cython_")) and _is_stub(module):
+                traces[f"puts a stand-in for {name} in sys.modules"] = True
+        return traces
+
+
+def treats_specially(modules: Mapping[str, ModuleType]) -> str:
+    """Look whether the suite wants one of these modules loaded in another way than a parent's."""
+    if compat.is_any_measured(filter(None, map(file_of, modules.values()))):
+        return "measures its coverage"
+    if compat.should_have_been_rewritten(modules):
+        return "names it in a call of pytest.register_assert_rewrite"
+    return ""
+
+
+@contextmanager
+def noting_searches() -> Iterator[set[str]]:
+    """Yield a set of the packages that anybody looks for meanwhile, found or not."""
+    sought: set[str] = set()
+
+    class Finder:
+        def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+            if "." not in name:
+                sought.add(name)
+
+    sys.meta_path.insert(0, finder := Finder())
+    try:
+        yield sought
+    finally:
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
+
+
+def _state() -> dict[str, object]:
+    hooks = [hook for hook in sys.meta_path if not _is_harmless(hook)]
+    hooks += [*sys.path_hooks, builtins.__import__, importlib.util.find_spec]  # type: ignore[list-item]
+    state: dict[str, object] = {
+        "installs an import hook": hooks,
+        "changes the working folder": os.readlink("/proc/self/cwd"),
+        "chooses its CPUs": os.sched_getaffinity(0),
+    }
+    # C's list also has what os.putenv and compiled code have set.
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    for entry in takewhile(bool, map(entries.__getitem__, count())):
+        name, _, value = os.fsdecode(entry).partition("=")
+        if not name.startswith(_OWN_VARIABLES):
+            state[f"sets {name}"] = value
+    # A library may be half imported, or a stand-in.
+    with suppress(KeyError, AttributeError):
+        torch = sys.modules["torch"]
+        state |= {f"changes torch.{name}()": getattr(torch, name)() for name in _TORCH_SWITCHES}
+        state["sets torch's default device or a mode"] = device_and_modes(torch)
+    with suppress(KeyError, AttributeError):
+        state["changes numpy.geterr()"] = sys.modules["numpy"].geterr()
+    return state
+
+
+def _difference(one: Mapping[str, object], other: Mapping[str, object]) -> str:
+    return next((key for key in {**one, **other} if one.get(key) != other.get(key)), "")
+
+
+def _is_harmless(finder: object) -> bool:
+    return any(name in _HARMLESS_HOOKS for name in str(type(finder).__module__).split("."))
+
+
+def _is_stub(module: object) -> bool:
+    return not file_of(module) and not namespace_of(module).get("__spec__")
+
+
+def _origin(name: str, path: Sequence[str]) -> str | None:
+    spec = PathFinder.find_spec(name, path)
+    if spec is None:
+        return None
+    return os.path.realpath(spec.origin) if spec.origin else "a namespace package"

@@ -1,0 +1,215 @@
+"""Follow a forked worker's imports until its first test, and replace it if a preload is wrong.
+
+A module suits a parent if the suite imports it while it is collected, and has not changed the
+``Conditions`` by then. A conftest may have set a variable, for example::
+
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton  # The parent's copy was imported without the variable.
+
+A library cannot be imported twice in one process, so such a worker gives up. The same rule, applied
+to the vouched modules that a worker imports by itself, tells what later workers can have preloaded.
+"""
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+
+from pytest_gpushard import compat, walltime
+from pytest_gpushard.runner.preload.conditions import (
+    Conditions,
+    noting_searches,
+    treats_specially,
+)
+from pytest_gpushard.runner.preload.hidden import HiddenModules
+from pytest_gpushard.runner.preload.messages import Refusal
+from pytest_gpushard.runner.preload.project import Project, is_standard, package_of
+from pytest_gpushard.runner.preload.vouched import VOUCHED
+
+
+class _GivingUp(KeyboardInterrupt):
+    """Ends a worker's pytest. Suites let it pass, and pytest runs its closing hooks."""
+
+
+class ImportWatch:
+    """Is started as a worker is forked, and registered as a plugin once that runs pytest."""
+
+    _current: ClassVar["ImportWatch | None"] = None
+
+    def __init__(
+        self,
+        hidden: HiddenModules,
+        project: Project,
+        refusal_file: Path,
+    ) -> None:
+        self.suited: dict[str, float] = {}
+        """The modules that suit a parent, each with the seconds that its import took here."""
+        self._hidden = hidden
+        self._project = project
+        self._refusal_file = refusal_file
+        packages = {*map(package_of, VOUCHED), *(package_of(x.name) for x in hidden.libraries)}
+        self._conditions = Conditions(packages)
+        self._checked_path = list(sys.path)
+        self._earlier_packages: set[str] = set()
+        self._is_learning = True
+        self._is_leaving = False
+        self._learning: dict[str, float] | None = None
+        self._owner = os.getpid(), threading.get_ident()
+        self._connection = os.fstat(1)
+        self._lock = threading.RLock()
+
+    @classmethod
+    def start(cls, watch: "ImportWatch") -> None:
+        """Have a watch follow the imports of this process."""
+        cls._current = watch
+        compat.surround_imports(watch.around_import)
+
+    @classmethod
+    def join(cls, config: pytest.Config) -> "ImportWatch | None":
+        """Register this process's watch with its pytest, and return it. A new process has none."""
+        watch, cls._current = cls._current, None
+        if watch:
+            config.pluginmanager.register(watch, "gpushard-ImportWatch")
+        return watch
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        # A submodule may add operators to its package, which no earlier file must get to see.
+        if isinstance(collector, pytest.File):
+            self._earlier_packages = set(map(package_of, self.suited))
+            if any(package_of(x.name) in self._earlier_packages for x in self._hidden.libraries):
+                self._give_up("the first test file to use its package does not import it")
+        self._leave_if_unfit()
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before xdist says that this worker is ready.
+    def pytest_collection_finish(self) -> Generator[None, Any, Any]:
+        self._is_learning = False
+        # pytest also finishes a collection that an error cut short, and the run then stops.
+        if sys.exc_info()[1] is None:
+            if self._hidden.libraries:
+                self._give_up("the suite does not import it while it is collected")
+            self._leave_if_unfit()
+        self._conditions.names.values.clear()
+        return (yield)
+
+    @contextmanager
+    def around_import(self, name: str) -> Iterator[None]:
+        """Bring a preloaded module back, or judge a vouched one that is imported afresh."""
+        if name in self._hidden and name not in sys.modules:
+            with self._lock:
+                self._reveal(name)
+            yield
+        elif name in VOUCHED and name not in sys.modules and self._is_learning:
+            with self._judging(name):
+                yield
+        else:
+            yield
+
+    # Modules that the parent has imported
+
+    def _reveal(self, name: str) -> None:
+        modules = self._hidden.loaded_by(name)
+        libraries = [library for library in self._hidden.libraries if library.name in modules]
+        if change := self._objection(modules, is_thorough=bool(libraries)):
+            self._give_up(f"the suite {change} before it imports it")
+        path = list(sys.path)
+        try:
+            self._hidden.reveal(modules)
+        except Warning as error:
+            # A fresh import would stop half way, and fail again in the next test file.
+            self._give_up(f"it gives a {type(error).__name__}, which the suite makes an error")
+        self._conditions.names.note(modules)
+        for library in libraries:
+            self._conditions.names.note({patch.module for patch in library.patches})
+            self.suited[library.name] = 0.0
+        if libraries:
+            self._conditions.accept(path)
+
+    def _objection(self, modules: Mapping[str, Any], *, is_thorough: bool) -> str:
+        if replaced := modules.keys() & sys.modules.keys():
+            return f"replaces {min(replaced)}"
+        if sys.path != self._checked_path:
+            self._checked_path = list(sys.path)
+            sought = {name for library in self._hidden.libraries for name in library.sought}
+            if change := self._conditions.change_of_path(sought, sys.path):
+                return change
+        change = self._conditions.change() or treats_specially(modules)
+        return change or (self._conditions.patch() if is_thorough else "")
+
+    def _give_up(self, reason: str) -> None:
+        """Ask for a replacement, whose parent lacks the libraries that are still hidden."""
+        if not self._refusal_file.exists():
+            refusal = Refusal([library.name for library in self._hidden.libraries], reason)
+            self._refusal_file.write_bytes(pickle.dumps(refusal))
+        self._leave_if_unfit()
+
+    def _leave_if_unfit(self) -> None:
+        # A thread or a child process of the suite leaves this to the worker's next check.
+        if self._is_leaving or not self._is_owner() or not self._refusal_file.exists():
+            return
+        self._is_leaving = True
+        # The controller must hear nothing of how this pytest ends, so hang up first.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(descriptor), self._connection):
+                    os.dup2(nowhere, descriptor)
+        raise _GivingUp
+
+    def _is_owner(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == self._owner
+
+    # Modules that this worker imports by itself
+
+    @contextmanager
+    def _judging(self, name: str) -> Iterator[None]:
+        """Note whether a parent could have made this import.
+
+        After one that it could not, nothing more is learned, since the others may need that one.
+        """
+        began, is_outermost = walltime.now(), self._learning is None
+        if (
+            not self._is_owner()
+            or package_of(name) in self._earlier_packages
+            or (is_outermost and (self._conditions.change() or self._conditions.patch()))
+        ):
+            self._is_learning = False
+            yield
+        elif self._learning is not None:
+            yield
+            self._learning[name] = round(walltime.now() - began, 3)
+        else:
+            yield from self._judge_outermost(name)
+
+    def _judge_outermost(self, name: str) -> Iterator[None]:
+        began, known, path = walltime.now(), set(sys.modules), list(sys.path)
+        learned = self._learning = {}
+        try:
+            with noting_searches() as sought:
+                yield
+        finally:
+            self._learning = None
+        learned[name] = round(walltime.now() - began, 3)
+        modules = {
+            each: module
+            for each, module in sys.modules.copy().items()
+            if each not in known and not is_standard(each)
+        }
+        if (
+            self._conditions.change_of_path(sought, path)
+            or treats_specially(modules)
+            or any(map(self._project.owns, sought & modules.keys()))
+        ):
+            self._is_learning = False
+        if self._is_learning:
+            self._conditions.accept(path)
+            self._conditions.names.note([*self._conditions.names.values, *modules])
+            self.suited |= learned
