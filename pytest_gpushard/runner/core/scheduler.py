@@ -188,6 +188,8 @@ class Scheduler:
             for slot in self.slots:
                 if self.has_begun and slot.worker and slot.wants_tests:
                     self._occupy(slot.worker)
+                elif slot.is_closed and not slot.queue and not slot.is_launching:
+                    self._relieve_a_stuck_worker(slot)
         if not self.workers and not any(slot.is_launching for slot in self.slots):
             self._next_phase()
 
@@ -275,6 +277,20 @@ class Scheduler:
             idle.has_last_test = True
             self._send_tests(idle, [])
 
+    def _relieve_a_stuck_worker(self, closed: Slot) -> None:
+        """Take tests for a new worker, if a test runs far longer than expected and holds them up.
+
+        The slot's last worker could not wait to see that, since it had to end its last test.
+        """
+        if any(worker.thief is closed for worker in self.workers.values()):
+            return
+        for worker in self.workers.values():
+            is_stuck = self._now - worker.since > _PATIENCE_SECONDS + closed.start_seconds
+            if worker.state != "working" or not worker.activity or not is_stuck:
+                continue
+            if self._steal(closed, worker.slot, worker.slot.waiting()):
+                return
+
     def _steal(self, thief: Slot, victim: Slot, waiting: Sequence[Unit]) -> bool:
         """Move tests to ``thief``, or ask their worker for them. Return False if neither pays."""
         owner = victim.worker
@@ -358,7 +374,7 @@ class Scheduler:
     def _on_ready(self, worker: Worker) -> None:
         if worker.state != "starting" or worker.manifest is None:
             return  # Without a manifest its collection broke off, and it is about to say why.
-        worker.state = "ready"
+        worker.state, worker.slot.start_seconds = "ready", self._now - worker.since
         if mismatch := faults.collection_mismatch(worker.name, self._manifest, worker.manifest):
             self._abort(mismatch)
         else:

@@ -27,6 +27,8 @@ class Slot:
     """A test that waits for its retry in this slot's next, fresh process."""
     is_closed: bool = False
     """Its worker was shut down because no work was left."""
+    start_seconds: float = 0.0
+    """How long its last worker took to start and collect."""
     may_claim: bool = True
     """False once a ``WorkSource`` has had nothing for it."""
     false_starts: int = 0

@@ -27,7 +27,8 @@ _TORCH_SWITCHES = (
 )
 _HARMLESS_HOOKS = ("_pytest", "pytest_gpushard", "_distutils_hack", "importlib_metadata", "six")
 """Their finders serve only modules of their own. ``treats_specially`` covers pytest's."""
-_OWN_VARIABLES = ("PYTEST_XDIST_", "PYTEST_VERSION", "GPUSHARD_", "_GPUSHARD_")
+_OWN_VARIABLES = ("PYTEST_XDIST_", "PYTEST_VERSION", "GPUSHARD_", "_GPUSHARD_", "LINES=", "COLUMNS=")
+"""How the entries begin that pytest, its readline and we add to a worker's environment."""
 
 
 class PublicNames:
@@ -146,8 +147,8 @@ def _state() -> dict[str, object]:
     # C's list also has what os.putenv and compiled code have set.
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
     for entry in takewhile(bool, map(entries.__getitem__, count())):
-        name, _, value = os.fsdecode(entry).partition("=")
-        if not name.startswith(_OWN_VARIABLES):
+        if not (text := os.fsdecode(entry)).startswith(_OWN_VARIABLES):
+            name, _, value = text.partition("=")
             state[f"sets {name}"] = value
     # A library may be half imported, or a stand-in.
     with suppress(KeyError, AttributeError):

@@ -50,6 +50,8 @@ class ImportWatch:
     ) -> None:
         self.suited: dict[str, float] = {}
         """The modules that suit a parent, each with the seconds that its import took here."""
+        self.obstacle = ""
+        """Why no further import of this worker suits a parent."""
         self._hidden = hidden
         self._project = project
         self._refusal_file = refusal_file
@@ -57,7 +59,6 @@ class ImportWatch:
         self._conditions = Conditions(packages)
         self._checked_path = list(sys.path)
         self._earlier_packages: set[str] = set()
-        self._is_learning = True
         self._is_leaving = False
         self._learning: dict[str, float] | None = None
         self._owner = os.getpid(), threading.get_ident()
@@ -91,7 +92,7 @@ class ImportWatch:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before xdist says that this worker is ready.
     def pytest_collection_finish(self) -> Generator[None, Any, Any]:
-        self._is_learning = False
+        self.obstacle = self.obstacle or "the suite has been collected"
         # pytest also finishes a collection that an error cut short, and the run then stops.
         if sys.exc_info()[1] is None:
             if self._hidden.libraries:
@@ -107,7 +108,7 @@ class ImportWatch:
             with self._lock:
                 self._reveal(name)
             yield
-        elif name in VOUCHED and name not in sys.modules and self._is_learning:
+        elif name in VOUCHED and name not in sys.modules and not self.obstacle:
             with self._judging(name):
                 yield
         else:
@@ -175,13 +176,14 @@ class ImportWatch:
 
         After one that it could not, nothing more is learned, since the others may need that one.
         """
-        began, is_outermost = walltime.now(), self._learning is None
-        if (
-            not self._is_owner()
-            or package_of(name) in self._earlier_packages
-            or (is_outermost and (self._conditions.change() or self._conditions.patch()))
-        ):
-            self._is_learning = False
+        began = walltime.now()
+        if not self._is_owner():
+            self.obstacle = f"another thread imports {name}"
+        elif package_of(name) in self._earlier_packages:
+            self.obstacle = f"the first test file to use its package does not import {name}"
+        elif self._learning is None:
+            self.obstacle = self._conditions.change() or self._conditions.patch()
+        if self.obstacle:
             yield
         elif self._learning is not None:
             yield
@@ -203,13 +205,14 @@ class ImportWatch:
             for each, module in sys.modules.copy().items()
             if each not in known and not is_standard(each)
         }
-        if (
-            self._conditions.change_of_path(sought, path)
+        if any(map(self._project.owns, sought & modules.keys())):
+            self.obstacle = f"{name} loads the project's own code"
+        self.obstacle = (
+            self.obstacle
+            or self._conditions.change_of_path(sought, path)
             or treats_specially(modules)
-            or any(map(self._project.owns, sought & modules.keys()))
-        ):
-            self._is_learning = False
-        if self._is_learning:
+        )
+        if not self.obstacle:
             self._conditions.accept(path)
             self._conditions.names.note([*self._conditions.names.values, *modules])
             self.suited |= learned

@@ -1,8 +1,8 @@
 """Run the tests that the controller queues, and give back those that it asks for.
 
-pytest's hooks get the next test as ``nextitem``, and None in a process's last test. xdist's own loop
-therefore takes the next test off the queue before it runs the present one. Our loop takes it as
-late as it can, usually as the teardown begins, so an idle worker can still have it until then.
+pytest's hooks get the next test as ``nextitem``, and None in a process's last test. So xdist's loop
+takes the next test off the queue before it runs the present one. Our loop takes it as late as it
+can, usually as the teardown begins, so an idle worker can still have it until then.
 """
 
 import math
@@ -126,6 +126,9 @@ class WorkerLoop(Feature):
                 self._decide_next()
             else:
                 self._guess_next(unknown)
+            if self._stopping:  # The run has stopped while we waited.
+                self._announced = unknown
+                break
             self._run_item(item, self._announced)
             previous = item
         if previous and self._announced:
