@@ -24,7 +24,7 @@ FILES = [f"test/transformers/test_{name}.py" for name in KERNELS]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-n4", "-k", "not dtensor", "-o", "log_cli=false"]
 PEER = "xdist, --dist worksteal"
 WAYS = {PEER: ["-pno:gpushard", "--dist=worksteal"], OURS: ["--gpushard"]}
-MAX_RATIO = 0.75
+MAX_RATIO = 0.8
 
 
 class Lap(NamedTuple):

@@ -1,7 +1,7 @@
 """Time the gap from a crash or a dead GPU context to the next test, with and without preloading.
 
-The tests keep their own log of times. One healthy run comes first, so that gpushard knows which
-library is slow.
+The tests keep their own log of times. One healthy run comes first, so that gpushard knows that
+the suite imports torch. Without a GPU, a slow stand-in for it is preloaded by name.
 """
 
 import argparse
@@ -109,6 +109,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="how many faults each run has")
     arguments = parser.parse_args()
     prelude, steps = (ON_THE_GPU, list(STEPS)) if arguments.gpu else (ON_THE_CPU, ["start"])
+    if not arguments.gpu:
+        OPTIONS[OURS].append("--gpushard-preload=slow_library")
     with scratch_project() as project, tempfile.TemporaryDirectory() as libraries:
         Path(libraries, "slow_library.py").write_text(SLOW_LIBRARY)
         paths = filter(None, [libraries, os.environ.get("PYTHONPATH")])

@@ -26,8 +26,15 @@ _TORCH_SWITCHES = (
     "are_deterministic_algorithms_enabled",
 )
 _HARMLESS_HOOKS = ("_pytest", "pytest_gpushard", "_distutils_hack", "importlib_metadata", "six")
-"""Their finders serve only modules of their own. ``treats_specially`` covers pytest's."""
-_OWN_VARIABLES = ("PYTEST_XDIST_", "PYTEST_VERSION", "GPUSHARD_", "_GPUSHARD_", "LINES=", "COLUMNS=")
+"""Their finders and log handlers change no library. ``treats_specially`` covers pytest's finder."""
+_OWN_VARIABLES = (
+    "PYTEST_XDIST_",
+    "PYTEST_VERSION",
+    "GPUSHARD_",
+    "_GPUSHARD_",
+    "LINES=",
+    "COLUMNS=",
+)
 """How the entries begin that pytest, its readline and we add to a worker's environment."""
 
 
@@ -96,13 +103,12 @@ class Conditions:
         self._state, self._traces = _state(), self._find_traces()
 
     def _find_traces(self) -> dict[str, object]:
-        traces: dict[str, object] = {
-            f"changes the logger {name}": (logger.level, logger.propagate, list(logger.handlers))
-            for name, logger in logging.root.manager.loggerDict.copy().items()
-            if isinstance(logger, logging.Logger)
-            and package_of(name) in self._packages
-            and (logger.level or logger.handlers or not logger.propagate)
-        }
+        traces: dict[str, object] = {}
+        for name, logger in logging.root.manager.loggerDict.copy().items():
+            if isinstance(logger, logging.Logger) and package_of(name) in self._packages:
+                handlers = [handler for handler in logger.handlers if not _is_harmless(handler)]
+                if logger.level or handlers or not logger.propagate:
+                    traces[f"changes the logger {name}"] = logger.level, handlers, logger.propagate
         for name, module in sys.modules.copy().items():
             if name.isidentifier() and not name.startswith(("_", "cython_")) and _is_stub(module):
                 traces[f"puts a stand-in for {name} in sys.modules"] = True
@@ -164,8 +170,8 @@ def _difference(one: Mapping[str, object], other: Mapping[str, object]) -> str:
     return next((key for key in {**one, **other} if one.get(key) != other.get(key)), "")
 
 
-def _is_harmless(finder: object) -> bool:
-    return any(name in _HARMLESS_HOOKS for name in str(type(finder).__module__).split("."))
+def _is_harmless(hook: object) -> bool:
+    return any(name in _HARMLESS_HOOKS for name in str(type(hook).__module__).split("."))
 
 
 def _is_stub(module: object) -> bool:

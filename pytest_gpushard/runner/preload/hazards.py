@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import os
-import random
 import re
 import time
 from contextlib import suppress
@@ -22,7 +21,6 @@ class Hazards:
         self._open_files = _open_files()
         self._folder = os.getcwd()
         self._root_logger = _root_logger()
-        self._random_state = random.getstate()
 
     def left_behind(self) -> str:
         """Return the rest of a sentence about a finished import, such as "starts CUDA", or ""."""
@@ -32,9 +30,6 @@ class Hazards:
         # The suite could no longer choose one.
         if multiprocessing.get_start_method(allow_none=True):
             return "fixes the start method of multiprocessing"
-        # A suite that seeds it first would get other numbers afterwards.
-        if random.getstate() != self._random_state:
-            return "uses the generator of the random module"
         if os.getcwd() != self._folder:
             return "changes the working folder"
         # logging.basicConfig does nothing once pytest has added its handlers.

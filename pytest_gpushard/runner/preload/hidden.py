@@ -4,6 +4,7 @@ So a suite sees no library that it has not asked for, and we learn the moment at
 would have imported each.
 """
 
+import random
 import sys
 import warnings
 from collections import defaultdict
@@ -87,6 +88,7 @@ class HiddenModules:
 
 def _repeat_effects(library: Library) -> None:
     change_variables(*library.variables)
+    random.getrandbits(32 * library.draws)  # The suite may have seeded it.
     sys.path += [entry for entry in library.path if entry not in sys.path]
     for action, text, category, module, line in reversed(library.filters):
         text, module = getattr(text, "pattern", ""), getattr(module, "pattern", "")

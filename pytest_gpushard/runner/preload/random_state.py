@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import pytest
 
+_MAX_DRAWS = 2000
 _unseeded: "WeakSet[random.Random]" = WeakSet()
 
 
@@ -25,6 +26,17 @@ def watching_generators() -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(random.Random, "seed", noting)
         yield
+
+
+def draws_since(state: tuple[Any, ...]) -> int | None:
+    """Return how many 32-bit numbers ``random`` has given since then. None if it was seeded."""
+    generator, now = random.Random(0), random.getstate()
+    generator.setstate(state)
+    for draws in range(_MAX_DRAWS):
+        if generator.getstate() == now:
+            return draws
+        generator.getrandbits(32)
+    return None
 
 
 def reseed() -> None:

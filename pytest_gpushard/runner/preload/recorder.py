@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -27,7 +28,7 @@ from pytest_gpushard.runner.preload.project import (
     namespace_of,
     package_of,
 )
-from pytest_gpushard.runner.preload.random_state import watching_generators
+from pytest_gpushard.runner.preload.random_state import draws_since, watching_generators
 
 _ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 """Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
@@ -78,6 +79,8 @@ class Library:
     """The environment before and after the import."""
     path: list[str] = field(default_factory=list)
     """What they added to ``sys.path``."""
+    draws: int = 0
+    """How many 32-bit numbers they took from the ``random`` module."""
     filters: list[Any] = field(default_factory=list)
     """What they put at the front of ``warnings.filters``."""
     streams: tuple[Stream, Stream] = field(
@@ -107,6 +110,7 @@ class ImportRecorder:
         library = self._library = Library(name)
         known, path, hazards = set(sys.modules), list(sys.path), Hazards()
         variables, names = environment.present_variables(), PublicNames(earlier)
+        random_state = random.getstate()
         self._importing.append(name)
         try:
             with self._watching():
@@ -118,6 +122,9 @@ class ImportRecorder:
             self._refuse("makes a temporary folder")  # The first worker to exit would delete it.
         if reason := hazards.left_behind():
             self._refuse(reason)
+        if (draws := draws_since(random_state)) is None:
+            self._refuse("seeds the random module")
+        library.draws = draws
         library.variables = variables, environment.present_variables()
         library.path = [entry for entry in sys.path if entry not in path]
         for module, attribute in names.rebound():
