@@ -80,56 +80,65 @@ def test_a_library_is_imported_once_for_all_workers_crashes_and_phases(suite, li
     assert all(each.import_seconds <= each.ready - each.launched for each in workers if each.ready)
 
 
-def test_slow_libraries_are_learned_and_reach_a_fresh_checkout(
-    suite, libraries, gpushard, monkeypatch
-):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
-    libraries.write("heavy", "import inner; variable = os.environ.__getitem__")
-    libraries.write("inner", "time.sleep(0.15)")
-    libraries.write("lazy", "[name for name in os.environ.items()]; time.sleep(0.15)")
-    libraries.write("early", "time.sleep(0.15); VALUE = os.environ.get('MODE')")
-    suite.write("own.py", "import time, heavy; time.sleep(0.15)")
+def preloaded(suite):
+    """The modules that the last run's workers had from their parent, and learned for the next."""
+    return {name for each in suite.receipt().workers for name, x in each.libraries.items() if not x}
+
+
+def test_vouched_libraries_are_learned_and_reach_a_fresh_checkout(suite, libraries, gpushard):
+    libraries.write("transformers", "import inner; time.sleep(0.01)")
+    libraries.write("inner")
+    libraries.write("unvouched", "time.sleep(0.15)")
+    libraries.write("triton")
     suite.write(
         "test_a.py",
         """
-        import own, os, pytest
-        def test_one():
-            assert own.heavy.variable("PATH")
-            import lazy
-            os.environ["MODE"] = "set"
-            import early
-            assert early.VALUE == "set"
+        import os, pytest, transformers, unvouched
+        os.environ["SET_AFTERWARDS"] = "1"
+        def test_one(): import triton
         @pytest.mark.serial
         def test_alone(): pass
         """,
     )
-    suite.write("pyproject.toml", "[tool.gpushard]")
-    run(suite, "-n1").assert_outcomes(passed=2)
-    # By the first worker and the parent. The serial phase's worker has it from the parent.
-    assert len(libraries.imports("heavy")) == 2
     run(suite, "-n1", "--gpushard").assert_outcomes(passed=2)
-    assert len(libraries.imports("heavy")) == 1
-
+    # By the first worker and the parent. The serial phase's worker has it from the parent.
+    assert len(libraries.imports("inner")) == 2
     gpushard("merge", "--update-timings")
     timings = json.loads((suite.path / "gpushard-timings.json").read_text())
-    ours = {"heavy", "inner", "lazy", "early", "own"}
-    assert [x for x in timings["configs"]["default"]["preload"] if x in ours] == ["heavy", "lazy"]
+    assert timings["configs"]["default"]["preload"] == ["transformers"]
+
     (suite.path / ".gpushard" / "preload.json").write_text("damaged")
     result = run(suite, "-n1", "--gpushard")
     result.assert_outcomes(passed=2)
-    assert len(libraries.imports("heavy")) == 1
-    assert warnings_of(result) == []
+    assert (len(libraries.imports("inner")), len(libraries.imports("unvouched"))) == (1, 4)
+    assert (len(suite.receipt().workers), warnings_of(result)) == (2, [])
 
 
-IN_THE_PARENT = "os.readlink('/proc/self/fd/2') == os.devnull"
+def test_a_stored_list_brings_back_no_unvouched_or_dropped_library(suite, libraries):
+    libraries.write("core", "OPERATORS = []")
+    libraries.write("triton", "import core; time.sleep(0.01)")
+    for name in ("transformers", "vision"):
+        libraries.write(name, "import core; core.OPERATORS.append(__name__)")
+    old = {"libraries": ["vision", "triton", "transformers"], "refused": {"jax": "It is not."}}
+    suite.write(".gpushard/preload.json", json.dumps({"version": 1, "configs": {"default": old}}))
+    suite.write("test_a.py", "import triton\ndef test(): assert triton.core.OPERATORS == []")
+    for workers in (2, 1):
+        result = run(suite, "-n1", "--gpushard")
+        result.assert_outcomes(passed=1)
+        assert (len(suite.receipt().workers), warnings_of(result)) == (workers, [])
+        assert (preloaded(suite), libraries.imports("vision")) == ({"triton"}, [])
+
+
+IN_THE_PARENT = "'PYTEST_XDIST_WORKER' not in [*os.environ]"
 UNSAFE = {
     "starts a thread": "import _thread; _thread.start_new_thread(time.sleep, (99,))",
     "reads PYTEST_XDIST_WORKER": "NAME = os.environ.get('PYTEST_XDIST_WORKER')",
-    "keeps a copy of the environment": "COPY = dict(os.environ)",
     "opens /": "FILE = os.open(__file__, os.O_RDONLY)",
     "makes a temporary folder": "import tempfile; FOLDER = tempfile.TemporaryDirectory()",
     "configures the root logger": "import logging; logging.basicConfig(level=logging.INFO)",
     "makes a lock": "import multiprocessing; LOCK = multiprocessing.get_context('fork').Lock()",
+    "fixes the start method": "import multiprocessing; multiprocessing.get_start_method()",
+    "seeds the random module": "import random; random.seed(5)",
     "ends the process": f"if {IN_THE_PARENT}: os._exit(1)",
     "takes over 3": f"if {IN_THE_PARENT}: time.sleep(99)",
 }
@@ -147,24 +156,22 @@ def test_a_module_that_is_unsafe_to_fork_is_left_out_with_a_reason(suite, librar
     suite.write(
         "test_a.py",
         f"import {', '.join(name for name in names if name != 'missing')}\n"
-        "def test(): assert unsafe1.NAME == unsafe2.COPY['PYTEST_XDIST_WORKER'] == 'gw0'",
+        "def test(): assert unsafe1.NAME == 'gw0'",
     )
     result = run(
         suite, "-n1", f"--gpushard-preload={','.join(names)}", "--gpushard-start-timeout=3"
     )
     result.assert_outcomes(passed=1)
     expected = [f"unsafe{n} is not preloaded, because it {why}" for n, why in enumerate(UNSAFE)]
-    expected += ["own is not preloaded, because it is the project's own code"]
+    expected += ["dependent is not preloaded, because it needs unsafe0, which starts a thread"]
+    expected += ["reaching is not preloaded, because it loads own, which is the project's own"]
     expected += ["missing is not preloaded, because it fails with ModuleNotFoundError"]
     assert len(warnings_of(result)) == len(expected)
     result.stdout.fnmatch_lines([f"gpushard: warning: {line}*" for line in expected])
     assert len(libraries.imports("safe")) == 1
 
 
-@pytest.mark.parametrize(
-    ("seconds", "preload"), [(0, "eager"), (0.05, "user")], ids=["at once", "within another import"]
-)
-def test_a_module_that_starts_cuda_is_left_out(suite, libraries, seconds, preload):
+def test_a_module_that_starts_cuda_is_left_out(suite, libraries):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     driver = libraries.folder / "libcuda.so.1"
@@ -172,12 +179,11 @@ def test_a_module_that_starts_cuda_is_left_out(suite, libraries, seconds, preloa
     compiler = ["cc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{driver.name}", "-o", driver]
     subprocess.run(compiler, input=source, text=True, check=True)
     libraries.write("patient", f"import ctypes; DRIVER = ctypes.CDLL('{driver}')")
-    libraries.write("eager", f"import patient; patient.DRIVER.cuInit(); time.sleep({seconds})")
-    libraries.write("user", "import eager")
+    libraries.write("eager", "import patient; patient.DRIVER.cuInit()")
     suite.write(
         "test_a.py", "import patient\ndef test(): assert patient.DRIVER.cuCtxGetCurrent() == 3"
     )
-    result = run(suite, "-n1", f"--gpushard-preload=patient,{preload}")
+    result = run(suite, "-n1", "--gpushard-preload=patient,eager")
     result.assert_outcomes(passed=1)
     (warning,) = warnings_of(result)
     assert "eager is not preloaded, because it starts CUDA" in warning
@@ -191,6 +197,10 @@ def test_a_forked_worker_has_its_own_state(suite, libraries):
         "heavy.__init__",
         """
         import logging, random, warnings
+        print("heavy says hello")
+        random.random()
+        class Log: pass
+        def patched(): return "own"
         DICE, SEEDED = random.Random(), random.Random(7)
         LOG = logging.Logger("heavy")
         LOG.addHandler(logging.StreamHandler())
@@ -200,64 +210,133 @@ def test_a_forked_worker_has_its_own_state(suite, libraries):
         warnings.filterwarnings("ignore", "noise")
         """,
     )
-    libraries.write("seeding", "import random; random.seed(5)")
-    libraries.write("heavy.extra", "import warnings; warnings.warn('extra is old', stacklevel=2)")
+    libraries.write(
+        "heavy.extra",
+        """
+        import heavy, warnings
+        heavy.patched = lambda: "patched"
+        warnings.warn("extra is old", stacklevel=2)
+        """,
+    )
     suite.write(
         "test_a.py",
         """
-        import os, random, sys, warnings, pytest
+        import contextlib, io, os, random, sys, warnings, pytest
         assert "heavy" not in sys.modules and "SET_BY_HEAVY" not in os.environ
-        import heavy, numpy.random
-        assert not hasattr(heavy, "extra")
+        own_roll, twin = random.random(), random.Random(5)
+        random.seed(5)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            import heavy, numpy.random
+        assert printed.getvalue() == "heavy says hello\\n"
+        assert random.random() == [twin.random(), twin.random()][1]
+        assert not hasattr(heavy, "extra") and heavy.patched() == "own"
         import heavy.extra
+        assert heavy.patched() == "patched"
         warnings.warn("noise")
 
         @pytest.mark.parametrize("number", range(2))
         def test(number, record_property):
             assert os.environ["SET_BY_HEAVY"] == "yes" and "/vendored" in sys.path
             assert heavy.SEEDED.random() == random.Random(7).random()
-            for dice in (random, numpy.random, heavy.DICE):
-                record_property("roll", dice.random())
-            import seeding
-            assert random.random() == random.Random(5).random()
+            for roll in (own_roll, numpy.random.random(), heavy.DICE.random()):
+                record_property("roll", roll)
             heavy.LOG.error("said by heavy")
+            heavy.Log.file = open(f"unflushed{number}", "w")
+            heavy.Log.file.write("last words")
         """,
     )
-    preload = "--gpushard-preload=heavy,heavy.extra,numpy.random,seeding"
+    preload = "--gpushard-preload=heavy,heavy.extra,numpy.random"
     result = run(suite, "-n2", preload, "--capture=sys", "-rP", "--dist=loadgroup")
     result.assert_outcomes(passed=2, warnings=4)
     assert len(libraries.imports("heavy.__init__")) == len(libraries.imports("heavy.extra")) == 1
     assert len({roll for each in suite.receipt().attempts for roll in each.properties}) == 6
     result.stdout.fnmatch_lines(["*heavy is old", "*Captured stderr call*", "said by heavy"])
     result.stdout.fnmatch_lines(["*test_a.py:*: UserWarning: extra is old"])
+    assert [file.read_text() for file in suite.path.glob("unflushed*")] == ["last words"] * 2
+
+
+def test_a_variable_that_the_root_conftest_sets_first_costs_no_worker(suite, libraries):
+    libraries.write("heavy", "MODE = os.environ.get('MODE')")
+    suite.conftest("os.environ['MODE'] = 'set'; import heavy")
+    suite.write("test_a.py", "import heavy\ndef test(): assert heavy.MODE == 'set'")
+    result = run(suite, "-n1", "--gpushard-preload=heavy")
+    result.assert_outcomes(passed=1)
+    assert (len(suite.receipt().workers), warnings_of(result)) == (1, [])
+
+
+HOOK = """
+class Hook:
+    def find_spec(self, name, path=None, target=None): return None
+sys.meta_path.insert(0, Hook())
+"""
+CHANGES = {
+    "sets MODE": "os.putenv('MODE', 'set')",
+    "installs an import hook": HOOK,
+    "changes where backend is found": "sys.path.append(os.path.abspath('build'))",
+    "adds an entry point to triton.backends": "sys.path.append(os.path.abspath('plugins'))",
+    "puts a stand-in for backend in sys.modules": "sys.modules['backend'] = None",
+    "changes the working folder": "os.chdir('build')",
+    "changes triton.SWITCH": "triton.SWITCH = True",
+    "changes the logger transformers": "logging.getLogger('transformers').setLevel(40)",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_library_sees_what_the_suite_changes_before_its_import(suite, libraries, change):
+    libraries.write("triton", "SWITCH = False")
+    libraries.write(
+        "transformers",
+        "import importlib.util; importlib.util.find_spec('backend'); PID = os.getpid()",
+    )
+    suite.write("build/backend.py", "")
+    suite.write("plugins/more-1.dist-info/entry_points.txt", "[triton.backends]\nmore = more")
+    suite.write(
+        "test_a.py",
+        f"import logging, os, sys, pytest, triton\n{CHANGES[change]}\nimport transformers\n"
+        "def test(): assert transformers.PID == os.getpid()",
+    )
+    result = run(suite, "-n1", "--gpushard-preload=triton,transformers")
+    result.assert_outcomes(passed=1)
+    (warning,) = warnings_of(result)
+    assert f"transformers is not preloaded, because the suite {change}" in warning
+    # With "auto", the same change keeps it from being learned.
+    run(suite, "-n1", "--gpushard").assert_outcomes(passed=1)
+    assert [list(each.libraries) for each in suite.receipt().workers] == [["triton"]]
 
 
 @pytest.mark.parametrize(
-    ("conftest", "test", "warning"),
+    ("conftest", "files", "reason"),
     [
-        ("os.environ['MODE'] = 'set'; import heavy", "", ""),
-        ("", "os.environ['MODE'] = 'set'", "depends on MODE, which the suite changes"),
+        ("", ["def test(): import heavy.extra"], "the suite does not import it while"),
+        ("", ["import heavy", "import heavy.extra"], "the first test file to use its package"),
         (
-            "@pytest.fixture(autouse=True)\ndef mode(): os.environ['MODE'] = 'set'",
-            "",
-            "depends on MODE",
+            "if 'PYTEST_XDIST_WORKER' in os.environ: os.environ['MODE'] = '1'; import heavy.extra",
+            [""],
+            "the suite sets MODE",
         ),
     ],
-    ids=["conftest", "test file", "fixture"],
+    ids=["within a test", "by a later file", "by the first conftest"],
 )
-def test_a_variable_that_the_suite_sets_first_is_never_stale(
-    suite, libraries, conftest, test, warning
+def test_a_worker_gives_up_before_its_first_test_and_tidies_up(
+    suite, libraries, conftest, files, reason
 ):
-    libraries.write("heavy", "MODE = os.environ.get('MODE')")
-    suite.conftest(conftest)
-    suite.write(
-        "test_a.py", f"import os\n{test}\ndef test():\n import heavy\n assert heavy.MODE == 'set'"
+    libraries.write("heavy.__init__")
+    libraries.write("heavy.extra")
+    suite.conftest(
+        "import atexit\n"
+        "def pytest_configure(): os.mkdir(f'lock{os.getpid()}')\n"
+        "def pytest_unconfigure(): os.rmdir(f'lock{os.getpid()}')\n"
+        "os.mkdir(f'lock{os.getpid()}-early'); atexit.register(os.rmdir, f'lock{os.getpid()}-early')\n"
+        + conftest
     )
-    result = run(suite, "-n1", "--gpushard-preload=heavy")
-    result.assert_outcomes(passed=1)
-    assert result.ret == 0
-    assert [warning in line for line in warnings_of(result)] == [True] * bool(warning)
-    assert [attempt.outcome for attempt in suite.receipt().attempts] == ["passed"]
+    for number, text in enumerate(files):
+        suite.write(f"test_{number}.py", text)
+    suite.write("test_z.py", "def test_z(): pass")
+    result = run(suite, "-n2", "--gpushard-preload=heavy,heavy.extra", "--max-worker-restart=0")
+    assert (result.ret, result.errlines, list(suite.path.glob("lock*"))) == (0, [], [])
+    assert len(ran := suite.ran()) == len(set(ran)) == result.parseoutcomes()["passed"]
+    (warning,) = warnings_of(result)
+    assert reason in warning
 
 
 def test_a_library_that_reads_its_device_and_cache_sees_the_workers_own(
@@ -286,34 +365,41 @@ def test_a_library_that_reads_its_device_and_cache_sees_the_workers_own(
     assert warnings_of(result) == []
 
 
-def test_a_library_that_the_suite_shadows_rewrites_or_measures_is_imported_afresh(suite, libraries):
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("shadowed", "changes where"),
+        ("measured", "its coverage"),
+        ("old", "makes an error"),
+        ("checks", "register_assert_rewrite"),
+    ],
+)
+def test_a_library_that_the_suite_shadows_measures_or_rejects_is_imported_afresh(
+    suite, libraries, name, reason
+):
     pytest.importorskip("pytest_cov")
     libraries.write("shadowed", "WHOSE = 'library'")
-    libraries.write("checks", "def check(x): assert x == 1")
     libraries.write("measured", "VALUE = 1")
     libraries.write("old", "import warnings; warnings.warn('old', FutureWarning, stacklevel=2)")
-    suite.write("sub/shadowed.py", "WHOSE = 'suite'")
+    libraries.write("checks", "def check(x): assert x == 1")
     suite.conftest("pytest.register_assert_rewrite('checks')")
+    suite.write("sub/shadowed.py", "WHOSE = 'suite'")
     suite.write(
         "sub/test_a.py",
         """
         import checks, measured, shadowed, pytest
+        for _ in range(2):
+            with pytest.raises(FutureWarning): import old
         def test():
             assert shadowed.WHOSE == "suite"
             with pytest.raises(AssertionError, match="2 == 1"): checks.check(2)
-            for _ in range(2):
-                with pytest.raises(FutureWarning): import old
         """,
     )
-    options = [
-        "--gpushard-preload=shadowed,checks,measured,old",
-        "-Werror::FutureWarning",
-        "--cov=measured",
-        "--cov-fail-under=100",
-    ]
-    result = run(suite, "-n1", *options, beside=["pytest_cov"])
+    options = ["-Werror::FutureWarning", "--cov=measured", "--cov-fail-under=100"]
+    result = run(suite, "-n1", f"--gpushard-preload={name}", *options, beside=["pytest_cov"])
     result.assert_outcomes(passed=1)
-    assert (result.ret, len(warnings_of(result))) == (0, 4)
+    (warning,) = warnings_of(result)
+    assert (result.ret, reason in warning) == (0, True)
 
 
 def test_the_run_goes_on_when_the_parent_is_killed(suite, libraries):
@@ -339,12 +425,12 @@ def test_a_parent_that_stops_answering_is_given_up(tmp_path, monkeypatch):
     try:
         os.kill(process.popen.pid, signal.SIGSTOP)
         parent.preload("heavy")
-        assert parent.take_answers() == {}
+        assert parent.take_refusals() == []
         later = walltime.now() + 100
         with monkeypatch.context() as patch:
             patch.setattr(walltime, "now", lambda: later)
             with pytest.raises(ConnectionError):
-                parent.take_answers()
+                parent.take_refusals()
     finally:
         parent.retire()
         process.wait_for_all(10)

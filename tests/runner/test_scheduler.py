@@ -35,7 +35,9 @@ class FakeWorker:
         self.commands, self.news, self.queue = deque(), deque(), deque()
         self.state = "starting"
         self.running = None
-        self.is_stopping = False
+        self.is_stopping = self.has_all = self.has_asked = False
+        self.next = self.saw_no_next = None
+        self.decides_early = world.random.random() < 0.5
         self.ran = []
 
     def say(self, message):
@@ -51,20 +53,29 @@ class FakeWorker:
         if self.state in ("dead", "finished"):
             return
         if command == "queue":
+            assert not (self.has_all and arguments["items"])
             self.queue.extend(arguments["items"])
+            self.has_all = arguments["is_all"]
         elif command == "shutdown":
             self.is_stopping = True
         elif command == "return_tests":
-            whole = [unit for unit in arguments["units"] if set(unit) <= set(self.queue)]
+            free = set(self.queue) - {self.next}
+            whole = [unit for unit in arguments["units"] if set(unit) <= free]
             returned = sorted(item for unit in whole for item in unit)
             self.queue = deque(item for item in self.queue if item not in returned)
-            self.say(messages.TestsReturned(returned))
+            self.say(messages.TestsReturned(returned, self.next))
 
     @property
     def can_work(self):
+        if self.state in ("deciding", "ending"):
+            return self._knows_next or not self.has_asked
         return self.state in ("starting", "testing") or (
             self.state == "idle" and (self.queue or self.is_stopping)
         )
+
+    @property
+    def _knows_next(self):
+        return self.queue or self.has_all or self.is_stopping
 
     def work(self):
         happens = self.world.happens
@@ -74,6 +85,8 @@ class FakeWorker:
             self.say(messages.Collected(self.world.manifest))
             self.news.append(inputs.Ready(self.name))
             self.state = "idle"
+        elif self.state in ("deciding", "ending"):
+            self._decide_next()
         elif self.state == "testing":
             self._end_test()
         elif self.is_stopping:
@@ -84,12 +97,33 @@ class FakeWorker:
         elif self.ran and happens("crash-idle"):
             self.die()
         else:
-            self.state, self.running = "testing", self.queue.popleft()
-            self.ran.append(self.running)
-            self.world.note_start(self)
-            key, rule = self.world.manifest.keys[self.running], messages.RetryRule(reruns=1)
-            self.say(messages.Started(self.running, key, (key, 0, key), rule, TIMEOUT))
+            assert self.next in (None, self.queue[0])
+            self.running, self.next, self.has_asked = self.queue.popleft(), None, False
+            if self.decides_early:
+                self.state = "deciding"
+            else:
+                self._start_test("ending")
         return None
+
+    def _decide_next(self):
+        if not self._knows_next:
+            self.has_asked = True
+            self.say(messages.AsksForNext(self.running))
+        elif self.state == "deciding" and self.is_stopping:
+            self.state = "idle"
+        else:
+            self.next = self.queue[0] if self.queue and not self.is_stopping else None
+            if self.state == "deciding":
+                self._start_test("testing")
+            self.state, self.saw_no_next = "testing", self.next is None
+
+    def _start_test(self, state):
+        assert not self.saw_no_next, "its session fixtures have been torn down"
+        self.state = state
+        self.ran.append(self.running)
+        self.world.note_start(self)
+        key, rule = self.world.manifest.keys[self.running], messages.RetryRule(reruns=1)
+        self.say(messages.Started(self.running, key, (key, 0, key), rule, TIMEOUT))
 
     def _end_test(self):
         fault = next((each for each in IN_TESTS if self.world.happens(each)), "")
@@ -300,6 +334,7 @@ def test_without_faults_each_test_runs_once_and_groups_stay_together(manifest, s
         range(len(manifest.keys))
     )
     assert len(world.launched) == slots + len(set(manifest.phases.values()))
+    assert all(each.saw_no_next for each in world.launched if each.ran)
     homes = {
         (manifest.groups[test], manifest.phases.get(test), worker.name)
         for worker in world.launched

@@ -1,5 +1,7 @@
 """Phases, what stays together, and who takes over what."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,8 +74,6 @@ def test_tests_kept_together_follow_their_serial_member(suite):
 def test_shards_are_balanced_over_both_phases(suite):
     tests = suite.files(5, 1)
     files = {test.partition("::")[0]: {"tests": {"test_0": 10}} for test in tests}
-    import json
-
     suite.write(
         "gpushard-timings.json",
         json.dumps({"version": 1, "configs": {"default": {"workers": 4, "files": files}}}),
@@ -110,6 +110,71 @@ def test_an_idle_worker_takes_over_from_a_stuck_one(suite):
     sleepers(suite, "quick", 4, seconds=0)
     suite.write("test_z.py", "def test_last(): pass")
     suite.run("--gpushard", "-n2").assert_outcomes(passed=9)
+
+
+def test_a_worker_starts_again_for_tests_that_wait_behind_a_stuck_one(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import time
+        def test_stuck():
+            deadline = time.monotonic() + 30
+            while "test_behind" not in open("ran.log").read():
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+        def test_behind(): pass
+        """,
+    )
+    suite.write("test_b.py", "def test_quick(): pass")
+    # By these figures, taking test_behind over is not worth the set-up until seconds have passed.
+    files = {
+        "test_a.py": {"tests": {"test_stuck": 0.01, "test_behind": 0.01}, "setups": {"": 0.5}},
+        "test_b.py": {"tests": {"test_quick": 0.5}},
+    }
+    timings = {"version": 1, "configs": {"default": {"files": files}}}
+    suite.write("gpushard-timings.json", json.dumps(timings))
+    suite.conftest(
+        "@pytest.fixture(autouse=True)\ndef slow(request):\n"
+        " time.sleep(0.5 * (request.node.name == 'test_quick'))"
+    )
+    suite.run("--gpushard", "-n2").assert_outcomes(passed=3)
+
+
+LAST_TESTS = """
+def note(word):
+    with open(f"steps-{{os.getpid()}}", "a") as file:
+        print(word, file=file)
+
+@pytest.fixture(scope="session", autouse=True)
+def server():
+    note("up")
+    yield
+    note("down")
+
+@pytest.hookimpl(tryfirst=True)
+def {hook}(item, nextitem):
+    note("last" if nextitem is None else "more")
+"""
+
+
+@pytest.mark.parametrize("hook", ["pytest_runtest_teardown", "pytest_runtest_protocol"])
+@pytest.mark.parametrize("has_queue", [False, True], ids=["plan", "live queue"])
+def test_hooks_see_no_next_test_exactly_in_each_workers_last(suite, request, hook, has_queue):
+    suite.conftest(LAST_TESTS.format(hook=hook))
+    sleepers(suite, "quick", 8, seconds=0)
+    sleepers(suite, "slow", 8, seconds=0.05)
+    sleepers(suite, "alone", 2, seconds=0)
+    options = ["-n2", "--gpushard-serial=test_alone.py", "--gpushard-timeout=60"]
+    if has_queue:
+        url = request.getfixturevalue("valkey_server").url
+        options += ["--shard=1/1", f"--gpushard-queue={url}"]
+        request.getfixturevalue("monkeypatch").setenv("GITHUB_RUN_ID", "7")
+    suite.run(*options).assert_outcomes(passed=18)
+    workers = [file.read_text().split() for file in suite.path.glob("steps-*")]
+    assert len(workers) == 3
+    for steps in workers:
+        assert [step for step in steps if step != "up"][-2:] == ["last", "down"]
+        assert steps.count("up") == steps.count("last") == 1
 
 
 @pytest.mark.parametrize(

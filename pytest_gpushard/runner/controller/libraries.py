@@ -1,9 +1,9 @@
 """Spend no time on the objects of the libraries that the controller's conftests import."""
 
-import atexit
 import gc
 
 from pytest_gpushard.runner.api import Feature
+from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
 
 
 class UnusedLibraries(Feature):
@@ -13,7 +13,7 @@ class UnusedLibraries(Feature):
     """
 
     def __init__(self) -> None:
-        atexit.register(gc.unfreeze)  # Or a frozen object would never close its file.
+        finalise_at_exit()
         self._was_collecting = gc.isenabled()
         gc.disable()
 

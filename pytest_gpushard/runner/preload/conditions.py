@@ -16,6 +16,7 @@ from importlib.metadata import distributions
 from itertools import count, takewhile
 from operator import is_
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from pytest_gpushard import compat
 from pytest_gpushard.compat.torch import device_and_modes
@@ -37,29 +38,43 @@ _OWN_VARIABLES = (
 )
 """How the entries begin that pytest, its readline and we add to a worker's environment."""
 
+Namespace = dict[str, Any]
+
+
+class Patch(NamedTuple):
+    """A name of a module, or an entry of ``sys.modules``, that has been given another value."""
+
+    module: str
+    namespace: Namespace
+    name: str
+    before: object
+    after: object
+
 
 class PublicNames:
     """The values that some modules' public names had, to find out later which have been rebound."""
 
-    def __init__(self, modules: Iterable[str] = ()) -> None:
-        self.values: dict[str, dict[str, object]] = {}
-        self.note(modules)
+    def __init__(self) -> None:
+        self.modules: dict[str, tuple[Namespace, Namespace]] = {}
+        """Each module's namespace, and a copy of the public part."""
 
     def note(self, modules: Iterable[str]) -> None:
         """Take the present values of these modules."""
         for module in modules:
-            self.values[module] = {
+            namespace = namespace_of(sys.modules.get(module))
+            values = {
                 name: value
-                for name, value in namespace_of(sys.modules.get(module)).copy().items()
+                for name, value in namespace.copy().items()
                 if str(name)[:1] != "_" and not issubclass(type(value), ModuleType)
             }
+            self.modules[module] = namespace, values
 
-    def rebound(self) -> Iterator[tuple[str, str]]:
-        """Yield the module and the name of each that has another value now."""
-        for module, values in self.values.items():
-            now = namespace_of(sys.modules.get(module))
-            if not all(map(is_, map(now.get, values), values.values())):
-                yield from ((module, name) for name in values if now.get(name) is not values[name])
+    def patches(self) -> Iterator[Patch]:
+        """Yield each name that has another value now."""
+        for module, (now, then) in self.modules.items():
+            if not all(map(is_, map(now.get, then), then.values())):
+                changed = (name for name in then if now.get(name) is not then[name])
+                yield from (Patch(module, now, name, then[name], now.get(name)) for name in changed)
 
 
 class Conditions:
@@ -80,8 +95,8 @@ class Conditions:
 
     def patch(self) -> str:
         """Look for a change to a module or to its logger. This takes milliseconds."""
-        for module, name in self.names.rebound():
-            return f"changes {module}.{name}"
+        if patch := next(self.names.patches(), None):
+            return f"changes {patch.module}.{patch.name}"
         return _difference(self._traces, self._find_traces())
 
     def change_of_path(self, sought: Collection[str], path: Sequence[str]) -> str:
@@ -110,7 +125,7 @@ class Conditions:
                 if logger.level or handlers or not logger.propagate:
                     traces[f"changes the logger {name}"] = logger.level, handlers, logger.propagate
         for name, module in sys.modules.copy().items():
-            if name.isidentifier() and not name.startswith(("_", "cython_")) and _is_stub(module):
+            if name.isidentifier() and not name.startswith(("_", "cython_")) and is_made_up(module):
                 traces[f"puts a stand-in for {name} in sys.modules"] = True
         return traces
 
@@ -174,7 +189,8 @@ def _is_harmless(hook: object) -> bool:
     return any(name in _HARMLESS_HOOKS for name in str(type(hook).__module__).split("."))
 
 
-def _is_stub(module: object) -> bool:
+def is_made_up(module: object) -> bool:
+    """Return whether an entry of ``sys.modules`` was loaded from nowhere."""
     return not file_of(module) and not namespace_of(module).get("__spec__")
 
 

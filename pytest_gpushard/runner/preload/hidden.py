@@ -13,7 +13,7 @@ from itertools import islice
 from types import ModuleType
 
 from pytest_gpushard.runner.preload.environment import change_variables
-from pytest_gpushard.runner.preload.project import file_of, home_of, namespace_of, package_of
+from pytest_gpushard.runner.preload.project import file_of, home_of, package_of
 from pytest_gpushard.runner.preload.recorder import Library, Warned
 
 
@@ -31,18 +31,13 @@ class HiddenModules:
             self._needs |= library.needs
             self._warnings |= library.warnings
             for patch in library.patches:
-                namespace_of(sys.modules.get(patch.module))[patch.name] = patch.before
+                patch.namespace[patch.name] = patch.before
         self.libraries = [library for library in libraries if library.name in self._modules]
         """Those that the worker has not imported yet."""
-        self._patched = {
-            patch.module: namespace_of(sys.modules.get(patch.module))
-            for library in libraries
-            for patch in library.patches
-        }
         self._order = {name: place for place, name in enumerate(self._modules)}
         for library in libraries:
-            for name, size in library.sizes.items():
-                self._detach(namespace_of(self._modules.get(name)), size)
+            for namespace, size in library.sizes.values():
+                self._detach(namespace, size)
         for name in self._modules:
             sys.modules.pop(name, None)
 
@@ -76,7 +71,7 @@ class HiddenModules:
         for library in [each for each in self.libraries if each.name in modules]:
             self.libraries.remove(library)
             for patch in library.patches:
-                self._patched[patch.module][patch.name] = patch.after
+                patch.namespace[patch.name] = patch.after
             _repeat_effects(library)
 
     def _detach(self, namespace: dict[str, object], size: int) -> None:

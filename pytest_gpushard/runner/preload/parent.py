@@ -4,7 +4,6 @@ It tries each import in a child. If the import is safe, the child carries on as 
 crashes, hangs or starts CUDA, the child is dropped, and the old parent carries on without it.
 """
 
-import atexit
 import gc
 import importlib
 import os
@@ -18,9 +17,11 @@ from typing import NoReturn
 
 from pytest_gpushard import compat
 from pytest_gpushard.runner import supervisor
+from pytest_gpushard.runner.preload.conditions import PublicNames
 from pytest_gpushard.runner.preload.environment import change_variables, present_variables
 from pytest_gpushard.runner.preload.hidden import HiddenModules
 from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
+from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
 from pytest_gpushard.runner.preload.random_state import reseed
 from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library
 from pytest_gpushard.runner.preload.watch import ImportWatch
@@ -45,7 +46,8 @@ class _Parent:
         self._refused: dict[str, str] = {}
         self._libraries: list[Library] = []
         self._path = list(sys.path)
-        atexit.register(gc.unfreeze)  # Or a frozen object would never close its file.
+        self._names = PublicNames()
+        finalise_at_exit()
 
     def serve(self) -> str:
         with compat.rewriting_asserts(self._setup.rewritten):
@@ -89,8 +91,8 @@ class _Parent:
             answering.send(reason)
             os._exit(0)
 
-        earlier = [name for library in self._libraries for name in library.modules]
-        library = ImportRecorder(self._setup.project, self._refused, refuse).record(module, earlier)
+        recorder = ImportRecorder(self._setup.project, self._refused, refuse)
+        library = recorder.record(module, self._names)
         self._libraries.append(library)
         gc.freeze()  # Later collections then skip these objects, and copy none of their pages.
         return Imported(library.read, present_variables())

@@ -13,13 +13,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_gpushard import compat
 from pytest_gpushard.runner.preload import environment
-from pytest_gpushard.runner.preload.conditions import PublicNames, noting_searches
+from pytest_gpushard.runner.preload.conditions import (
+    Namespace,
+    Patch,
+    PublicNames,
+    is_made_up,
+    noting_searches,
+)
 from pytest_gpushard.runner.preload.hazards import Hazards
 from pytest_gpushard.runner.preload.project import (
     Project,
@@ -34,15 +40,6 @@ _ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 """Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
 
 Warned = tuple[Warning, type[Warning], str, int]
-
-
-class Patch(NamedTuple):
-    """A name of a module, with its value before and after an import."""
-
-    module: str
-    name: str
-    before: object
-    after: object
 
 
 class Stream:
@@ -65,12 +62,12 @@ class Library:
     modules: dict[str, ModuleType] = field(default_factory=dict)
     needs: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The modules that each of them imported."""
-    sizes: dict[str, int] = field(default_factory=dict)
-    """How many names each had when its own code had run."""
+    sizes: dict[str, tuple[Namespace, int]] = field(default_factory=dict)
+    """The namespace of each, and how many names it had when the module's own code had run."""
     warnings: dict[str, list[Warned]] = field(default_factory=lambda: defaultdict(list))
     """The warnings that each gave."""
     patches: list[Patch] = field(default_factory=list)
-    """The functions and classes of earlier libraries that they replaced."""
+    """The functions, classes and whole modules of earlier libraries that they replaced."""
     sought: set[str] = field(default_factory=set)
     """The packages that they looked for."""
     read: set[str] = field(default_factory=set)
@@ -105,11 +102,11 @@ class ImportRecorder:
         self._importing: list[str] = []
         self._temporary: list[str] = []
 
-    def record(self, name: str, earlier: Iterable[str]) -> Library:
-        """Import a module, with all that it needs. ``earlier`` are the modules preloaded so far."""
+    def record(self, name: str, names: PublicNames) -> Library:
+        """Import a module, with all that it needs. ``names`` has those of earlier imports."""
         library = self._library = Library(name)
-        known, path, hazards = set(sys.modules), list(sys.path), Hazards()
-        variables, names = environment.present_variables(), PublicNames(earlier)
+        known, path, hazards = dict(sys.modules), list(sys.path), Hazards()
+        variables = environment.present_variables()
         random_state = random.getstate()
         self._importing.append(name)
         try:
@@ -117,35 +114,44 @@ class ImportRecorder:
                 __import__(name)  # Unlike import_module, it adds no frame for warnings to name.
         except BaseException as error:
             self._refuse(f"fails with {type(error).__name__}: {error}")
-        gc.collect()
-        if any(map(os.path.exists, self._temporary)):
-            self._refuse("makes a temporary folder")  # The first worker to exit would delete it.
-        if reason := hazards.left_behind():
-            self._refuse(reason)
+        if self._left_behind(hazards):
+            gc.collect()  # It may be garbage that holds a file or a folder.
+            if reason := self._left_behind(hazards):
+                self._refuse(reason)
         if (draws := draws_since(random_state)) is None:
             self._refuse("seeds the random module")
         library.draws = draws
         library.variables = variables, environment.present_variables()
         library.path = [entry for entry in sys.path if entry not in path]
-        for module, attribute in names.rebound():
-            after = namespace_of(sys.modules.get(module)).get(attribute)
-            if callable(before := names.values[module][attribute]) and after is not None:
-                library.patches.append(Patch(module, attribute, before, after))
+        patches = list(names.patches())
+        library.patches = [x for x in patches if callable(x.before) and x.after is not None]
         self._adopt(each for each in list(sys.modules) if each not in known)
+        # transformers loads its own package a second time.
+        for each in names.modules.keys() & known.keys() & sys.modules.keys():
+            if (module := sys.modules[each]) is not known[each]:
+                library.patches.append(Patch(each, sys.modules, each, known[each], module))
+                self._note_size(each)
+        names.note({*library.modules, *(patch.module for patch in patches + library.patches)})
         return library
+
+    def _left_behind(self, hazards: Hazards) -> str:
+        if any(map(os.path.exists, self._temporary)):
+            return "makes a temporary folder"  # The first worker to exit would delete it.
+        return hazards.left_behind()
 
     def _adopt(self, loaded: Iterable[str]) -> None:
         library = self._library
         for name in loaded:
-            # One that was put into sys.modules comes with its package. If it has none, as those
-            # of Cython's runtime, then libraries share it, and it stays in sight.
+            # One that was not imported but put into sys.modules comes with its package.
             owner = name
             while owner and owner not in library.sizes:
                 owner = owner.rpartition(".")[0]
-            if owner:
-                library.modules[name] = sys.modules[name]
-                library.needs[owner].add(name)
-                library.needs[name].add(name.rpartition(".")[0])
+            # Python's own stay in sight, as do those that libraries share, such as Cython's.
+            if is_standard(name) or (not owner and is_made_up(sys.modules[name])):
+                continue
+            library.modules[name] = sys.modules[name]
+            library.needs[owner or library.name].add(name)
+            library.needs[name].add(name.rpartition(".")[0])
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -194,7 +200,11 @@ class ImportRecorder:
             self._importing.pop()
         if name in (package_of(name), self._library.name) and self._project.owns(name):
             self._refuse(f"loads {name}, which is the project's own code")
-        self._library.sizes.setdefault(name, len(namespace_of(sys.modules.get(name))))
+        self._note_size(name)
+
+    def _note_size(self, name: str) -> None:
+        namespace = namespace_of(sys.modules.get(name))
+        self._library.sizes.setdefault(name, (namespace, len(namespace)))
 
     def _note_statement(self, module: str, names: Iterable[str]) -> None:
         needs, namespace = self._library.needs, namespace_of(sys.modules.get(module))

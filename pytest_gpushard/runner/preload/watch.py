@@ -98,7 +98,7 @@ class ImportWatch:
             if self._hidden.libraries:
                 self._give_up("the suite does not import it while it is collected")
             self._leave_if_unfit()
-        self._conditions.names.values.clear()
+        self._conditions.names.modules.clear()
         return (yield)
 
     @contextmanager
@@ -214,5 +214,5 @@ class ImportWatch:
         )
         if not self.obstacle:
             self._conditions.accept(path)
-            self._conditions.names.note([*self._conditions.names.values, *modules])
+            self._conditions.names.note([*self._conditions.names.modules, *modules])
             self.suited |= learned

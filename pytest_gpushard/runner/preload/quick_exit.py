@@ -1,0 +1,52 @@
+"""Spare Python its last garbage collections, unless they might finalise something.
+
+With torch and transformers loaded, those take over a second.
+"""
+
+import atexit
+import gc
+import io
+import os
+import stat
+from collections.abc import AsyncGenerator, Coroutine, Generator
+
+from pytest_gpushard.runner.preload.project import package_of
+
+_ONLY_RELEASE = (
+    *("execnet", "multiprocessing", "socket", "subprocess"),
+    *("joblib", "regex", "torch", "triton"),
+)
+"""The finalisers of their classes release what the end of the process releases too."""
+
+
+def finalise_at_exit() -> None:
+    """Let a process that uses ``gc.freeze`` end as any other. Call it before libraries load."""
+    atexit.register(_choose_how_to_exit)  # The first handler is the last to run.
+
+
+def _choose_how_to_exit() -> None:
+    gc.unfreeze()
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if _may_have_work_left(kind)}
+    if not any(_is_unfinished(each) for each in objects if type(each) in kinds):
+        gc.freeze()
+
+
+def _may_have_work_left(kind: type) -> bool:
+    if not any("__del__" in vars(base) for base in kind.__mro__):
+        return False
+    if issubclass(kind, io.IOBase):  # Any other stream on disk has such a file below it.
+        return issubclass(kind, io.FileIO)
+    is_suspended_code = issubclass(kind, Generator | Coroutine | AsyncGenerator)
+    return not is_suspended_code and package_of(str(kind.__module__)) not in _ONLY_RELEASE
+
+
+def _is_unfinished(value: object) -> bool:
+    if not isinstance(value, io.FileIO):
+        return True
+    if value.closed or not value.writable() or value.fileno() <= 2:
+        return False
+    try:
+        return stat.S_ISREG(os.fstat(value.fileno()).st_mode)
+    except OSError:
+        return False
