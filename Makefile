@@ -11,7 +11,7 @@ OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys
 
 help:
 	@echo "make demo   take examples/basic through two shards and a merge, twice, and write a report"
-	@echo "make test   lint, then test on the newest and the oldest supported pytest"
+	@echo "make test   lint, then test on the newest and the oldest supported pytest, and with torch"
 	@echo "make clean  remove the environments of both"
 
 # The environments are built side by side. The tests then have every core to themselves.

@@ -12,6 +12,7 @@ import pytest
 from pytest_gpushard import compat
 from pytest_gpushard.bisect.state import State, present_state
 from pytest_gpushard.keys import join_key
+from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.paths import FileKeys
 
@@ -48,6 +49,7 @@ def run_trial(folder_name: str) -> NoReturn:
     request = Request(**json.loads((folder / REQUEST).read_text()))
     status = pytest.main(list(request.arguments), [_Trial(request, folder)])
     # Taking torch apart would last longer than the trial.
+    expect_abrupt_exit()
     compat.run_exit_handlers()
     os._exit(status)
 

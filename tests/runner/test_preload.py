@@ -150,9 +150,10 @@ def test_a_module_that_is_unsafe_to_fork_is_left_out_with_a_reason(suite, librar
         libraries.write(name, text)
     libraries.write("dependent", "import unsafe0")
     libraries.write("reaching", "import own")
-    libraries.write("safe")
+    libraries.write("safe.__init__")
+    libraries.write("safe.but_for_this", "import unsafe0")
     suite.write("own.py", "")
-    names += ["dependent", "reaching", "missing", "safe"]
+    names += ["dependent", "reaching", "missing", "safe", "safe.but_for_this"]
     suite.write(
         "test_a.py",
         f"import {', '.join(name for name in names if name != 'missing')}\n"
@@ -166,9 +167,11 @@ def test_a_module_that_is_unsafe_to_fork_is_left_out_with_a_reason(suite, librar
     expected += ["dependent is not preloaded, because it needs unsafe0, which starts a thread"]
     expected += ["reaching is not preloaded, because it loads own, which is the project's own"]
     expected += ["missing is not preloaded, because it fails with ModuleNotFoundError"]
+    expected += ["safe.but_for_this is not preloaded, because it needs unsafe0"]
     assert len(warnings_of(result)) == len(expected)
     result.stdout.fnmatch_lines([f"gpushard: warning: {line}*" for line in expected])
-    assert len(libraries.imports("safe")) == 1
+    assert suite.receipt().workers[0].forked
+    assert len(libraries.imports("safe.__init__")) == 2  # With its submodule, and then alone.
 
 
 def test_a_module_that_starts_cuda_is_left_out(suite, libraries):
@@ -326,7 +329,7 @@ def test_a_worker_gives_up_before_its_first_test_and_tidies_up(
         "import atexit\n"
         "def pytest_configure(): os.mkdir(f'lock{os.getpid()}')\n"
         "def pytest_unconfigure(): os.rmdir(f'lock{os.getpid()}')\n"
-        "os.mkdir(f'lock{os.getpid()}-early'); atexit.register(os.rmdir, f'lock{os.getpid()}-early')\n"
+        "os.mkdir(early := f'lock{os.getpid()}-early'); atexit.register(os.rmdir, early)\n"
         + conftest
     )
     for number, text in enumerate(files):
@@ -424,9 +427,9 @@ def test_a_parent_that_stops_answering_is_given_up(tmp_path, monkeypatch):
     parent = WarmParent(process, os.environ, Setup(Project(tmp_path), [], [], 60, os.getpid()))
     try:
         os.kill(process.popen.pid, signal.SIGSTOP)
-        parent.preload("heavy")
+        parent.preload(["heavy"])
         assert parent.take_refusals() == []
-        later = walltime.now() + 100
+        later = walltime.now() + 200
         with monkeypatch.context() as patch:
             patch.setattr(walltime, "now", lambda: later)
             with pytest.raises(ConnectionError):

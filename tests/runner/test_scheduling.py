@@ -159,7 +159,9 @@ def {hook}(item, nextitem):
 
 @pytest.mark.parametrize("hook", ["pytest_runtest_teardown", "pytest_runtest_protocol"])
 @pytest.mark.parametrize("has_queue", [False, True], ids=["plan", "live queue"])
-def test_hooks_see_no_next_test_exactly_in_each_workers_last(suite, request, hook, has_queue):
+def test_hooks_see_no_next_test_exactly_in_each_workers_last(
+    suite, request, monkeypatch, hook, has_queue
+):
     suite.conftest(LAST_TESTS.format(hook=hook))
     sleepers(suite, "quick", 8, seconds=0)
     sleepers(suite, "slow", 8, seconds=0.05)
@@ -168,7 +170,7 @@ def test_hooks_see_no_next_test_exactly_in_each_workers_last(suite, request, hoo
     if has_queue:
         url = request.getfixturevalue("valkey_server").url
         options += ["--shard=1/1", f"--gpushard-queue={url}"]
-        request.getfixturevalue("monkeypatch").setenv("GITHUB_RUN_ID", "7")
+        monkeypatch.setenv("GITHUB_RUN_ID", "7")
     suite.run(*options).assert_outcomes(passed=18)
     workers = [file.read_text().split() for file in suite.path.glob("steps-*")]
     assert len(workers) == 3

@@ -111,12 +111,13 @@ class Launcher:
 
     def learn(self, modules: Collection[str]) -> None:
         """Preload the vouched ones of these modules, for the workers that start later."""
-        for module in VOUCHED if self.learns else ():
-            if module in modules and module not in (*self.libraries, *self._refused):
-                self.libraries.append(module)
-                with self._surviving_a_parent():
-                    for parent in self._parents:
-                        parent.preload(module)
+        if self.learns:
+            known = {*self.libraries, *self._refused}
+            new = [module for module in VOUCHED if module in modules and module not in known]
+            self.libraries += new
+            with self._surviving_a_parent():
+                for parent in self._parents:
+                    parent.preload(new)
 
     def fit_among(self, modules: Iterable[str]) -> list[str]:
         """Return those of the modules over which no worker has given up."""
@@ -204,8 +205,7 @@ class Launcher:
         if self._forks:
             with self._surviving_a_parent():
                 self._parents.append(WarmParent(self._new_process(), environment, self._setup()))
-                for module in self.libraries:
-                    self._parents[-1].preload(module)
+                self._parents[-1].preload(self.libraries)
 
     def _setup(self) -> Setup:
         limit = start_limit(self._settings.timeout, self._settings.start_timeout or 0.0)

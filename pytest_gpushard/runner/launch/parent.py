@@ -7,15 +7,18 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
+from itertools import groupby
 from multiprocessing.connection import Pipe
 from typing import Any
 
 from pytest_gpushard import walltime
 from pytest_gpushard.runner.launch.process import WorkerProcess
 from pytest_gpushard.runner.preload.environment import is_as_good
-from pytest_gpushard.runner.preload.messages import Fork, Import, Refusal, Setup
+from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
+from pytest_gpushard.runner.preload.project import package_of
 
 _FORK_SECONDS = 30.0
 
@@ -30,9 +33,10 @@ class WarmParent:
         self.environment = dict(environment)
         self.has_forked = False
         self._after_imports: Mapping[str, str] = self.environment
-        self._read: set[str] = set()
-        self._unanswered = 0
-        self._patience = setup.import_timeout + _FORK_SECONDS
+        self._read: Set[str] = set()
+        self._unanswered: deque[int] = deque()
+        """The number of modules in each request that it has not answered."""
+        self._import_timeout = setup.import_timeout
         self._busy_since = walltime.now()
         self.connection, other_end = Pipe()
         with other_end:
@@ -61,28 +65,28 @@ class WarmParent:
         """Return whether its imports so far would have been the same in this environment."""
         return is_as_good(environment, self.environment, self._after_imports, self._read)
 
-    def preload(self, module: str) -> None:
-        """Ask it to import a module, and do not wait for that."""
+    def preload(self, modules: Iterable[str]) -> None:
+        """Ask it to import some modules, package by package, and do not wait for that."""
         if self.is_ready:
             self._busy_since = walltime.now()
-        self.connection.send(Import(module))
-        self._unanswered += 1
+        for _, group in groupby(modules, package_of):
+            self.connection.send(Import(names := list(group)))
+            self._unanswered.append(len(names))
 
     def take_refusals(self) -> list[Refusal]:
         """Read its answers since the last call, and return those that refuse a module."""
-        refusals = []
+        refusals: list[Refusal] = []
         while self._unanswered and self.connection.poll():
-            answer = self._receive()
-            self._unanswered -= 1
+            answer: Imported = self._receive()
+            self._unanswered.popleft()
             self._busy_since = walltime.now()
-            if isinstance(answer, Refusal):
-                refusals.append(answer)
-            else:
-                self._read |= answer.read
-                self._after_imports = answer.environment
+            self._read, self._after_imports = answer.read, answer.environment
+            refusals += answer.refusals
         # A parent times its imports itself, but it can also hang in a library's fork handler.
-        if self._unanswered and walltime.now() - self._busy_since > self._patience:
-            raise ConnectionError("it does not answer")
+        if self._unanswered:
+            trials = self._unanswered[0] + 1
+            if walltime.now() - self._busy_since > trials * self._import_timeout + _FORK_SECONDS:
+                raise ConnectionError("it does not answer")
         return refusals
 
     def fork(self, worker: WorkerProcess, statement: str, environment: Mapping[str, str]) -> None:

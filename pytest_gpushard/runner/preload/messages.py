@@ -29,16 +29,17 @@ class Setup(NamedTuple):
 
 
 class Import(NamedTuple):
-    """Asks for a module to be preloaded. The answer is ``Imported`` or a ``Refusal``."""
+    """Asks for some modules to be preloaded. The answer is ``Imported``."""
 
-    module: str
+    modules: Sequence[str]
 
 
 class Imported(NamedTuple):
-    """A module is preloaded."""
+    """The modules are preloaded, except those that are refused."""
 
+    refusals: Sequence[Refusal]
     read: Set[str]
-    """The environment variables that it depends on."""
+    """The environment variables that the imports so far have asked for."""
     environment: Mapping[str, str]
     """The parent's environment, with what the imports so far have set."""
 

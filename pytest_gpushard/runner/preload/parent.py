@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
@@ -59,18 +60,31 @@ class _Parent:
                     while os.waitpid(-1, os.WNOHANG)[0]:
                         pass
                 if isinstance(request, Import):
-                    self._connection.send(self._try_import(request.module))
+                    self._connection.send(self._preload(request.modules))
                 elif self._fork_worker(request):
                     return str(request.statement)
 
-    def _try_import(self, module: str) -> Imported | Refusal:
+    def _preload(self, modules: Sequence[str]) -> Imported:
+        refusals = []
+        # Each trial makes the process copy much of its memory, so try them all in one at first.
+        if len(modules) == 1 or self._try_import(modules):
+            for module in modules:
+                if reason := self._try_import([module]):
+                    self._refused[module] = reason
+                    refusals.append(Refusal([module], f"it {reason}"))
+        read = {variable for library in self._libraries for variable in library.read}
+        return Imported(refusals, read, present_variables())
+
+    def _try_import(self, modules: Sequence[str]) -> str:
+        """Return "" in a new parent that has the modules, or in this one why it has none."""
         answers, answering = Pipe(duplex=False)
         if not (child := os.fork()):
             answers.close()
             with answering:
-                imported = self._import(module, answering)
+                for module in modules:
+                    self._import(module, answering)
                 answering.send("")
-                return imported
+            return ""
         answering.close()
         limit = self._setup.import_timeout
         reason = f"takes over {duration(limit)}"
@@ -83,10 +97,9 @@ class _Parent:
         if not reason:
             os._exit(0)
         os.kill(child, signal.SIGKILL)
-        self._refused[module] = reason
-        return Refusal([module], f"it {reason}")
+        return reason
 
-    def _import(self, module: str, answering: Connection) -> Imported:
+    def _import(self, module: str, answering: Connection) -> None:
         def refuse(reason: str) -> NoReturn:
             answering.send(reason)
             os._exit(0)
@@ -95,7 +108,6 @@ class _Parent:
         library = recorder.record(module, self._names)
         self._libraries.append(library)
         gc.freeze()  # Later collections then skip these objects, and copy none of their pages.
-        return Imported(library.read, present_variables())
 
     def _fork_worker(self, request: Fork) -> bool:
         """Fork a supervisor and its worker. Return True in the worker."""

@@ -24,6 +24,11 @@ def finalise_at_exit() -> None:
     atexit.register(_choose_how_to_exit)  # The first handler is the last to run.
 
 
+def expect_abrupt_exit() -> None:
+    """Save the time of that choice in a process that will end through ``os._exit``."""
+    atexit.unregister(_choose_how_to_exit)
+
+
 def _choose_how_to_exit() -> None:
     gc.unfreeze()
     objects = gc.get_objects()

@@ -39,6 +39,7 @@ from pytest_gpushard.runner.core.messages import (
 )
 from pytest_gpushard.runner.launch.stacks import record_stacks
 from pytest_gpushard.runner.preload.project import package_of
+from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.worker.channel import send
 from pytest_gpushard.runner.worker.debugger import WorkerDebugger
 from pytest_gpushard.runner.worker.order import fixture_scopes, must_keep_order
@@ -316,6 +317,7 @@ class WorkerLoop(Feature):
 
     def _retire(self) -> None:
         self._stopping = True
+        expect_abrupt_exit()
         self._send(Retiring())
 
     def _obey(self, command: str, arguments: dict[str, Any]) -> None:
