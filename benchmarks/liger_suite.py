@@ -52,7 +52,7 @@ def run_lap(project: Path, way: str) -> Lap:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="Liger-Kernel 0.8.5's unpacked source")
-    parser.add_argument("--rounds", type=int, default=1, help="how often to run each way")
+    parser.add_argument("--rounds", type=int, default=3, help="how often to run each way")
     arguments = parser.parse_args()
     if not (arguments.folder / FILES[0]).exists():
         parser.error(f"{arguments.folder} has no {FILES[0]}. Unpack the source distribution there.")

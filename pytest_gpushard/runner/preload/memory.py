@@ -1,4 +1,4 @@
-"""Remember the slow libraries from one run to the next."""
+"""Remember the libraries to preload from one run to the next."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -9,6 +9,7 @@ import io
 import os
 import stat
 from collections.abc import AsyncGenerator, Coroutine, Generator
+from contextlib import suppress
 
 from pytest_gpushard.runner.preload.project import package_of
 
@@ -32,9 +33,10 @@ def expect_abrupt_exit() -> None:
 def _choose_how_to_exit() -> None:
     gc.unfreeze()
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if _may_have_work_left(kind)}
-    if not any(_is_unfinished(each) for each in objects if type(each) in kinds):
-        gc.freeze()
+    with suppress(TypeError):  # A metaclass may make its classes unhashable.
+        kinds = {kind for kind in set(map(type, objects)) if _may_have_work_left(kind)}
+        if not any(_is_unfinished(each) for each in objects if type(each) in kinds):
+            gc.freeze()
 
 
 def _may_have_work_left(kind: type) -> bool:
