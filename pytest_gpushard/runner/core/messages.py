@@ -37,7 +37,7 @@ class Warned(NamedTuple):
 
 
 class ImportTimes(NamedTuple):
-    """When the worker began to load conftests, and the seconds of its slow libraries so far."""
+    """When the worker began to load conftests, and the seconds of the libraries to preload."""
 
     began: float
     libraries: Mapping[str, float]
@@ -84,6 +84,12 @@ class Ended(NamedTuple):
     """The worker starts nothing until it hears whether this failure stops the run."""
 
 
+class AsksForNext(NamedTuple):
+    """The worker has no test beyond this one. It waits for more, or to hear that none will come."""
+
+    item: int
+
+
 class Abandoned(NamedTuple):
     """pytest is done with the test, although the test never got an outcome."""
 
@@ -115,6 +121,8 @@ class TestsReturned(NamedTuple):
     """The worker has taken these items off its queue, as the controller asked."""
 
     items: Sequence[int]
+    next_item: int | None = None
+    """The item that it must keep, since it has named that to pytest's hooks as the next one."""
 
 
 class DebuggerSays(NamedTuple):
@@ -138,6 +146,7 @@ Message = (
     | InSharedFixture
     | Failing
     | Ended
+    | AsksForNext
     | Abandoned
     | TearingDown
     | TornDown

@@ -4,29 +4,29 @@ It tries each import in a child. If the import is safe, the child carries on as 
 crashes, hangs or starts CUDA, the child is dropped, and the old parent carries on without it.
 """
 
-import atexit
 import gc
 import importlib
 import os
-import pickle
 import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
 from pytest_gpushard import compat
 from pytest_gpushard.runner import supervisor
-from pytest_gpushard.runner.preload.hidden import Preloaded
+from pytest_gpushard.runner.preload.conditions import PublicNames
+from pytest_gpushard.runner.preload.environment import change_variables, present_variables
+from pytest_gpushard.runner.preload.hidden import HiddenModules
 from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
-from pytest_gpushard.runner.preload.recorder import ImportRecorder
+from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
+from pytest_gpushard.runner.preload.random_state import reseed
+from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library
+from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.text import duration
-
-_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
 
 
 def serve(descriptor: int) -> str:
@@ -44,59 +44,70 @@ class _Parent:
     def __init__(self, connection: Connection, setup: Setup) -> None:
         self._connection = connection
         self._setup = setup
-        self._refused = {refusal.module: refusal for refusal in setup.refused}
-        self._preloaded = Preloaded()
-        atexit.register(self._preloaded.leave_whole)  # The first handler is the last to run.
+        self._refused: dict[str, str] = {}
+        self._libraries: list[Library] = []
+        self._path = list(sys.path)
+        self._names = PublicNames()
+        finalise_at_exit()
 
     def serve(self) -> str:
         with compat.rewriting_asserts(self._setup.rewritten):
+            for plugin in self._setup.plugins:
+                importlib.import_module(plugin)
             while True:
                 request = self._connection.recv()
                 with suppress(ChildProcessError):
                     while os.waitpid(-1, os.WNOHANG)[0]:
                         pass
                 if isinstance(request, Import):
-                    self._connection.send(self._try_import(request.module))
+                    self._connection.send(self._preload(request.modules))
                 elif self._fork_worker(request):
                     return str(request.statement)
 
-    def _try_import(self, module: str) -> Imported | Refusal:
+    def _preload(self, modules: Sequence[str]) -> Imported:
+        refusals = []
+        # Each trial makes the process copy much of its memory, so try them all in one at first.
+        if len(modules) == 1 or self._try_import(modules):
+            for module in modules:
+                if reason := self._try_import([module]):
+                    self._refused[module] = reason
+                    refusals.append(Refusal([module], f"it {reason}"))
+        read = {variable for library in self._libraries for variable in library.read}
+        return Imported(refusals, read, present_variables())
+
+    def _try_import(self, modules: Sequence[str]) -> str:
+        """Return "" in a new parent that has the modules, or in this one why it has none."""
         answers, answering = Pipe(duplex=False)
         if not (child := os.fork()):
             answers.close()
             with answering:
-                imported = self._import(module, answering)
-                answering.send(None)
-                return imported
+                for module in modules:
+                    self._import(module, answering)
+                answering.send("")
+            return ""
         answering.close()
         limit = self._setup.import_timeout
-        refusal: Refusal | None = Refusal(module, f"takes over {duration(limit)}")
+        reason = f"takes over {duration(limit)}"
         with answers:
             try:
                 if answers.poll(limit):
-                    refusal = answers.recv()
+                    reason = answers.recv()
             except EOFError:
-                refusal = Refusal(module, "ends the process")
-        if refusal is None:
+                reason = "ends the process"
+        if not reason:
             os._exit(0)
         os.kill(child, signal.SIGKILL)
-        self._refused[refusal.module] = refusal
-        return refusal
+        return reason
 
-    def _import(self, module: str, answering: Connection) -> Imported:
-        def refuse(refusal: Refusal) -> NoReturn:
-            answering.send(refusal)
+    def _import(self, module: str, answering: Connection) -> None:
+        def refuse(reason: str) -> NoReturn:
+            answering.send(reason)
             os._exit(0)
 
-        is_ours = _ASK_NVML not in os.environ
-        os.environ.setdefault(_ASK_NVML, "1")
-        parts = ImportRecorder(self._setup.project, self._refused, refuse).record(module)
-        if is_ours:
-            os.environ.pop(_ASK_NVML, None)
-        self._preloaded.add(parts)
+        recorder = ImportRecorder(self._setup.project, self._refused, refuse)
+        library = recorder.record(module, self._names)
+        self._libraries.append(library)
         gc.freeze()  # Later collections then skip these objects, and copy none of their pages.
-        read = {variable for part in parts.values() for variable in part.read}
-        return Imported(read, self._preloaded.environment)
 
     def _fork_worker(self, request: Fork) -> bool:
         """Fork a supervisor and its worker. Return True in the worker."""
@@ -119,18 +130,10 @@ class _Parent:
     def _become_worker(self, request: Fork) -> None:
         gc.enable()
         os.chdir(request.folder)
-        os.environ.clear()
-        os.environ.update(request.environment)
+        change_variables(present_variables(), request.environment)
+        sys.path[:] = self._path
         tempfile.tempdir = None
         importlib.invalidate_caches()
-        self._preloaded.hide(partial(_give_up, request, os.getpid()))
-
-
-def _give_up(request: Fork, worker: int, refusal: Refusal) -> NoReturn:
-    """Ask for a replacement and end the worker. The import may be in one of its own children."""
-    request.refusal_file.write_bytes(pickle.dumps(refusal))
-    try:
-        compat.save_coverage()
-    finally:
-        os.kill(worker, signal.SIGKILL)
-        sys.exit(1)
+        reseed()
+        hidden = HiddenModules(self._libraries)
+        ImportWatch.start(ImportWatch(hidden, self._setup.project, request.refusal_file))
