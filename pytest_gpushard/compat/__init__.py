@@ -3,7 +3,7 @@
 A new release of one of them can break these. ``tests/compat`` then names what has moved.
 """
 
-from pytest_gpushard.compat.coverage import is_any_measured, save_coverage
+from pytest_gpushard.compat.coverage import is_any_measured
 from pytest_gpushard.compat.environ import watch_environ
 from pytest_gpushard.compat.importlib_bootstrap import noting_import_statements, surround_imports
 from pytest_gpushard.compat.pytest import (
@@ -92,7 +92,6 @@ __all__ = [
     "route_attempts",
     "run_exit_handlers",
     "run_once",
-    "save_coverage",
     "send_command",
     "session_status",
     "set_rerun_counts",

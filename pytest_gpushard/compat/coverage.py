@@ -16,9 +16,3 @@ def is_any_measured(files: Iterable[str]) -> bool:
     if not (coverage := _running_coverage()):
         return False
     return any(coverage._inorout.should_trace(file).trace for file in files)
-
-
-def save_coverage() -> None:
-    """Write what coverage.py has measured so far, since this process is about to be killed."""
-    if coverage := _running_coverage():
-        coverage.save()

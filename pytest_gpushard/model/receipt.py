@@ -256,7 +256,7 @@ class WorkerRecord(NamedTuple):
     forked: bool = False
     """Whether it was forked from a warm parent."""
     libraries: Mapping[str, float] = {}
-    """The slow modules from outside the project that it used, in order, with their seconds."""
+    """The modules that a warm parent can import for it, with the seconds that they took here."""
     hash_seed: int | None = None
     """Its ``PYTHONHASHSEED``, which decides the order of a set. None if that is unknown."""
 

@@ -51,7 +51,6 @@ def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     """Do what must precede a worker's first conftest. It does not have the run's settings yet."""
     from pytest_gpushard.runner.worker.imports import ImportReporter
 
-    watch_reads(config)
     skip_assertion_rewriting()  # A forked worker has not run the package's __init__.
     # As pytest-cov starts, it would erase the data of the workers that have ended.
     config.known_args_namespace.cov_append = True

@@ -299,8 +299,6 @@ class WorkerConfig:
     """How many workers run at once in this worker's phase."""
     stacks_file: Path
     """Where the worker writes its stacks if it crashes or hangs."""
-    libraries: Sequence[str]
-    """The modules that are known to be slow to import."""
 
     @property
     def runs_in_parallel(self) -> bool:

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
@@ -48,8 +48,7 @@ class ReadWatcher:
         checkouts = (each for each in (rootdir, *rootdir.parents) if (each / ".git").exists())
         top = next(checkouts, rootdir)
         self.root = join(rootdir if str(top) == os.path.expanduser("~") else top, "")
-        # A forked worker goes on from what the imports of its warm parent have read.
-        self.variables: set[str] = {name for each in _watchers for name in each.variables}
+        self.variables: set[str] = set()
         self.job_variables: set[str] = set()
         """Those that differ between any two jobs. They count only for the test that asks."""
         self.paths: dict[str, None] = {}
@@ -60,6 +59,10 @@ class ReadWatcher:
     def stop(self) -> None:
         """Gather no more."""
         _watchers.remove(self)
+
+    def add_read_by_libraries(self, names: Iterable[str]) -> None:
+        """Count the variables that a warm parent's imports read, before this process existed."""
+        self.variables.update(name for name in names if not describes_the_job(name))
 
     def take_job_variables(self) -> tuple[str, ...]:
         """Return the job's variables that the project has asked for since the last call."""

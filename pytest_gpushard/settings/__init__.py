@@ -139,7 +139,8 @@ class Settings(SettingsBase):
         "auto",
         "auto|off|MODULES",
         "Import these libraries once, in a process from which the workers are forked. With 'auto', "
-        "choose those that were slow to import in earlier runs. With 'off', fork no worker.",
+        "take torch, Triton, NumPy and transformers if the suite imports them. With 'off', fork "
+        "no worker.",
     )
     heartbeat = Setting(
         kinds.number,

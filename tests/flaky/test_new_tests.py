@@ -267,3 +267,25 @@ def test_a_file_known_by_its_total_has_no_new_tests(suite):
     suite.write("gpushard-timings.json", json.dumps({"version": 1, "configs": {"default": table}}))
     assert suite.run(REPEAT).ret == 0
     assert Counter(suite.ran()) == Counter(tests) | Counter({NEW: 4})
+
+
+def test_a_name_that_a_try_has_taken_is_not_handed_out_again(suite, old):
+    suite.write(
+        "test_new.py",
+        """
+        import os, pytest
+        COUNT = 0
+        def take_a_name():
+            global COUNT
+            COUNT += 1
+            os.mkdir(f"global-{COUNT}")
+        @pytest.fixture(scope="session")
+        def factory():
+            made = []
+            return lambda: made.append(os.mkdir(f"made-{len(made)}"))
+        def test_one(factory): factory(), take_a_name()
+        def test_two(factory): factory(), take_a_name()
+        """,
+    )
+    assert suite.run("--gpushard-repeat-new=3").ret == 0
+    assert (suite.path / "global-6").exists()

@@ -324,7 +324,7 @@ def test_a_failed_teardown_stays_red_until_all_its_tests_have_run_again(shards, 
     """)
     assert shards.run(1).ret == 1
     status, group = shards.verdict()
-    assert (status, [each["kind"] for each in group["problems"]]) == (1, ["teardown-error"])
+    assert (status, group["problems"]) == (1, [])  # As in pytest, it is the last test's error.
     suite.ran()
     monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
     assert (shards.run(1).ret, len(suite.ran()), shards.verdict()[0]) == (0, 2, 0)

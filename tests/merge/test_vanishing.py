@@ -203,3 +203,14 @@ def test_a_failed_value_is_followed_to_its_new_id(
         (suite.path / "again").touch()
     found_status, found = problems(gpushard)
     assert (found_status, "failed-then-skipped" in found) == (status, bool(status))
+
+
+def test_a_function_whose_list_of_devices_is_now_empty_has_begun_to_skip(suite, gpushard):
+    source = (
+        "import os, pytest\n@pytest.mark.parametrize('on', [] if os.path.exists('x') else 'ab')"
+    )
+    suite.write("test_a.py", f"{source}\ndef test_it(on): pass")
+    record_timings(suite, gpushard)
+    suite.write("x", "")
+    suite.shards(2)
+    assert len(problems(gpushard)[1]["newly-skipped"]["tests"]) == 2

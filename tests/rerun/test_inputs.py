@@ -105,6 +105,18 @@ def test_a_variable_of_the_job_counts_only_where_the_project_asks(suite, monkeyp
     assert ASKS_FOR_THE_RUNNER[source] in second_attempt(suite, monkeypatch, lambda: None)
 
 
+def test_what_a_preloaded_library_has_read_counts(suite, monkeypatch, site):
+    (site / "slow.py").write_text("import os\nos.getenv('MODE')")
+    suite.write("test_a.py", "import slow\ndef test_a(): pass")
+    options = "-n1", "--gpushard-preload=slow"
+    assert suite.run(*options, isolated=True).ret == 0
+    receipt = suite.receipt()
+    assert ([each.forked for each in receipt.workers], "MODE" in receipt.variables) == (
+        [True],
+        True,
+    )
+
+
 READS_A_FILE = {
     "open": ("open('data/golden.txt').close()", "data/golden.txt"),
     "pathlib": ("pathlib.Path('data', 'golden.txt').read_bytes()", "data/golden.txt"),
@@ -129,6 +141,7 @@ def test_a_file_that_the_suite_opens_counts(suite, monkeypatch, read, name):
 
 def test_a_file_of_the_checkout_above_the_rootdir_counts(suite, monkeypatch):
     (suite.path / ".git").mkdir()
+    monkeypatch.setenv("HOME", str(suite.path.parent))
     suite.write("tests/pytest.ini", "[pytest]")
     suite.write("tests/test_a.py", "def test_a(): open('data/golden.txt').close()")
     line = second_attempt(suite, monkeypatch, lambda: suite.write("data/golden.txt", "2"), "tests")

@@ -66,14 +66,12 @@ def test_nested_data_comes_back_each_time(value):
 
 
 def test_what_has_a_position_goes_back_to_it():
-    count, numbers, text, generator = 0, iter([1, 2]), io.StringIO("ab"), random.Random(0)
+    numbers, text, generator = iter([1, 2]), io.StringIO("ab"), random.Random(0)
 
     def draw():
-        nonlocal count
-        count += 1
-        return count, next(numbers), text.read(1), generator.random()
+        return next(numbers), text.read(1), generator.random()
 
-    snapshot, first = saved(draw), draw()
+    snapshot, first = saved([numbers, text, generator]), draw()
     snapshot.restore()
     assert draw() == first
 

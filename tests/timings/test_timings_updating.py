@@ -179,22 +179,18 @@ def test_a_run_of_the_last_failures_drops_nothing():
 
 
 def importing(*libraries, **options):
-    """Return a shard with one worker for each mapping, or for each text of one-letter names."""
-    mappings = [dict.fromkeys(each, 1.0) if isinstance(each, str) else each for each in libraries]
-    workers = [WorkerRecord("gw0", 0, 1, libraries=each) for each in mappings]
+    """Return a shard with one worker for each text of one-letter names."""
+    workers = [WorkerRecord("gw0", 0, 1, libraries=dict.fromkeys(each, 1.0)) for each in libraries]
     return replace(shard(ran("a.py::t", 1), **options), workers=workers)
 
 
 @pytest.mark.parametrize(
     ("old", "orders", "expected"),
     [
-        ("", ["zb", "ya", "by"], "zbya"),
-        ("", ["zya", "yza"], "yza"),
-        ("ab", ["ba"], "ab"),
-        ("ab", ["cb", "ba"], "cba"),
+        ("", ["zb", "ya", "by"], "abyz"),
+        ("ba", ["ab"], "ba"),
         ("ab", ["b", ""], "b"),
         ("ab", [], "ab"),
-        ("", [{"a": -1, "b": 1e9, "c": 0}], "c"),
     ],
 )
 def test_the_modules_to_preload_follow_the_workers(old, orders, expected):
@@ -203,15 +199,10 @@ def test_the_modules_to_preload_follow_the_workers(old, orders, expected):
     assert after(table, *shards).preload == after(table, *shards[::-1]).preload == tuple(expected)
 
 
-def test_only_the_slowest_modules_are_preloaded():
-    libraries = {f"m{number}": number for number in range(150)}
-    assert after(TimingTable(), importing(libraries)).preload == tuple(libraries)[50:]
-
-
 def test_only_full_groups_change_the_modules_to_preload(tmp_path):
     update(tmp_path, importing("ba"), importing("c", partial=True))
     update(tmp_path, importing("d", partial=True))
-    assert stored(tmp_path).preload == ("b", "a")
+    assert stored(tmp_path).preload == ("a", "b")
 
 
 keys = st.sampled_from([f"{file}.py::{name}" for file in "ab" for name in ("t", "u", "C::t")])

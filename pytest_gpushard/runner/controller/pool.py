@@ -134,7 +134,7 @@ class Pool(Feature):
         )
         slots, stacks_file = len(self._scheduler.slots), connection.process.stacks_file
         worker = WorkerConfig(
-            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file, ()
+            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file
         )
         node.workerinput["gpushard_config"] = pickle.dumps(worker)
         node.workerinput["gpushard_channel"] = channel

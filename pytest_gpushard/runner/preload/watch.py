@@ -52,6 +52,8 @@ class ImportWatch:
         """The modules that suit a parent, each with the seconds that its import took here."""
         self.obstacle = ""
         """Why no further import of this worker suits a parent."""
+        self.variables = {name for library in hidden.libraries for name in library.read}
+        """Those that the parent's imports have read."""
         self._hidden = hidden
         self._project = project
         self._refusal_file = refusal_file

@@ -6,6 +6,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.runner.api import Feature, WorkerConfig
 from pytest_gpushard.runner.core.messages import ImportTimes
 from pytest_gpushard.runner.preload.watch import ImportWatch
+from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.worker.channel import send
 
 
@@ -16,6 +17,7 @@ class ImportReporter(Feature):
         self._config = config
         self._began = walltime.now()
         watch = ImportWatch.join(config)
+        watch_reads(config).add_read_by_libraries(watch.variables if watch else ())
         self._suited = watch.suited if watch and learns else {}
 
     @pytest.hookimpl(tryfirst=True)  # Before xdist says that this worker is ready.
