@@ -109,11 +109,6 @@ def _is_possible(measurement: Measurement) -> bool:
     )
 
 
-def baseline_path(settings: Settings) -> Path:
-    """Return the path of the baseline file, whether or not it exists."""
-    return settings.baseline or settings.root / "gpushard-baseline.json"
-
-
 def read_baselines(path: Path) -> dict[Subject, Baseline]:
     """Return the baselines in a file, or none if the file does not exist.
 
@@ -133,7 +128,7 @@ def read_baselines(path: Path) -> dict[Subject, Baseline]:
 
 def update_baselines(settings: Settings, fresh: Mapping[Subject, Baseline]) -> Path:
     """Write the ``fresh`` baselines, keep all others, and return the file's path."""
-    path = baseline_path(settings)
+    path = settings.baseline_path
     with locked(settings.state_dir / "baseline.lock"):
         replaced = {subject.normalized() for subject in fresh}
         kept = {s: b for s, b in read_baselines(path).items() if s.normalized() not in replaced}

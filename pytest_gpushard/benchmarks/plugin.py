@@ -14,7 +14,6 @@ from pytest_gpushard.benchmarks.baselines import (
     Baseline,
     Subject,
     baseline_of,
-    baseline_path,
     compare,
     read_baselines,
     subject_of,
@@ -140,7 +139,7 @@ class RegressionSummary(Feature):
                 f"the baseline file {named} does not exist, so no kernel can be found slower. "
                 "Check the path, or make it with: gpushard merge --update-baseline"
             )
-        run.shared[_BASELINES] = read_baselines(baseline_path(run.settings))
+        run.shared[_BASELINES] = read_baselines(run.settings.baseline_path)
         run.events.notable_attempt.listen(self._note)
 
     def _note(self, attempt: Attempt) -> None:

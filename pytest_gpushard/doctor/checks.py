@@ -7,7 +7,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_gpushard.benchmarks.baselines import baseline_path, read_baselines
+from pytest_gpushard.benchmarks.baselines import read_baselines
 from pytest_gpushard.clocks.leftovers import leftover_records
 from pytest_gpushard.clocks.lock import can_lock
 from pytest_gpushard.disabled.lists import read_list
@@ -106,8 +106,8 @@ def check_inputs(settings: Settings) -> Iterator[Finding]:
         fix = "Check the path, or make it with `gpushard merge --update-baseline`."
         yield Finding(f"The baseline file {settings.baseline} does not exist.", fix)
     try:
-        if baselines := read_baselines(baseline_path(settings)):
-            yield Finding(f"{baseline_path(settings)}: {plural(len(baselines), 'baseline')}")
+        if baselines := read_baselines(settings.baseline_path):
+            yield Finding(f"{settings.baseline_path}: {plural(len(baselines), 'baseline')}")
     except GpushardError as error:
         yield _problem_from(error)
     if can_write(settings.runs_dir):

@@ -77,7 +77,7 @@ def command_digest(options: object, settings: Settings) -> str:
     """Return a digest of the options, and of every setting that may change a verdict."""
     values = {name: each for name, each in settings.values.items() if name not in _FREE_SETTINGS}
     # We read these files ourselves, so they are not among those that the suite opens.
-    files = [settings.baseline or settings.root / "gpushard-baseline.json", settings.problems]
+    files = [settings.baseline_path, settings.problems]
     contents = [content_digest(Path(each)) for each in files if each]
     return digest_of(portable(ascii([options, sorted(values.items()), contents]), settings.root))
 

@@ -1,5 +1,7 @@
 """Declare every setting once, for its flag, its variable and its key in ``pyproject.toml``."""
 
+from pathlib import Path
+
 from pytest_gpushard.settings import kinds
 from pytest_gpushard.settings.base import Setting, SettingsBase
 
@@ -347,6 +349,11 @@ class Settings(SettingsBase):
     def queue_url(self) -> str | None:
         """Return the queue of a shard. Any other run ignores the setting."""
         return self.queue if self.shard and not self.replay else None
+
+    @property
+    def baseline_path(self) -> Path:
+        """Return the path of the baseline file, whether or not it exists."""
+        return self.baseline or self.root / "gpushard-baseline.json"
 
     @property
     def alone(self) -> tuple[str, ...]:
