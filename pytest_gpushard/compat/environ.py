@@ -1,5 +1,6 @@
 """Our use of the internals of ``os.environ``, and of how ``torch.compile`` traces through it."""
 
+import atexit
 import os
 from collections.abc import Callable
 from typing import Any
@@ -36,3 +37,5 @@ def _watch(mapping: Any, on_name: Callable[[str], None], on_listing: Callable[[]
     # torch.compile then calls them as it traces. Tracing into them would break its graph.
     vars(encodekey)["_dynamo_marked_constant"] = vars(decodekey)["_dynamo_marked_constant"] = True
     mapping.encodekey, mapping.decodekey = encodekey, decodekey
+    # The last finalisers run when the callers' modules have been emptied.
+    atexit.register(vars(mapping).update, encodekey=encode, decodekey=decode)

@@ -80,11 +80,9 @@ def shared_parameters(item: pytest.Item) -> list[tuple[str, str, int]]:
     )
 
 
-def parameters_if_fixture(value: object) -> Sequence[object] | None:
-    """Return the ``params`` of a function that ``pytest.fixture`` has decorated, if it has any."""
-    if type(value) is FixtureFunctionDefinition:
-        return value._fixture_function_marker.params
-    return None
+def marker_if_fixture(value: object) -> Any:
+    """Return what ``pytest.fixture`` was given for a function, such as ``params``, or else None."""
+    return value._fixture_function_marker if type(value) is FixtureFunctionDefinition else None
 
 
 def collect_in_full_under_last_failed(config: pytest.Config) -> None:

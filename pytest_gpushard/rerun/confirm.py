@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import CONFIRMING, Receipt
 from pytest_gpushard.receipts.chains import receipts_at_hand
 from pytest_gpushard.receipts.command_line import with_options
@@ -41,23 +42,33 @@ class Finding(NamedTuple):
 
 def confirm(suspects: Sequence[Suspect], command: Command) -> Iterator[Finding]:
     """Replay the one process in which these tests failed, as far as the last of them."""
-    receipts, log = _replay(max(suspects, key=lambda each: each.place), command)
+    cases = [case for suspect in suspects for case in _cases_of(suspect)]
+    until = max(cases, key=suspects[0].process.index)
+    receipts, log = _replay(suspects[0], until, command)
     finals = {each.key: each for receipt in receipts for each in receipt.attempts if each.final}
     still_suspect = order_suspects([suspects[0].receipt, *receipts])
     for suspect in suspects:
         key, before = suspect.attempt.key, plural(suspect.place, "other test")
-        final = finals.get(key)
-        if final and final.failed:
-            yield Finding(key, f"fails again after {before}: {final.message}", final.details)
-        elif not (final and final.passed) or key in still_suspect:
+        ended = (finals[case] for case in _cases_of(suspect) if case in finals)
+        if failed := next((each for each in ended if each.fails_the_job), None):
+            yield Finding(key, f"fails again after {before}: {failed.message}", failed.details)
+        elif key not in finals or not finals[key].passed or key in still_suspect:
             yield Finding(key, f"did not pass in a replay, after {before}", log)
         else:
             yield Finding(key)
 
 
-def _replay(last: Suspect, command: Command) -> tuple[list[Receipt], str]:
+def _cases_of(suspect: Suspect) -> list[str]:
+    """Return the ids that may stand for the test in a new process, as ``case0`` for any value."""
+    key = suspect.attempt.key
+    if not suspect.attempt.values:
+        return [key]
+    return [each for each in suspect.process if function_of(each) == function_of(key)]
+
+
+def _replay(suspect: Suspect, until: str, command: Command) -> tuple[list[Receipt], str]:
     """Return the replay's receipt, if it wrote one, and the end of its output."""
-    receipt, worker = last.receipt, last.attempt.worker
+    receipt, worker = suspect.receipt, suspect.attempt.worker
     environ = dict(command.environ)
     for each in receipt.workers:
         if each.name == worker and each.hash_seed is not None:
@@ -69,10 +80,12 @@ def _replay(last: Suspect, command: Command) -> tuple[list[Receipt], str]:
         environ[CONFIRMING] = str(folder / "runs")
         own = [
             f"--gpushard-replay={os.path.abspath(receipt.source)}",
-            f"--gpushard-replay-until={last.attempt.key}",
+            f"--gpushard-replay-until={until}",
             *("--maxfail=0", "--gpushard-store=off"),
             f"--basetemp={folder / 'tmp'}",
         ]
+        if worker:
+            own.append(f"--gpushard-replay-worker={worker}")
         if command.has_cache:
             own.append(f"-ocache_dir={folder / 'cache'}")
         if command.has_xdist:  # A worker's hang is ended by the timeout, as it was then.

@@ -20,6 +20,7 @@ import pytest
 
 from pytest_gpushard import compat
 from pytest_gpushard.model import EVERY_VARIABLE
+from pytest_gpushard.support import audit
 from pytest_gpushard.support.ci_env import describes_the_job
 
 _TOOLS = frozenset(
@@ -36,6 +37,8 @@ _EVENTS = frozenset(
 )
 _SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _PATH_IN_A_COMMAND = re.compile(r"""[^\s"'=,;:()<>|&]{1,300}""")
+
+_OUR_HOOKS = (__name__, audit.__name__, compat.watch_environ.__module__)
 
 _watchers: list["ReadWatcher"] = []
 
@@ -107,9 +110,9 @@ def module_files() -> Iterator[tuple[str, str]]:
 
 @cache
 def _install_hooks() -> None:
-    """Install the hooks once for the process, since Python cannot remove an audit hook."""
+    """Install the hooks once for the process."""
     compat.watch_environ(_on_variable, _on_all_variables)
-    sys.addaudithook(_on_event)
+    audit.listen(_EVENTS, _on_event)
 
 
 def _on_variable(name: str) -> None:
@@ -131,7 +134,7 @@ def _on_all_variables() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and _watchers:
+    if _watchers:
         # The call itself raises the error, if its arguments are bad or the working folder is gone.
         with suppress(Exception):
             _note_event(event, arguments)
@@ -201,7 +204,7 @@ def _reader() -> tuple[FrameType | None, set[str]]:
 def _caller() -> FrameType | None:
     """Return the frame that has set off one of our hooks."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") in (__name__, compat.watch_environ.__module__):
+    while frame and frame.f_globals.get("__name__") in _OUR_HOOKS:
         frame = frame.f_back
     return frame
 

@@ -145,8 +145,9 @@ def draw_still(seed):
 
 def _plant_polluter(chance, scenario):
     """Make one test fail all later ones in its process. Its id must mean the same in a trial."""
-    # Only a worker records its hash seed.
-    unstable = ("shuffled",) if scenario.workers else ("set", *UNSTABLE_ORDERS)
+    # Only a worker records its hash seed, and a queue's ids follow that of another shard.
+    has_seed = scenario.workers and not scenario.has_queue
+    unstable = ("shuffled",) if has_seed else ("set", *UNSTABLE_ORDERS)
     stable = [each for each in scenario.functions if each.parameters not in unstable]
     if stable:
         label = chance.choice(chance.choice(stable[:2]).labels)

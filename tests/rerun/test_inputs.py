@@ -172,6 +172,21 @@ def test_watching_calls_nothing_that_a_test_has_mocked(suite):
     suite.run("--gpushard").assert_outcomes(passed=4)
 
 
+def test_the_last_finalisers_can_still_use_files(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import os, sys
+        class Late:
+            def __del__(self, mkdir=os.mkdir): mkdir("finalised")
+        sys.kept_to_the_end = Late()
+        def test_a(): pass
+        """,
+    )
+    assert suite.run("--gpushard", isolated=True).ret == 0
+    assert (suite.path / "finalised").exists()
+
+
 def test_a_module_beside_the_project_counts(suite, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "sibling.py").write_text("")

@@ -144,6 +144,23 @@ def test_a_job_that_was_cancelled_in_a_hang_runs_everything(suite, next_attempt,
     assert "test_victim seemed to hang" in result.stdout.str()
 
 
+def test_a_victim_is_followed_to_the_id_that_it_has_in_the_replay(suite, next_attempt):
+    suite.write(
+        "test_x.py",
+        """
+        import os, pytest
+        STATE, STEP = [], -1 if "GPUSHARD_CONFIRMING" in os.environ else 1
+        def test_polluter(): STATE.append(1)
+        @pytest.mark.parametrize("case", [("victim",), ("immune",)][::STEP])
+        def test_case(case): assert not STATE or case == ("immune",)
+        """,
+    )
+    for _ in range(2):
+        next_attempt()
+        assert suite.run(RESUME).ret == 1
+    assert len(suite.replayed()) == 3
+
+
 SUITES_OF_THEIR_OWN = {
     "a lock": (
         "import fcntl\nLOCK = open('gpu.lock', 'w')\n"

@@ -279,6 +279,12 @@ CHANGES = {
     "adds an entry point to triton.backends": "sys.path.append(os.path.abspath('plugins'))",
     "puts a stand-in for backend in sys.modules": "sys.modules['backend'] = None",
     "changes the working folder": "os.chdir('build')",
+    "puts a stand-in for stub in sys.modules": (
+        "import importlib.machinery as m, importlib.util as u\n"
+        "sys.modules['stub'] = u.module_from_spec(m.ModuleSpec('stub', None))"
+    ),
+    "changes platform.machine": "import platform; platform.machine = lambda: 'arm64'",
+    "changes the logger transformers.x": "logging.getLogger('transformers.x').disabled = True",
     "changes triton.SWITCH": "triton.SWITCH = True",
     "changes the logger transformers": "logging.getLogger('transformers').setLevel(40)",
 }
@@ -448,3 +454,42 @@ def test_a_parent_that_is_still_importing_dies_with_its_controller(suite, librar
         controller.send_signal(signal.SIGKILL)
     (parent,) = libraries.imports("heavy")
     wait_for(lambda: not is_running(parent), 10)
+
+
+def test_a_worker_that_gives_up_as_its_session_starts_finishes_that_session(suite, libraries):
+    libraries.write("heavy")
+    suite.conftest("""
+        def pytest_sessionstart():
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os.mkdir("lock")
+                os.environ["MODE"] = "1"
+                import heavy
+        def pytest_sessionfinish():
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os.rmdir("lock")
+    """)
+    suite.files(1, 1)
+    run(suite, "-n1", "--gpushard-preload=heavy").assert_outcomes(passed=1)
+
+
+def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, libraries):
+    libraries.write("heavy", "CACHE = []")
+    suite.write(
+        "test_a.py",
+        """
+        import gc, heavy
+        def hold():
+            try:
+                yield
+            finally:
+                mark("released")
+        mark = __import__("os").mkdir
+        def test_held():
+            heavy.CACHE.append(held := [])
+            assert any(each is heavy.CACHE for each in gc.get_referrers(held))
+            held += [held, generator := hold()]
+            next(generator)
+        """,
+    )
+    run(suite, "-n1", "--gpushard-preload=heavy").assert_outcomes(passed=1)
+    assert (suite.path / "released").exists()

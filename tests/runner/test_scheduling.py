@@ -298,3 +298,10 @@ def test_a_glob_that_matches_nothing_gets_a_warning(suite):
     suite.write("unit/runtime/test_a.py", "def test(): pass")
     suite.run("--gpushard-serial=runtime/**").stdout.fnmatch_lines(["*glob*matches no file*"])
     suite.run("--gpushard-serial=unit/runtime/**").stdout.no_fnmatch_line("*matches no file*")
+
+
+def test_the_failure_that_stops_the_run_is_the_last_test_for_hooks(suite):
+    suite.conftest("def pytest_runtest_teardown(nextitem): nextitem or open('last', 'w').close()")
+    suite.write("test_a.py", "def test_1(): assert 0\ndef test_2(): pass")
+    suite.run("--gpushard", "-n1", "-x").assert_outcomes(failed=1)
+    assert (suite.path / "last").exists()

@@ -288,13 +288,32 @@ def test_a_test_that_a_plugin_makes_up_is_in_the_receipt(suite, gpushard):
 def test_only_asserts_that_may_run_here_are_rewritten(suite, monkeypatch, mode):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "")
     note = "\nopen('rewritten.log', 'a').write(f'{__name__[-1]}' * ('@pytest_ar' in globals()))"
-    suite.write("test_a.py", "def check(n): assert n == 2\ndef test_a(): pass" + note)
+    suite.write("test_a.py", "def test_a(n=2): assert n == 2" + note)
     suite.write("test_b.py", "def test_b(): assert True" + note)
-    suite.write("test_c.py", "from test_a import check\ndef test_c(): check(1)" + note)
-    suite.durations({"test_a.py::test_a": 1, "test_b.py::test_b": 1, "test_c.py::test_c": 5})
+    suite.write("test_c.py", "import test_a\ndef test_c(): test_a.test_a(1)" + note)
+    suite.write("test_d.py", "def helper(): assert True\ndef test_d(): pass" + note)
+    suite.durations({f"test_{n}.py::test_{n}": 5 if n == "c" else 1 for n in "abcd"})
     result = suite.run("--shard=1/2", f"--import-mode={mode}", "-opythonpath=.", isolated=True)
     assert (suite.ran(), "assert 1 == 2" in result.stdout.str()) == (["test_c.py::test_c"], True)
-    assert set((suite.path / "rewritten.log").read_text()) == {"a", "c"}
+    assert set((suite.path / "rewritten.log").read_text()) == {"a", "c", "d"}
     (suite.path / "rewritten.log").unlink()
     suite.run("--shard=2/2", f"--import-mode={mode}", "-opythonpath=.", isolated=True)
     assert "b" in (suite.path / "rewritten.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class TestA(unittest.TestCase):\n"
+        "    def __init__(self, *a): super().__init__(*a); fill(0)\n    def test_a(self): pass",
+        "@pytest.mark.parametrize('n', [0], ids=fill)\ndef test_a(n): pass",
+        "@pytest.fixture(params=[0], ids=fill)\ndef n(): pass\ndef test_a(n): pass",
+    ],
+    ids=["an instance", "ids", "a fixture's ids"],
+)
+def test_code_that_collection_runs_is_run_on_every_shard(suite, source):
+    suite.write("registry.py", "OPS = []\ndef fill(value): OPS.append(value)")
+    suite.write("test_a.py", f"import pytest, unittest\nfrom registry import fill\n{source}")
+    suite.write("test_b.py", "from registry import OPS\ndef test_b(): assert not OPS")
+    suite.durations({"test_a.py::test_a": 1, "test_b.py::test_b": 5})
+    suite.run("--shard=1/2").assert_outcomes(failed=1)

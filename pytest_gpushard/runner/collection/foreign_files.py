@@ -128,13 +128,15 @@ class ForeignFiles(Feature):
     def _is_never_run(self, path: Path) -> bool:
         """Return whether a file's text shows that no test of this shard will run its asserts.
 
-        In a fresh checkout, rewriting them takes ten times as long as the import. It only adds the
-        values to a failure's message, so a wrong answer changes no outcome.
+        In a fresh checkout, rewriting them takes ten times as long as the import.
         """
         if sys.flags.optimize or path.stem.encode() in self._imported_names:
             return False
         text = _text_of(path)
-        return not any(mark.encode() in text for mark in BINDING_MARKS)
+        if any(mark.encode() in text for mark in BINDING_MARKS):
+            return False
+        # Any module may import a helper. So each assert must follow the `def` of a test.
+        return all(each.startswith(b"test") for each in text.split(b"def ") if b"assert " in each)
 
     @cached_property
     def _imported_names(self) -> set[bytes]:

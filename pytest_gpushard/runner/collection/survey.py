@@ -48,26 +48,36 @@ def _marks_of_fixtures(plugin: object) -> Iterator[Any]:
     """Yield the marks that the ``params`` of a plugin's fixtures put on the tests that use them."""
     for holder in (plugin, *type(plugin).__mro__):
         for value in getattr(holder, "__dict__", {}).values():
-            yield from _marks_of_cases(compat.parameters_if_fixture(value) or ())
+            if fixture := compat.marker_if_fixture(value):
+                yield from _marks_of_cases(_cases_with_ids(fixture.params or (), fixture.ids))
 
 
 def _marks_within(module: pytest.Module, namespaces: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
     """Yield the marks of the tests and classes in a module's or class's namespaces."""
     for namespace in namespaces:
         for name, value in list(namespace.items()):
-            if name == "pytest_generate_tests":
+            # pytest makes an instance of each test class.
+            if name == "pytest_generate_tests" or (
+                name in ("__init__", "__new__") and _is_own(value)
+            ):
                 raise _CannotTellError
             if name == "pytestmark":
                 yield from _as_list(value)
             elif isinstance(value, type):
                 if module.istestclass(value, name) or _is_test_case(value):
                     yield from _marks_within(module, map(vars, value.__mro__[:-1]))
-            elif parameters := compat.parameters_if_fixture(value):
-                yield from _marks_of_cases(parameters)
+            elif fixture := compat.marker_if_fixture(value):
+                yield from _marks_of_cases(_cases_with_ids(fixture.params or (), fixture.ids))
             # unittest finds its methods by this prefix, whatever `python_functions` says.
             elif name.startswith("test") or module.istestfunction(value, name):
                 for each in (value, getattr(value, "__func__", None)):
                     yield from _as_list(getattr(each, "pytestmark", []))
+
+
+def _is_own(method: object) -> bool:
+    """Return whether a method is the project's, and not that of Python or an installed package."""
+    code = getattr(getattr(method, "__func__", method), "__code__", None)
+    return code is not None and not code.co_filename.startswith((sys.prefix, sys.base_prefix))
 
 
 def _is_test_case(cls: type) -> bool:
@@ -83,9 +93,15 @@ def _cases_of(mark: Any) -> Any:
     """Return the values that a ``parametrize`` mark gives. Any other mark gives none."""
     if mark.name != "parametrize":
         return ()
-    if isinstance(mark.kwargs.get("ids"), Iterator):
+    cases = mark.args[1] if len(mark.args) > 1 else mark.kwargs["argvalues"]
+    return _cases_with_ids(cases, mark.args[3] if len(mark.args) > 3 else mark.kwargs.get("ids"))
+
+
+def _cases_with_ids(cases: Any, ids: object) -> Any:
+    """Return the cases, unless naming them would run the suite's code or use up an iterator."""
+    if isinstance(ids, Iterator) or (callable(ids) and ids not in (str, repr)):
         raise _CannotTellError
-    return mark.args[1] if len(mark.args) > 1 else mark.kwargs["argvalues"]
+    return cases
 
 
 def _marks_of_cases(cases: Any) -> list[Any]:

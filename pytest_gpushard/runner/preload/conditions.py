@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from pytest_gpushard import compat
 from pytest_gpushard.compat.torch import device_and_modes
-from pytest_gpushard.runner.preload.project import file_of, namespace_of, package_of
+from pytest_gpushard.runner.preload.project import file_of, is_standard, namespace_of, package_of
 
 _TORCH_SWITCHES = (
     *("get_default_dtype", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"),
@@ -37,6 +37,11 @@ _OWN_VARIABLES = (
     "COLUMNS=",
 )
 """How the entries begin that pytest, its readline and we add to a worker's environment."""
+_OFTEN_MOCKED = (
+    *("importlib", "importlib.metadata", "importlib.util", "ctypes", "ctypes.util"),
+    *("os", "os.path", "platform", "shutil", "subprocess"),
+)
+"""Libraries ask these about the machine as they load, and suites mock their answers."""
 
 Namespace = dict[str, Any]
 
@@ -84,6 +89,7 @@ class Conditions:
         """``packages`` are those that may be preloaded."""
         self.names = PublicNames()
         """Those of the libraries' modules that the suite has imported so far."""
+        self.names.note(_OFTEN_MOCKED)
         self._packages = packages
         self._path = list(sys.path)
         self._state = _state()
@@ -122,10 +128,15 @@ class Conditions:
         for name, logger in logging.root.manager.loggerDict.copy().items():
             if isinstance(logger, logging.Logger) and package_of(name) in self._packages:
                 handlers = [handler for handler in logger.handlers if not _is_harmless(handler)]
-                if logger.level or handlers or not logger.propagate:
-                    traces[f"changes the logger {name}"] = logger.level, handlers, logger.propagate
+                if logger.level or handlers or logger.disabled or not logger.propagate:
+                    settings = logger.level, handlers, logger.disabled, logger.propagate
+                    traces[f"changes the logger {name}"] = settings
         for name, module in sys.modules.copy().items():
-            if name.isidentifier() and not name.startswith(("_", "cython_")) and is_made_up(module):
+            if (
+                name.isidentifier()
+                and not name.startswith(("_", "cython_"))
+                and _is_stub(name, module)
+            ):
                 traces[f"puts a stand-in for {name} in sys.modules"] = True
         return traces
 
@@ -163,6 +174,7 @@ def _state() -> dict[str, object]:
     state: dict[str, object] = {
         "installs an import hook": hooks,
         "changes the working folder": os.readlink("/proc/self/cwd"),
+        "changes sys.platform": sys.platform,
         "chooses its CPUs": os.sched_getaffinity(0),
     }
     # C's list also has what os.putenv and compiled code have set.
@@ -192,6 +204,12 @@ def _is_harmless(hook: object) -> bool:
 def is_made_up(module: object) -> bool:
     """Return whether an entry of ``sys.modules`` was loaded from nowhere."""
     return not file_of(module) and not namespace_of(module).get("__spec__")
+
+
+def _is_stub(name: str, module: object) -> bool:
+    """Like ``is_made_up``, but also for one with a spec, which it needs to pass ``find_spec``."""
+    is_real = file_of(module) or is_standard(name) or namespace_of(module).get("__path__")
+    return is_made_up(module) or not is_real
 
 
 def _origin(name: str, path: Sequence[str]) -> str | None:

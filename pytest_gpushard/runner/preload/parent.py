@@ -6,6 +6,7 @@ crashes, hangs or starts CUDA, the child is dropped, and the old parent carries 
 
 import gc
 import importlib
+import inspect
 import os
 import signal
 import socket
@@ -22,10 +23,12 @@ from pytest_gpushard.runner.preload.conditions import PublicNames
 from pytest_gpushard.runner.preload.environment import change_variables, present_variables
 from pytest_gpushard.runner.preload.hidden import HiddenModules
 from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
+from pytest_gpushard.runner.preload.project import package_of
 from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
 from pytest_gpushard.runner.preload.random_state import reseed
 from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library
 from pytest_gpushard.runner.preload.watch import ImportWatch
+from pytest_gpushard.support import audit
 from pytest_gpushard.support.text import duration
 
 
@@ -129,6 +132,8 @@ class _Parent:
 
     def _become_worker(self, request: Fork) -> None:
         gc.enable()
+        if self._libraries:
+            audit.listen(["gc.get_objects", "gc.get_referrers"], _unfreeze_for_a_search)
         os.chdir(request.folder)
         change_variables(present_variables(), request.environment)
         sys.path[:] = self._path
@@ -137,3 +142,12 @@ class _Parent:
         reseed()
         hidden = HiddenModules(self._libraries)
         ImportWatch.start(ImportWatch(hidden, self._setup.project, request.refusal_file))
+
+
+def _unfreeze_for_a_search(event: str, arguments: object) -> None:
+    """Let a suite that searches the collector's objects, as for a leak, find the libraries' too."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, audit.__name__):
+        frame = frame.f_back
+    if frame and package_of(frame.f_globals.get("__name__", "")) != package_of(__name__):
+        gc.unfreeze()

@@ -8,13 +8,12 @@ import gc
 import io
 import os
 import stat
-from collections.abc import AsyncGenerator, Coroutine, Generator
 from contextlib import suppress
 
-from pytest_gpushard.runner.preload.project import package_of
+from pytest_gpushard.runner.preload.project import is_standard, package_of
 
 _ONLY_RELEASE = (
-    *("execnet", "multiprocessing", "socket", "subprocess"),
+    *("_pytest", "execnet", "multiprocessing", "socket", "subprocess"),
     *("joblib", "regex", "torch", "triton"),
 )
 """The finalisers of their classes release what the end of the process releases too."""
@@ -34,7 +33,11 @@ def _choose_how_to_exit() -> None:
     gc.unfreeze()
     objects = gc.get_objects()
     with suppress(TypeError):  # A metaclass may make its classes unhashable.
-        kinds = {kind for kind in set(map(type, objects)) if _may_have_work_left(kind)}
+        kinds = set(map(type, objects))
+        # nanobind, which Triton uses, would list its objects as leaks.
+        if any(kind.__module__ == "nanobind" for kind in kinds):
+            return
+        kinds = set(filter(_may_have_work_left, kinds))
         if not any(_is_unfinished(each) for each in objects if type(each) in kinds):
             gc.freeze()
 
@@ -44,11 +47,15 @@ def _may_have_work_left(kind: type) -> bool:
         return False
     if issubclass(kind, io.IOBase):  # Any other stream on disk has such a file below it.
         return issubclass(kind, io.FileIO)
-    is_suspended_code = issubclass(kind, Generator | Coroutine | AsyncGenerator)
-    return not is_suspended_code and package_of(str(kind.__module__)) not in _ONLY_RELEASE
+    return package_of(str(kind.__module__)) not in _ONLY_RELEASE
 
 
 def _is_unfinished(value: object) -> bool:
+    for prefix in ("gi", "cr", "ag"):  # Suspended code may be within a `with` or a `try`.
+        if hasattr(type(value), f"{prefix}_frame"):
+            frame = getattr(value, f"{prefix}_frame")
+            home = frame and package_of(str(frame.f_globals.get("__name__")))
+            return bool(home) and home not in _ONLY_RELEASE and not is_standard(home)
     if not isinstance(value, io.FileIO):
         return True
     if value.closed or not value.writable() or value.fileno() <= 2:

@@ -61,7 +61,7 @@ class ImportWatch:
         self._conditions = Conditions(packages)
         self._checked_path = list(sys.path)
         self._earlier_packages: set[str] = set()
-        self._is_leaving = False
+        self._is_leaving = self._is_starting = False
         self._learning: dict[str, float] | None = None
         self._owner = os.getpid(), threading.get_ident()
         self._connection = os.fstat(1)
@@ -80,6 +80,19 @@ class ImportWatch:
         if watch:
             config.pluginmanager.register(watch, "gpushard-ImportWatch")
         return watch
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # Around the suite's own hooks.
+    def pytest_sessionstart(self) -> Generator[None, Any, Any]:
+        """Put off giving up, since pytest finishes no session that has not fully started."""
+        self._is_starting = True
+        try:
+            return (yield)
+        except Exception:  # An unfit module may have caused it.
+            self._is_starting = False
+            self._leave_if_unfit()
+            raise
+        finally:
+            self._is_starting = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -156,7 +169,9 @@ class ImportWatch:
 
     def _leave_if_unfit(self) -> None:
         # A thread or a child process of the suite leaves this to the worker's next check.
-        if self._is_leaving or not self._is_owner() or not self._refusal_file.exists():
+        if self._is_leaving or self._is_starting or not self._is_owner():
+            return
+        if not self._refusal_file.exists():
             return
         self._is_leaving = True
         # The controller must hear nothing of how this pytest ends, so hang up first.

@@ -84,7 +84,7 @@ class WorkerLoop(Feature):
         self._reports: list[bytes] = []
         self._attempt: Attempt | None = None
         # Only the controller knows which failures count: it retries some.
-        self._stops_at_failures = bool(run.config.option.maxfail)
+        self._maxfail, self._failures = run.config.option.maxfail or 0, 0
         run.config.option.maxfail = 0
         run.events.collected.listen(self._send_manifest)
         run.warn.listen(lambda message: self._send(Warned(message)))
@@ -187,7 +187,9 @@ class WorkerLoop(Feature):
         # A test that is repeated gets its own parent as nextitem, until its last try.
         if name != "pytest_runtest_teardown" or arguments["nextitem"] is not self._given:
             return
-        if self._is_guess:
+        if self._has_failed_report and 0 < self._maxfail <= self._failures + 1:
+            self._announced, self._is_guess = None, False  # As in pytest, this test is the last.
+        elif self._is_guess:
             self._decide_next()
         arguments["nextitem"] = self._announced
 
@@ -310,7 +312,8 @@ class WorkerLoop(Feature):
         self._stay_if_overdue()
         self._is_in_attempt = False
         self._has_verdict |= attempt.final
-        waits = self._awaits_answer = self._stops_at_failures and attempt.fails_the_job
+        self._failures += attempt.fails_the_job
+        waits = self._awaits_answer = bool(self._maxfail) and attempt.fails_the_job
         self._send(Ended(self._index, attempt, self._reports, self._has_failed_report, waits))
         self._attempt, self._reports, self._has_failed_report = None, [], False
 

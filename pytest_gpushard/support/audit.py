@@ -1,0 +1,28 @@
+"""Pass Python's audit events on through one hook, which falls silent as Python exits.
+
+A hook cannot be removed. Python still calls it from the last finalisers, when every module has been
+emptied, and an error in it would then fail each ``open`` or ``os.remove``.
+"""
+
+import atexit
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Listener = Callable[[str, tuple[Any, ...]], None]
+
+_listeners: dict[str, Listener] = {}
+
+
+def listen(events: Iterable[str], listener: Listener) -> None:
+    """Call a function with the name and arguments of each of these events, until Python exits."""
+    listeners = _listeners  # The hook must not look up a global.
+
+    def pass_on(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in listeners:
+            listeners[event](event, arguments)
+
+    if not listeners:
+        sys.addaudithook(pass_on)
+        atexit.register(listeners.clear)
+    listeners.update(dict.fromkeys(events, listener))
