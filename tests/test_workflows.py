@@ -52,7 +52,7 @@ KEPT = []
 
 def test_fixed(): pass
 def test_leaky(): KEPT.append(bytearray(8 << 20))
-def test_retried(): assert "FIRST_TRY" not in os.environ
+def test_retried(): assert "CI_FIRST_TRY" not in os.environ
 """
 OPS = """
 import os, pathlib, unittest
@@ -401,7 +401,7 @@ def test_gitlab_resumes_a_retried_job(project, remote, tmp_path):
     project.write("test_ops.py", NIGHTLY)
     shutil.copy(EXAMPLES / "gitlab-ci.yml", project.path / ".gitlab-ci.yml")
     pipeline = Pipeline(remote, tmp_path, "push")
-    assert not pipeline.play(FIRST_TRY="1"), pipeline.log
+    assert not pipeline.play(CI_FIRST_TRY="1"), pipeline.log
     (failed,) = (name for name in ("test 1/2", "test 2/2") if not pipeline.jobs[name].passed)
     assert pipeline.play(), pipeline.log
     assert ran(pipeline.jobs[failed]) == ["test_retried"]
