@@ -4,17 +4,20 @@ An entry does not apply if it is for another platform, if it has expired, or if 
 under test says that it fixes the entry's issue.
 """
 
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpushard.disabled.entries import Entry
 from pytest_gpushard.disabled.formats import parse_list
+from pytest_gpushard.disabled.matcher import file_of
 from pytest_gpushard.disabled.platforms import Platform
 from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.keys import is_under
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support import downloads
 from pytest_gpushard.support.files import parse_json, read_text
@@ -55,6 +58,22 @@ def load_entries(settings: Settings, warn: Warn) -> list[Entry]:
         _warn_briefly(parsed.problems, "bad entries", warn)
         entries += parsed.entries
     return entries
+
+
+def with_moves(entries: Iterable[Entry], moves: Mapping[str, str], warn: Warn) -> list[Entry]:
+    """Return the entries with the new paths of moved files. A folder's gives one for each file."""
+    followed, notes = [], []
+    for entry in entries:
+        path = moves and file_of(entry)
+        if not path or not (files := [moves[old] for old in moves if is_under(old, path)]):
+            followed.append(entry)
+            continue
+        _, separator, name = entry.test.partition("::")
+        followed += (replace(entry, test=file + separator + name) for file in files)
+        where = files[0] if path in moves else posixpath.commonpath(files)
+        notes.append(f"{entry.place}: the entry follows {path} to {where}. Update its path.")
+    _warn_briefly(notes, "entries of moved files", warn)
+    return followed
 
 
 def read_list(source: Path | str, settings: Settings, warn: Warn) -> Parsed:

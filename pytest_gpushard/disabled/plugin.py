@@ -15,12 +15,13 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.disabled.entries import Entry
-from pytest_gpushard.disabled.lists import in_force, load_entries, reenabled_issues
+from pytest_gpushard.disabled.lists import in_force, load_entries, reenabled_issues, with_moves
 from pytest_gpushard.disabled.matcher import Matcher, file_of
 from pytest_gpushard.disabled.platforms import Platform
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, ListedTest
 from pytest_gpushard.runner.api import Feature, Repeats, Run, SharedKey
 from pytest_gpushard.support.text import listing
+from pytest_gpushard.timings.moves import find_moves
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def read_lists(run: Run) -> None:
     """Load the lists once, in the main process, so that every worker uses the same entries."""
     settings = run.settings
     entries = load_entries(settings, run.warn)
+    paths = filter(None, map(file_of, entries))
+    entries = with_moves(entries, find_moves(settings.root, paths, run.timings.table), run.warn)
     platform = Platform.detect(
         run.devices, os.environ, settings.config, settings.platform, settings.configs
     )

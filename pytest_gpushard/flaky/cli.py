@@ -1,6 +1,7 @@
 """Define ``gpushard flaky``, which ranks the tests that both failed and passed on one commit."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from pytest_gpushard.flaky.ranking import FlakyTest, rank_flaky
 from pytest_gpushard.history.pollution import bisect_command
 from pytest_gpushard.history.pulling import open_full_history
 from pytest_gpushard.support.text import one_line, plural
+from pytest_gpushard.timings import moved_files
 
 
 @click.command()
@@ -35,7 +37,10 @@ def flaky(top: int, as_json: bool, **flags: Any) -> None:
     """
     settings, config = settings_from(flags), flags["config"]
     path = settings.history_path
-    with working("Reading the history"), open_full_history(settings) as history:
+    with (
+        working("Reading the history"),
+        open_full_history(settings, partial(moved_files, settings)) as history,
+    ):
         ranking = rank_flaky(history, config)
     if config is not None and not ranking:
         raise GpushardError(

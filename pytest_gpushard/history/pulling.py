@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.history.moves import FindMoves, following_moves
 from pytest_gpushard.history.packing import unpack_receipts
 from pytest_gpushard.history.store import History, open_history
 from pytest_gpushard.model import Receipt
@@ -42,7 +43,7 @@ def pull_runs(history: History, settings: Settings, newest: int | None = None) -
 
 
 @contextmanager
-def open_full_history(settings: Settings) -> Iterator[History]:
+def open_full_history(settings: Settings, find_moves: FindMoves) -> Iterator[History]:
     """Open the history for a command that reads it, with every run of the store."""
     if not settings.store and not settings.history_path.is_file():
         raise GpushardError(
@@ -53,4 +54,5 @@ def open_full_history(settings: Settings) -> Iterator[History]:
         if settings.store:
             with collector_paused():
                 pull_runs(history, settings)
-        yield history
+        with following_moves(history, find_moves):
+            yield history

@@ -25,6 +25,7 @@ from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.ci_env import commit_time
 from pytest_gpushard.support.text import plural
 from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings.moves import follow_all_moves
 from pytest_gpushard.timings.update import committed_tables, refreshed_tables
 
 _MAX_FAILED_FILES = 50
@@ -100,7 +101,8 @@ def _with_next_timings(
         return addition  # A late re-run of an old commit would drop the tests added since.
     else:
         old = stored_tables(store)
-    new = refreshed_tables(old, groups, lambda config: _samples(store, config, groups), warn)
+    followed = follow_all_moves(settings.root, old)
+    new = refreshed_tables(followed, groups, lambda config: _samples(store, config, groups), warn)
     if new != old or not store.index.timings:
         addition = addition._replace(timings=native.render(new).encode())
     if recorded := [each for group in groups for each in group if has_compilations(each)]:

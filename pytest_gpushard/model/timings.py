@@ -36,6 +36,8 @@ class FileTimings:
     """A digest of the file when its tests were listed. It does not affect a plan."""
     passed: frozenset[str] = frozenset()
     """Names of the tests that have passed, and not skipped since. It does not affect a plan."""
+    moved_from: tuple[str, ...] = ()
+    """The file's earlier paths, which list entries and the history may still use."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.receipts import read_receipt
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import ci_run, detect_origin
+from pytest_gpushard.timings import moved_files
 
 _RECENT_SECONDS = 7 * 24 * 3600
 _MAX_RECEIPTS = 20
@@ -34,7 +35,8 @@ def recently_failed_files(settings: Settings, warn: Warn) -> set[str]:
             keys.update(source(settings, since))
         except (GpushardError, OSError) as error:
             warn(f"failures-first does without the {name}: {error}")
-    return {split_key(key)[0] for key in keys}
+    files = {split_key(key)[0] for key in keys}
+    return files | set(moved_files(settings, files).values())
 
 
 def _in_store(settings: Settings, since: float) -> list[str]:

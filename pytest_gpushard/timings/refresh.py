@@ -288,6 +288,7 @@ def _record(
         groups={group: tuple(sorted(names)) for group, names in from_full.groups.items()},
         digest=from_full.digest if samples.is_whole else known.digest,
         passed=_passed(known, samples).intersection(tests),
+        moved_from=known.moved_from,
     )
 
 

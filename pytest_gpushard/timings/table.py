@@ -1,6 +1,8 @@
 """Find and load the timings that a plan is made from."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from pytest_gpushard.model import DEFAULT_CONFIG, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import parse_json, read_text
 from pytest_gpushard.timings.formats import native, pytest_split
+from pytest_gpushard.timings.moves import find_moves, follow_moves
 from pytest_gpushard.timings.seconds import DurationFilter
 
 
@@ -36,7 +39,15 @@ def load_table(settings: Settings, warn: Warn) -> LoadedTable:
     else:
         loaded = LoadedTable(pytest_split.read(document, path, duration_filter), path)
     duration_filter.report(warn)
-    return loaded
+    return loaded._replace(table=follow_moves(settings.root, loaded.table))
+
+
+def moved_files(settings: Settings, paths: Iterable[str]) -> dict[str, str]:
+    """Return the new path of each of these files that has moved, by its old one."""
+    table = TimingTable()
+    with suppress(GpushardError):  # git may know of a move all the same.
+        table = load_table(settings, lambda message: None).table
+    return find_moves(settings.root, paths, table)
 
 
 def read_document(path: Path) -> Any:

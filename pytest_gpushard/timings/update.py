@@ -19,6 +19,7 @@ from pytest_gpushard.model import DEFAULT_CONFIG, FileTimings, Receipt, TimingTa
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import locked, replacing
 from pytest_gpushard.timings.formats import native, pytest_split
+from pytest_gpushard.timings.moves import follow_all_moves
 from pytest_gpushard.timings.refresh import refresh
 from pytest_gpushard.timings.seconds import DurationFilter
 from pytest_gpushard.timings.table import read_document
@@ -50,7 +51,9 @@ def update_timings(
     summaries = []
     for path, own in by_path.items():
         is_first = not path.exists()
-        with editing(settings_for(_config_of(own[0])), warn) as tables:
+        settings = settings_for(_config_of(own[0]))
+        with editing(settings, warn) as tables:
+            tables |= follow_all_moves(settings.root, tables)
             changes = _refresh_each(tables, own, recent, warn, is_first=is_first)
         summaries.append(_summarize(path, changes))
     return summaries

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,21 +11,10 @@ from pytest_gpushard.model import TimingTable, Unit
 from pytest_gpushard.ordering.changes import Changes, find_changes
 from pytest_gpushard.ordering.suspects import Suspects
 from pytest_gpushard.runner.core.balance import assign
+from tests.git import commit, git
 
 FIRST = "--gpushard-order=failures-first"
 PASSES = "def test(): pass\n"
-
-
-def git(*arguments, cwd="."):
-    identity = ["-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
-    command = ["git", *identity, *map(str, arguments)]
-    return subprocess.check_output(command, cwd=cwd, text=True).strip()
-
-
-def commit(cwd="."):
-    git("add", "-A", cwd=cwd)
-    git("commit", "-qm", "change", cwd=cwd)
-    return git("rev-parse", "HEAD", cwd=cwd)
 
 
 def start_branch(suite):

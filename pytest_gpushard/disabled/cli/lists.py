@@ -37,7 +37,7 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support import downloads
 from pytest_gpushard.support.text import one_line, plural
-from pytest_gpushard.timings import load_table
+from pytest_gpushard.timings import load_table, moved_files
 
 
 @click.group()
@@ -257,12 +257,13 @@ def _problems(entries: list[Entry], settings: Settings) -> list[str]:
     problems = label_problems(entries, platform)
     problems += expiry_problems(entries, _today())
     seen: dict[Entry, Entry] = {}
+    moves = moved_files(settings, filter(None, map(file_of, entries)))
     for entry in entries:
         first = seen.setdefault(entry, entry)
         if first is not entry:
             problems.append(f"{entry.place}: it repeats {first.place}. Remove one of them.")
         elif (file := file_of(entry)) and not os.path.exists(settings.root / file):
-            nearest = typos.nearest_path(settings.root, file)
+            nearest = moves.get(file) or typos.nearest_path(settings.root, file)
             fix = f"Did you mean {nearest!r}?" if nearest else "Correct or remove the entry."
             problems.append(f"{entry.place}: {file} is not in {settings.root}. {fix}")
     return problems

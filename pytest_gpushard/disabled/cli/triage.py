@@ -1,7 +1,8 @@
 """Define ``gpushard disabled triage``, which proposes tests to disable or enable."""
 
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from pytest_gpushard.command import (
     working,
 )
 from pytest_gpushard.disabled.cli.sync import open_tracker, tracker_options
+from pytest_gpushard.disabled.matcher import file_of
 from pytest_gpushard.disabled.triage.changes import IssueTarget, ListTarget, Target
 from pytest_gpushard.disabled.triage.evidence import Evidence, gather
 from pytest_gpushard.disabled.triage.review import review
@@ -27,6 +29,7 @@ from pytest_gpushard.disabled.triage.rules import Proposals, Thresholds
 from pytest_gpushard.history.pulling import open_full_history
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.text import one_line
+from pytest_gpushard.timings import moved_files
 
 _THRESHOLDS = {
     "jobs": ("N", "Disable a test that was flaky in this many jobs."),
@@ -110,7 +113,9 @@ def triage(
             target = IssueTarget(tracker, aggregate_from, warn)
         else:
             target = ListTarget(_local_list(settings), warn)
-        result = review(evidence, target.state(), thresholds, now)
+        state = target.state()
+        moves = moved_files(settings, filter(None, map(file_of, state.entries)))
+        result = review(evidence, replace(state, moves=moves), thresholds, now)
         proposals = result.proposals
         if not as_json:
             _show(proposals, apply)
@@ -138,7 +143,10 @@ def _configured(context: click.Context, settings: Settings) -> dict[str, Any]:
 
 
 def _evidence(settings: Settings, since: float) -> Evidence:
-    with working("Reading the history"), open_full_history(settings) as history:
+    with (
+        working("Reading the history"),
+        open_full_history(settings, partial(moved_files, settings)) as history,
+    ):
         return gather(history, since=since)
 
 

@@ -1,7 +1,8 @@
 """Compare the history with the current entries, and propose which entries to add and remove."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timezone
 from functools import cache
 
@@ -27,6 +28,8 @@ class ListState:
     updated: Mapping[str, float]
     closed: Mapping[str, float]
     """When a test's issue was closed. Earlier flakes are ignored."""
+    moves: Mapping[str, str] = field(default_factory=dict)
+    """The new paths of the files that entries name by an old one."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ def review(evidence: Evidence, state: ListState, thresholds: Thresholds, now: fl
     today = datetime.fromtimestamp(now, timezone.utc).date()
     entries = [each for each in state.entries if each.expires is None or each.expires >= today]
     configs = {config.lower() for config in evidence.suite_sizes}
-    unsettled = _unsettled(evidence, _coverage(entries), state.closed, configs)
+    unsettled = _unsettled(evidence, _coverage(entries, state.moves), state.closed, configs)
     flaky = propose(unsettled, lambda key: None, thresholds, now)
-    healthy = _healthy(evidence, entries, state.updated, thresholds, now)
+    healthy = _healthy(evidence, entries, state, thresholds, now)
     new_entries = [] if flaky.refusal else [_entry(each, configs, today) for each in flaky.disable]
     waiting = flaky.waiting + healthy.waiting
     return Review(replace(flaky, enable=healthy.enable, waiting=waiting), new_entries)
@@ -65,10 +68,21 @@ def widened(entry: Entry, new: Entry) -> Entry:
     return replace(entry, platforms=tuple(sorted(both)))
 
 
-def _coverage(entries: Sequence[Entry]) -> Callable[[str], Sequence[Entry]]:
+def _coverage(
+    entries: Sequence[Entry], moves: Mapping[str, str]
+) -> Callable[[str], Sequence[Entry]]:
     """Return a function that finds the entries that name a test key."""
     matcher = Matcher(entries, ALL_DEVICE_TYPES)
-    return cache(lambda key: matcher.match(*split_key(key)))
+    old_paths = defaultdict(list)
+    for old, new in moves.items():
+        old_paths[new].append(old)
+
+    @cache
+    def covering(key: str) -> Sequence[Entry]:
+        file, name = split_key(key)
+        return [entry for path in (file, *old_paths[file]) for entry in matcher.match(path, name)]
+
+    return covering
 
 
 def _unsettled(
@@ -99,7 +113,7 @@ def _unsettled(
 def _healthy(
     evidence: Evidence,
     entries: Sequence[Entry],
-    updated: Mapping[str, float],
+    state: ListState,
     thresholds: Thresholds,
     now: float,
 ) -> Proposals:
@@ -108,7 +122,7 @@ def _healthy(
     Only the narrowest entry for a test is judged, so this looks again after each removal.
     """
     healthy: tuple[Enable, ...] = ()
-    while (found := propose(evidence, _listing(entries, updated), thresholds, now)).enable:
+    while (found := propose(evidence, _listing(entries, state), thresholds, now)).enable:
         healthy += found.enable
         gone = {each.test for each in found.enable}
         entries = [entry for entry in entries if entry.test not in gone]
@@ -116,15 +130,13 @@ def _healthy(
     return Proposals(enable=healthy, waiting=waiting)
 
 
-def _listing(
-    entries: Sequence[Entry], updated: Mapping[str, float]
-) -> Callable[[str], Listed | None]:
+def _listing(entries: Sequence[Entry], state: ListState) -> Callable[[str], Listed | None]:
     """Return a function that finds the narrowest entry for a test key: the longest one."""
-    covering = _coverage(entries)
+    covering = _coverage(entries, state.moves)
 
     def listed(key: str) -> Listed | None:
         narrowest = max((entry.test for entry in covering(key)), key=len, default=None)
-        return None if narrowest is None else Listed(narrowest, updated.get(narrowest))
+        return None if narrowest is None else Listed(narrowest, state.updated.get(narrowest))
 
     return listed
 

@@ -29,6 +29,7 @@ class _StoredFile(NamedTuple):
     groups: Mapping[str, tuple[str, ...]] = {}
     digest: str = ""
     not_passed: tuple[str, ...] | None = None  # None if no test is known to have passed.
+    moved_from: tuple[str, ...] = ()
 
 
 class _StoredTable(NamedTuple):
@@ -96,6 +97,7 @@ class Reader:
             groups=stored.groups,
             digest=stored.digest,
             passed=frozenset(passed),
+            moved_from=stored.moved_from,
         )
 
     def _seconds(self, value: object, place: str) -> float:
@@ -133,6 +135,7 @@ def _file_entry(file: FileTimings) -> dict[str, Any]:
     entry = _without_empty(
         {
             "digest": file.digest,
+            "moved_from": file.moved_from,
             "import_seconds": rounded(file.import_seconds),
             "setups": _sorted_and_rounded(file.setups),
             "totals": _sorted_and_rounded(file.totals),

@@ -1,0 +1,15 @@
+"""Run git in a test's own repository."""
+
+import subprocess
+
+
+def git(*arguments, cwd="."):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    command = ["git", *identity, *map(str, arguments)]
+    return subprocess.check_output(command, cwd=cwd, text=True).strip()
+
+
+def commit(cwd="."):
+    git("add", "-A", cwd=cwd)
+    git("commit", "-qm", "change", cwd=cwd)
+    return git("rev-parse", "HEAD", cwd=cwd)
