@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from pytest_gpushard import __version__
+from pytest_gpushard.cli.closed_pipes import ignoring_closed_pipes
 from pytest_gpushard.command import Exit
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings.base import SWITCH_ENDINGS
@@ -56,6 +57,10 @@ class _WithSwitches(click.Command):
 
 class _Commands(click.Group):
     """Imports a command only when it is asked for, and shows our errors as messages."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with ignoring_closed_pipes():
+            return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

@@ -53,6 +53,28 @@ def test_progress_and_colour_are_for_terminals(suite, gpushard):
     assert "Reading" not in logged
 
 
+def into_a_closed_pipe(*arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "pytest_gpushard", *arguments]
+    with os.fdopen(writer) as pipe:
+        return subprocess.run(command, stdout=pipe, stderr=pipe, check=False).returncode
+
+
+@pytest.mark.parametrize(("option", "exit_code"), [("--gpushard", 0), ("--shard=1/2", 3)])
+def test_a_closed_pipe_costs_a_merge_neither_its_files_nor_its_exit_code(suite, option, exit_code):
+    suite.files(2, 1)
+    suite.run(option)
+    assert into_a_closed_pipe("merge", "--html=r.html", "--junit=r.xml") == exit_code
+    assert "</html>" in (suite.path / "r.html").read_text(encoding="utf-8")
+    assert "<testcase" in (suite.path / "r.xml").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("argument", "exit_code"), [("--version", 0), ("no-such-command", 2)])
+def test_a_closed_pipe_changes_no_exit_code(argument, exit_code):
+    assert into_a_closed_pipe(argument) == exit_code
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
