@@ -73,10 +73,13 @@ class Chromium:
         self.events.clear()
         started = time.perf_counter()
         self.call("Page.navigate", url=path.as_uri())
+        self.wait_for_load()
+        return time.perf_counter() - started
+
+    def wait_for_load(self):
         while not self.reported("Page.loadEventFired"):
             self.events.append(self._receive())
         self.wait_for_frame()
-        return time.perf_counter() - started
 
     def wait_for_frame(self):
         self.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")

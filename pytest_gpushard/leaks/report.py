@@ -1,6 +1,7 @@
 """Describe leaks and other memory growth, for failures and summaries."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from pytest_gpushard.model import Attempt, Growth, GrowthVerdict
 from pytest_gpushard.sizes import size_text
@@ -11,6 +12,7 @@ _HEADINGS: dict[GrowthVerdict, str] = {
     "unconfirmed": "grew, but could not be run again, so a leak is unconfirmed",
     "once": "grew only once, which is no leak",
 }
+_OBJECTS_HEADING = "What leaked:"
 
 
 def failure_text(growth: Sequence[Growth], objects: Sequence[str]) -> str:
@@ -20,8 +22,14 @@ def failure_text(growth: Sequence[Growth], objects: Sequence[str]) -> str:
         sizes = ", ".join(f"{size:,}" for size in each.sizes)
         lines.append(f"  {each.probe} on {each.device} grew on each repeat: {sizes} bytes")
     if objects:
-        lines += ["What leaked:", *(f"  {line}" for line in objects)]
+        lines += [_OBJECTS_HEADING, *(f"  {line}" for line in objects)]
     return "\n".join([*lines, "If this is meant, mark the test with no_leak_check."])
+
+
+def leaked_objects(details: str) -> list[str]:
+    """Return the ``objects`` that ``failure_text`` wrote into a failure, each with its holder."""
+    lines = details.partition(f"\n{_OBJECTS_HEADING}\n")[2].splitlines()
+    return [line.strip() for line in takewhile(lambda line: line.startswith("  "), lines)]
 
 
 def by_size(attempts: Iterable[Attempt], verdict: GrowthVerdict) -> list[Attempt]:

@@ -1,5 +1,7 @@
 """What ``gpushard merge --html`` writes, and the figures behind it."""
 
+import re
+import shlex
 from dataclasses import replace
 from datetime import date
 from html import unescape
@@ -13,6 +15,7 @@ from pytest_gpushard.merge.reports.html import Background, render_page
 from pytest_gpushard.merge.reports.html.findings import split_at_error
 from pytest_gpushard.merge.reports.html.forecast import forecasts
 from pytest_gpushard.merge.reports.html.page import MOST_ROWS
+from pytest_gpushard.merge.reports.html.search import search_rows
 from pytest_gpushard.merge.reports.html.timeline import timeline_of
 from pytest_gpushard.merge.reports.html.worker_times import worker_times
 from pytest_gpushard.merge.verify import verify
@@ -79,6 +82,18 @@ def test_failures_come_with_commands_and_flakes_with_their_history(suite, gpusha
     assert 'aria-label="pass, flake"' in section(page, "flaky")
 
 
+def test_running_a_test_alone_leaves_the_next_merge_as_it_was(suite, gpushard):
+    suite.write("test_a.py", "def test_good(): pass\ndef test_bad(): assert False")
+    suite.write("test_b.py", "import no_such_module")
+    suite.run("--gpushard", "--continue-on-collection-errors")
+    before = gpushard("merge").output
+    commands = re.findall("Alone</span> <code>(.*?)</code>", merged_page(suite, gpushard, 1))
+    assert len(commands) == 2
+    for command in commands:
+        assert suite.run(*shlex.split(unescape(command))[1:]).ret in (1, 2)
+    assert gpushard("merge").output == before
+
+
 def test_a_missing_shard_is_shown_and_nothing_is_forecast(suite, gpushard):
     suite.files(2, 2)
     suite.run("--shard=1/2")
@@ -138,6 +153,27 @@ def test_the_timeline_shows_phases_retries_restarts_and_idle_time():
     bars = [(bar.kind, bar.start, bar.seconds) for lane in job.lanes for bar in lane.bars]
     assert bars == [("retry", 1, 2), ("parallel", 1, 3), ("parallel", 5, 1), ("serial", 8, 2)]
     assert (job.idle, job.retries, job.restarts) == (4, 1, 1)
+
+
+def test_a_lane_lasts_only_as_long_as_its_worker():
+    attempts = [
+        Attempt("t.py::a", "passed", 4, 2, worker="gw0"),
+        Attempt("t.py::b", "failed", 5, 1, worker="gw1", cause="crash"),
+        Attempt("t.py::c", "passed", 8, 12, worker="gw2"),
+    ]
+    receipt = receipt_of(attempts, workers=[WorkerRecord("gw0", 1, 7, 4, 2)])
+    [job] = timeline_of(verify([receipt]).groups[0], 1000).jobs
+    assert [[(bar.kind, bar.start, bar.seconds) for bar in lane.life] for lane in job.lanes] == [
+        [("startup", 1, 1), ("imports", 2, 2), ("idle", 4, 3)],
+        [("idle", 5, 1)],
+        [("idle", 8, 12)],
+    ]
+
+
+def test_two_tests_with_one_id_keep_their_own_times():
+    attempts = [Attempt("t.py::a", "passed", 0, 3), Attempt("t.py::a", "passed", 3, 1)]
+    rows = search_rows([("", verify([receipt_of(attempts)]).groups[0])])
+    assert [(row.seconds, row.tries) for row in rows] == [(3, 1), (1, 1)]
 
 
 @given(st.lists(st.tuples(st.floats(0, 100), st.booleans()), min_size=1, max_size=60))

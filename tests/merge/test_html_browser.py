@@ -14,6 +14,7 @@ from pytest_gpushard.model import (
     ListedTest,
     Measurement,
     Origin,
+    PlanRecord,
     WorkerRecord,
 )
 from tests.chromium import DESKTOP, PHONE, Chromium, find_chromium
@@ -244,6 +245,8 @@ def test_a_missing_shard_hides_neither_failures_nor_its_tests(browser, show):
     assert browser.texts("#rows td") == ["t.py::test_unrun", "not run", "shard 3", ""]
     assert search(browser, "sub/test_far.py::test_any[1]") == ["sub/test_far.py"]
     assert search(browser, "not run") == ["t.py::test_unrun", "sub/test_far.py"]
+    assert browser.texts("#matches") == ["1 of 3, and 1 file not run"]
+    assert browser.texts(".problem summary") == ["1 test and 1 file"]
     assert "No receipt names the tests of 1 file" in browser.texts("#tests .note")[0]
 
 
@@ -264,7 +267,7 @@ def test_the_arrow_keys_name_each_bar(browser, show):
     assert named == [
         "t.py::test_slow: passed in 1m00s",
         "t.py::test_flaky: failed in 30.0s",
-        *["t.py::test_flaky: passed in 10.0s, attempt 2"] * 2,
+        *["t.py::test_flaky: passed in 10.0s, try 2"] * 2,
         "t.py::test_crash: failed in 0.01s (crash)",
         "t.py::test_before: passed in 20.0s",
         "t.py::test_slow: passed in 1m00s",
@@ -300,8 +303,11 @@ def test_the_restart_mark_leaves_a_quick_crash_visible(browser, show, screen):
 
 
 def test_on_a_phone_nothing_lies_off_screen(browser, show):
-    show(red_run(), screen=PHONE)
-    assert "shard 1" in browser.texts("#rows td")
+    workers = [WorkerRecord(f"gw{n}", 754, 9999, 3000, 754, "regression", True) for n in range(5)]
+    first = replace(red_run(), workers=workers)
+    show(first, replace(first, header=Header("b", 1.0)), screen=PHONE)
+    assert len(browser.texts(".workers tbody tr")) == 12
+    assert browser.texts("#rows td")[2].startswith("shard 1")
     too_wide = """[...document.querySelectorAll("html, .card")]
         .filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.textContent)"""
     assert browser.evaluate(too_wide) == []
@@ -324,7 +330,7 @@ def test_a_search_for_failed_finds_every_failure_and_nothing_else(browser, show)
 def test_the_time_of_a_test_includes_its_failed_attempts(browser, show):
     show(red_run())
     assert browser.texts("#rows code")[1] == "t.py::test_flaky"
-    assert browser.texts("#rows .number")[:2] == ["60.00s", "40.00s in 2 attempts"]
+    assert browser.texts("#rows .number")[:2] == ["60.00s", "40.00s in 2 tries"]
 
 
 def test_a_shard_opens_to_show_its_workers(browser, show):
@@ -337,3 +343,67 @@ def test_a_shard_opens_to_show_its_workers(browser, show):
     first = ["gw0", "1.00s", "2.00s", "4.00s", "3.00s", "1.00s", "yes"]
     assert browser.texts(".workers tbody tr:nth-child(2) td") == first
     assert browser.evaluate("document.documentElement.scrollWidth") <= PHONE[0]
+
+
+def test_a_resumed_run_says_what_it_reused_and_counts_every_attempt(browser, show):
+    failure = Attempt("t.py::again", "failed", 1, 4)
+    first = receipt_of([Attempt("t.py::kept", "passed", 0, 1), failure])
+    retried = [
+        failure._replace(started=10, elapsed=1, final=False),
+        Attempt(failure.key, "passed", 11, 1, number=2),
+        Attempt("t.py::late", "passed", 12, 0.5),
+    ]
+    second = replace(
+        receipt_of(retried, Header("b", 10.0)),
+        plan=PlanRecord("p", resumes=("a",)),
+        files=[FileRecord("t.py", owned=("kept", "again", "late"), reused=("kept",))],
+    )
+    show(first, second)
+    figures = dict(zip(browser.texts("dt"), browser.texts("dd"), strict=True))
+    assert (figures["reused"], figures["ran again"]) == ("1", "1")
+    assert figures["longest shard, in 2 attempts"] == "7.50s"
+    assert browser.texts(".job h3 .tag") == ["attempt 1", "attempt 2"]
+    assert browser.texts("#rows .number") == ["6.00s in 3 tries", "1.00s", "0.50s"]
+    origins = ["ran again in attempt 2", "reused from attempt 1", ""]
+    assert browser.texts("#rows td:nth-child(3) small") == origins
+    assert search(browser, "reused") == ["t.py::kept"]
+    assert search(browser, "ran again") == ["t.py::again"]
+
+
+def test_a_link_to_a_failure_opens_it(browser, report):
+    browser.open(report)
+    assert browser.texts("#failure-2 .command code") == []
+    browser.press(*"/dot")
+    browser.evaluate("new Promise((done) => { onhashchange = done; location.hash = 'failure-2' })")
+    assert "test_scan" in browser.texts("#failure-2 .command code")[0]
+    browser.events.clear()
+    browser.call("Page.reload")
+    browser.wait_for_load()
+    assert "test_scan" in browser.texts("#failure-2 .command code")[0]
+    assert 0 < browser.box("#failure-2").top < DESKTOP[1]
+
+
+def test_counts_follow_the_search(browser, show):
+    show(red_run())
+    search(browser, "crash")
+    assert browser.texts("h2 .count") == ["1 of 2", "1 of 5"]
+    browser.press("Escape")
+    assert browser.texts("#failures .count") == ["2"]
+
+
+def test_a_leak_shows_its_holder_and_links_to_its_failure(browser, suite, gpushard):
+    suite.write(
+        "test_a.py",
+        """
+        RESULTS = []
+        def test_broken(): assert False
+        def test_keeps(): RESULTS.append(bytearray(8 << 20))
+        """,
+    )
+    suite.run("--gpushard-mode=mem-leak-check", isolated=True)
+    merged_page(suite, gpushard, 1)
+    browser.open(suite.path / "out" / "report.html")
+    [leaked] = browser.texts("#leaks small")
+    assert "held by test_a.RESULTS[" in leaked
+    browser.tap("#leaks a")
+    assert leaked in browser.texts("#failure-2 pre")[0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pytest_gpushard.benchmarks.report import label
 from pytest_gpushard.flaky.detection import Flake
 from pytest_gpushard.flaky.ranking import RunResult
-from pytest_gpushard.leaks.report import largest
+from pytest_gpushard.leaks.report import largest, leaked_objects
 from pytest_gpushard.merge.reports.terminal import NewLeaks, replay_command, rerun_command
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Attempt, Group, ListedTest, Measurement, Receipt
@@ -76,6 +76,10 @@ class Leak:
     shard: int
     attempt: Attempt
     is_new: bool
+    objects: Sequence[str]
+    """These lines say what leaked, and what holds it."""
+    failure: int | None
+    """This is the number of the test's row among the failures, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -194,10 +198,18 @@ def new_skips(groups: NamedGroups) -> list[NewSkip]:
     ]
 
 
-def leaks(groups: NamedGroups, new: NewLeaks) -> list[Leak]:
-    """Return a row for each leaking test, the largest leak first."""
+def leaks(groups: NamedGroups, new: NewLeaks, shown: Sequence[Failure]) -> list[Leak]:
+    """Return a row for each leaking test, the largest leak first. Rows link to ``shown``."""
+    numbers = {(each.group, each.attempt.key): number for number, each in enumerate(shown, 1)}
     found = [
-        Leak(name, receipt.header.shard, attempt, attempt.key in new.get(group.group, ()))
+        Leak(
+            name,
+            receipt.header.shard,
+            attempt,
+            is_new=attempt.key in new.get(group.group, ()),
+            objects=leaked_objects(without_escapes(attempt.details)),
+            failure=numbers.get((name, attempt.key)),
+        )
         for name, group in groups
         for receipt in group.receipts
         for attempt in receipt.attempts

@@ -13,7 +13,8 @@ from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.leaks.report import growth_summary
 from pytest_gpushard.merge.reports.html import findings
 from pytest_gpushard.merge.reports.html.forecast import Forecast, forecasts
-from pytest_gpushard.merge.reports.html.search import NOT_RUN, Row, search_rows
+from pytest_gpushard.merge.reports.html.job_attempts import JobAttempt, attempts_by_shard
+from pytest_gpushard.merge.reports.html.search import NOT_RUN, RAN_AGAIN, REUSED, Row, search_rows
 from pytest_gpushard.merge.reports.html.timeline import Timeline, timeline_of
 from pytest_gpushard.merge.reports.html.worker_times import ShardTimes, worker_times
 from pytest_gpushard.merge.reports.terminal import NewLeaks, compile_lines, headline, outcome_counts
@@ -62,6 +63,8 @@ class Page:
     facts: Sequence[str]
     problems: Sequence[tuple[str, Problem]]
     wall_seconds: float
+    """This is the time of the longest shard, over all its attempts."""
+    wall_attempts: int
     gpu_minutes: float
     groups: Sequence[GroupView]
     failures: Sequence[findings.Failure]
@@ -76,6 +79,14 @@ class Page:
     def tests_ran(self) -> int:
         """Return how many tests have an outcome. Those that ``--lf`` ran again count once."""
         return sum(len(each.finals) for each in self.verdict.counted_groups)
+
+    @property
+    def origins(self) -> dict[str, int]:
+        """Return how many results were reused, and how many tests ran again."""
+        origins = [row.origin for row in self.rows if row.origin]
+        return {
+            kind: sum(each.startswith(kind) for each in origins) for kind in (REUSED, RAN_AGAIN)
+        }
 
     @property
     def shards(self) -> int:
@@ -108,6 +119,7 @@ def render_page(verdict: Verdict, background: Background) -> str:
     wording = (against_baseline, compile_lines, duration, figures, growth_summary, outcome_counts)
     environment.filters.update({each.__name__: each for each in wording})
     environment.filters.update(plural=plural, share=_share, without_escapes=without_escapes)
+    environment.filters.update(tests_and_files=_tests_and_files)
     environment.globals["most_rows"] = MOST_ROWS
     style, script = _asset("page.css"), _asset("page.js")
     policy = (
@@ -122,16 +134,18 @@ def render_page(verdict: Verdict, background: Background) -> str:
 def _page_of(verdict: Verdict, background: Background) -> Page:
     groups = verdict.groups
     named = [(each.group.describe() if len(groups) > 1 else "", each) for each in groups]
-    latest = [receipt for each in groups for receipt in each.receipts]
-    earlier = [receipt for each in groups for receipt in each.earlier]
+    shards = [attempts for each in groups for attempts in attempts_by_shard(each)]
+    longest: list[JobAttempt] = max(shards, key=_seconds, default=[])
+    failures = findings.failures(named)
     return Page(
         verdict=verdict,
         summary=headline(verdict).partition(": ")[2],
         facts=_facts(verdict),
         problems=[("", problem) for problem in verdict.problems]
         + [(name, problem) for name, each in named for problem in each.problems],
-        wall_seconds=max((receipt.seconds for receipt in latest), default=0.0),
-        gpu_minutes=sum(receipt.seconds for receipt in latest + earlier) / 60,
+        wall_seconds=_seconds(longest),
+        wall_attempts=len(longest),
+        gpu_minutes=sum(map(_seconds, shards)) / 60,
         groups=[
             GroupView(
                 name,
@@ -142,14 +156,25 @@ def _page_of(verdict: Verdict, background: Background) -> Page:
             )
             for name, each in named
         ],
-        failures=findings.failures(named),
+        failures=failures,
         flakes=findings.flakes(named, background.recent_runs),
         new_skips=findings.new_skips(named),
-        leaks=findings.leaks(named, background.new_leaks),
+        leaks=findings.leaks(named, background.new_leaks, failures[:MOST_ROWS]),
         benchmarks=findings.benchmarks(named),
         disabled=findings.disabled(verdict, background.today),
         rows=search_rows(named),
     )
+
+
+def _seconds(attempts: Sequence[JobAttempt]) -> float:
+    return sum(each.receipt.seconds for each in attempts)
+
+
+def _tests_and_files(keys: Sequence[str]) -> str:
+    """Count a problem's entries, as in ``2 tests and 1 file``. A file may hold many tests."""
+    tests = sum(bool(split_key(key)[1]) for key in keys)
+    counts = {"test": tests, "file": len(keys) - tests}
+    return " and ".join(plural(count, noun) for noun, count in counts.items() if count)
 
 
 def _facts(verdict: Verdict) -> list[str]:

@@ -1,14 +1,19 @@
 """List every test's outcome as compact data, which the page's script searches."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_gpushard.merge.reports.html.findings import NamedGroups
+from pytest_gpushard.merge.reports.html.job_attempts import job_attempts
 from pytest_gpushard.merge.verify import GroupVerdict
+from pytest_gpushard.merge.verify.groups import order_of
 from pytest_gpushard.model import Attempt, Receipt
 from pytest_gpushard.support.text import without_escapes
 
 NOT_RUN = "not run"
+REUSED = "reused"
+RAN_AGAIN = "ran again"
 
 _UNRUN_BY_OWNER = ("missing-shard", "incomplete-shard", "not-run")
 """In problems of these kinds, the shards named should have run the tests listed."""
@@ -26,9 +31,24 @@ class Row(NamedTuple):
     shard: int
     """The shard is 0 if it is unknown."""
     seconds: float = 0.0
-    """This is the time of all attempts together."""
-    attempts: int = 0
+    """This is the time of all tries together, in every attempt of the job."""
+    tries: int = 0
     message: str = ""
+    origin: str = ""
+    """If the job ran again, this says where the result is from: ``reused from attempt 1``."""
+
+
+class _Total(NamedTuple):
+    """This sums up the tries of one test."""
+
+    seconds: float = 0.0
+    tries: int = 0
+    jobs: tuple[str, ...] = ()
+    """These name the attempts that ran the test, oldest first."""
+
+
+_TestId = tuple[int, str, int]
+"""This holds a shard, a key, and how many tests before it had that key."""
 
 
 def search_rows(groups: NamedGroups) -> list[Row]:
@@ -41,26 +61,53 @@ def search_rows(groups: NamedGroups) -> list[Row]:
 
 def _finished(group_index: int, group: GroupVerdict) -> Iterator[Row]:
     flaky = {flake.key: flake.first_failure.message for flake in group.flakes}
+    is_queued = any(each.header.queued for each in group.receipts)
+    totals = _totals(group, is_queued)
     for receipt in group.receipts:
-        shard = receipt.header.shard
-        for final, seconds, attempts in _totals(receipt):
+        shard, reused = receipt.header.shard, set(receipt.reused)
+        for test, final in _identified(receipt, is_queued):
+            if not final.final:
+                continue
             outcome: str = final.outcome
             message = final.message
             if outcome == "passed" and final.key in flaky:
                 outcome, message = "flaky", flaky[final.key]
             message = message and without_escapes(message)
-            yield Row(final.key, outcome, group_index, shard, round(seconds, 3), attempts, message)
+            # Of two tests with one key, a resumed run may have reused the first and run the second.
+            total = totals.get(test) or _Total(final.elapsed, 1, ("",))
+            seconds, origin = round(total.seconds, 3), _origin(total.jobs, final.key in reused)
+            yield Row(final.key, outcome, group_index, shard, seconds, total.tries, message, origin)
 
 
-def _totals(receipt: Receipt) -> Iterator[tuple[Attempt, float, int]]:
-    """Yield each test's last attempt, with the time and the number of all its attempts."""
-    earlier: dict[str, tuple[float, int]] = {}
+def _origin(jobs: tuple[str, ...], is_reused: bool) -> str:
+    if is_reused:
+        return f"{REUSED} from {jobs[-1]}" if jobs[-1] else REUSED
+    if jobs[-1] and len(jobs) > 1:
+        return f"{RAN_AGAIN} in {jobs[-1]}"
+    return ""
+
+
+def _totals(group: GroupVerdict, is_queued: bool) -> dict[_TestId, _Total]:
+    """Add up each test's tries over all attempts of its job."""
+    totals: dict[_TestId, _Total] = {}
+    nothing = _Total()
+    for job in sorted(job_attempts(group), key=lambda each: order_of(each.receipt)):
+        for test, each in _identified(job.receipt, is_queued):
+            seconds, tries, jobs = totals.get(test, nothing)
+            if job.name not in jobs:
+                jobs += (job.name,)
+            totals[test] = _Total(seconds + each.elapsed, tries + 1, jobs)
+    return totals
+
+
+def _identified(receipt: Receipt, is_queued: bool) -> Iterator[tuple[_TestId, Attempt]]:
+    """Yield each try with the id of its test."""
+    # A queue may give a test to another shard the next time.
+    shard = 0 if is_queued else receipt.header.shard
+    finished: Counter[str] = Counter()
     for each in receipt.attempts:
-        seconds, attempts = earlier.pop(each.key, (0.0, 0))
-        if each.final:
-            yield each, seconds + each.elapsed, attempts + 1
-        else:
-            earlier[each.key] = (seconds + each.elapsed, attempts + 1)
+        yield (shard, each.key, finished[each.key]), each
+        finished[each.key] += each.final
 
 
 def _unrun(group_index: int, group: GroupVerdict) -> Iterator[Row]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.merge.reports.html.job_attempts import JobAttempt, job_attempts
+from pytest_gpushard.merge.reports.html.worker_times import TimesRow, worker_rows
 from pytest_gpushard.merge.verify import GroupVerdict
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Receipt, is_possible
 from pytest_gpushard.support.text import duration, plural
@@ -19,12 +21,12 @@ _MOST_TICKS = 8
 
 @dataclass(frozen=True)
 class Bar:
-    """A bar shows one attempt, or several short ones that started close together."""
+    """A bar shows one try of a test, or several short ones that started close together."""
 
     kind: str
     start: float
     seconds: float
-    title: str
+    title: str = ""
     label: str = ""
     """This is the test's name, which is written on the bar if the bar is wide enough."""
 
@@ -34,6 +36,8 @@ class Lane:
     """A lane holds the bars of one worker."""
 
     worker: str
+    life: Sequence[Bar]
+    """These lie behind the bars, from the worker's launch to its exit."""
     bars: Sequence[Bar]
     busy: float
     loss: Bar | None
@@ -45,8 +49,10 @@ class Job:
     """A job holds the lanes of one receipt."""
 
     shard: int
+    attempt: str
     note: str
     tests: int
+    reused: int
     seconds: float
     expected: float | None
     idle: float
@@ -73,14 +79,14 @@ class Timeline:
 
 def timeline_of(group: GroupVerdict, most_bars: int) -> Timeline:
     """Return a group's timeline, with at most about ``most_bars`` bars of each colour."""
-    receipts = [(each, False) for each in group.earlier]
-    receipts += [(each.as_written, True) for each in group.receipts]
-    seconds = max([0.1, *(max(each.seconds, _expected(each) or 0) for each, _ in receipts)])
-    lanes = sum(len({attempt.worker for attempt in each.attempts}) for each, _ in receipts)
+    attempts = job_attempts(group)
+    receipts = [each.receipt for each in attempts]
+    seconds = max([0.1, *(max(each.seconds, _expected(each) or 0) for each in receipts)])
+    lanes = sum(len({attempt.worker for attempt in each.attempts}) for each in receipts)
     column = seconds / max(min(most_bars // max(lanes, 1), _MOST_COLUMNS), 1)
-    jobs = [_job(receipt, column, is_latest) for receipt, is_latest in receipts]
+    jobs = [_job(each, column) for each in attempts]
     missing = {n for each in group.problems if each.kind == "missing-shard" for n in each.shards}
-    return Timeline(seconds, _ticks(seconds), sorted(jobs, key=lambda j: j.shard), sorted(missing))
+    return Timeline(seconds, _ticks(seconds), jobs, sorted(missing))
 
 
 def idle_seconds(receipt: Receipt) -> float:
@@ -110,32 +116,34 @@ def _expected(receipt: Receipt) -> float | None:
     return receipt.plan.expected_seconds if receipt.plan else None
 
 
-def _job(receipt: Receipt, column: float, is_latest: bool) -> Job:
+def _job(job: JobAttempt, column: float) -> Job:
+    receipt = job.receipt
     by_worker = defaultdict(list)
     for attempt in _in_order(receipt):
         by_worker[attempt.worker].append(attempt)
     workers = sorted(by_worker, key=lambda name: (len(name), name))  # gw2 before gw10
     stopped = receipt.closing.reason if receipt.closing else "never finished"
-    notes = []
-    if not is_latest:
-        notes.append("earlier attempt")
-    if stopped != "finished":
-        notes.append(stopped)
+    times = {row.name: row for row in worker_rows(receipt)}
     return Job(
         shard=receipt.header.shard,
-        note=", ".join(filter(None, notes)),
+        attempt=job.name,
+        note="" if stopped == "finished" else stopped,
         tests=sum(each.final for each in receipt.attempts),
+        reused=len(receipt.reused),
         seconds=receipt.seconds,
         expected=_expected(receipt),
         idle=idle_seconds(receipt),
         retries=sum(each.number > 1 for each in receipt.attempts),
-        lanes=[_lane(by_worker[name], receipt.header.started, column) for name in workers],
-        is_latest=is_latest,
+        lanes=[_lane(by_worker[name], times.get(name), receipt, column) for name in workers],
+        is_latest=job.is_latest,
     )
 
 
-def _lane(attempts: Sequence[Attempt], shard_start: float, column: float) -> Lane:
+def _lane(
+    attempts: Sequence[Attempt], times: TimesRow | None, receipt: Receipt, column: float
+) -> Lane:
     """Return one worker's lane. Attempts of one kind that start within one column share a bar."""
+    shard_start = receipt.header.started
     cells = defaultdict(list)
     for each in attempts:
         cells[_KINDS.index(_kind(each)), (each.started - shard_start) // column].append(each)
@@ -144,7 +152,23 @@ def _lane(attempts: Sequence[Attempt], shard_start: float, column: float) -> Lan
         end = last.started + last.elapsed - shard_start
         loss = Bar("restart", end, 0, f"{last.worker} was lost ({last.cause}) at {last.key}")
     bars = [_bar(cells[cell], shard_start) for cell in sorted(cells)]
-    return Lane(last.worker or "main", bars, sum(each.elapsed for each in attempts), loss)
+    if times:
+        life = _life(times)
+    else:
+        # The main process has no record, nor has a worker that was alive when its shard was killed.
+        start = attempts[0].started - shard_start if last.worker else 0
+        life = [Bar("idle", start, (loss.start if loss else receipt.seconds) - start)]
+    return Lane(last.worker or "main", life, bars, sum(each.elapsed for each in attempts), loss)
+
+
+def _life(times: TimesRow) -> list[Bar]:
+    """Return a worker's life in the parts of the workers' table. Its tests cover the last part."""
+    startup, imports, tests, idle = times.seconds
+    return [
+        Bar("startup", times.launched, startup),
+        Bar("imports", times.launched + startup, imports),
+        Bar("idle", times.launched + startup + imports, tests + idle),
+    ]
 
 
 def _kind(attempt: Attempt) -> str:
@@ -160,7 +184,7 @@ def _bar(attempts: Sequence[Attempt], shard_start: float) -> Bar:
     if longest.cause:
         title += f" ({longest.cause})"
     if longest.number > 1:
-        title += f", attempt {longest.number}"
+        title += f", try {longest.number}"
     if len(attempts) > 1:
         title += f", and {plural(len(attempts) - 1, 'shorter run')}"
     seconds = last.started + last.elapsed - first.started

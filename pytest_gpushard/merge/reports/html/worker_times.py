@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_gpushard.merge.reports.html.job_attempts import job_attempts
 from pytest_gpushard.merge.verify import GroupVerdict
 from pytest_gpushard.model import Receipt, WorkerRecord, is_possible
 from pytest_gpushard.support.text import plural
@@ -37,22 +38,22 @@ class ShardTimes(NamedTuple):
 
     total: TimesRow
     rows: Sequence[TimesRow]
-    is_latest: bool
+    attempt: str
+    """Names the job's attempt, if the shard had several."""
 
 
 def worker_times(group: GroupVerdict, most_rows: int) -> list[ShardTimes]:
     """Return the times of each receipt that describes workers, in about ``most_rows`` rows."""
-    receipts = [(each, False) for each in group.earlier]
-    receipts += [(each.as_written, True) for each in group.receipts]
-    limit = min(most_rows // max(len(receipts), 1), _MOST_ROWS_A_SHARD)
+    attempts = job_attempts(group)
+    limit = min(most_rows // max(len(attempts), 1), _MOST_ROWS_A_SHARD)
     return [
-        ShardTimes(_sum(f"Shard {receipt.header.shard}", rows), _shorten(rows, limit), is_latest)
-        for receipt, is_latest in sorted(receipts, key=lambda each: each[0].header.shard)
-        if (rows := _rows(receipt))
+        ShardTimes(_sum(f"Shard {receipt.header.shard}", rows), _shorten(rows, limit), name)
+        for receipt, name, _ in attempts
+        if (rows := worker_rows(receipt))
     ]
 
 
-def _rows(receipt: Receipt) -> list[TimesRow]:
+def worker_rows(receipt: Receipt) -> list[TimesRow]:
     """Return a row for each worker, without those whose times are impossible."""
     if not receipt.workers:
         return []

@@ -17,16 +17,16 @@ function element(name, className, ...children) {
   return node;
 }
 
-function rowOf([key, outcome, group, shard, seconds, attempts, message]) {
+function rowOf([key, outcome, group, shard, seconds, tries, message, origin]) {
   const job = `${groups[group]} ${shard ? `shard ${shard}` : ""}`.trim();
-  const time = attempts ? `${seconds.toFixed(2)}s` : "";
+  const time = tries ? `${seconds.toFixed(2)}s` : "";
   return element(
     "tr",
     "",
     element("td", "test", element("code", "", key), element("small", "", message)),
     element("td", "", element("span", `tag ${outcome.replace(" ", "-")}`, outcome)),
-    element("td", "", job),
-    element("td", "number", attempts > 1 ? `${time} in ${attempts} attempts` : time),
+    element("td", "", job, element("small", "", origin)),
+    element("td", "number", tries > 1 ? `${time} in ${tries} tries` : time),
   );
 }
 
@@ -52,10 +52,10 @@ function matcherFor(query) {
     );
 }
 
-function entryOfTest([key, outcome, group, shard, , , message]) {
+function entryOfTest([key, outcome, group, shard, , , message, origin]) {
   return {
     text: `${key} ${groups[group]} ${message}`.toLowerCase(),
-    labels: outcome === "error" ? " error failed shard" : ` ${outcome} shard`,
+    labels: ` ${outcome === "error" ? "error failed" : outcome} shard ${origin.replace(/ \d+$/, "")}`,
     shard,
     // A file that no shard collected stands for all its tests.
     file: key.includes("::") ? "" : key.toLowerCase(),
@@ -68,6 +68,25 @@ function entryOfRow(row) {
   return { text: parts.join(" ").toLowerCase(), labels: ` ${labels}`, shard: Number(shard) };
 }
 
+const figure = (number) => number.toLocaleString("en");
+
+// A section holds only its first rows, and the search cannot count the others.
+function sectionCount(rows, total, query) {
+  if (!query) return figure(total);
+  const found = rows.filter((row) => !row.hidden).length;
+  return `${found} of ${rows.length < total ? "the first " : ""}${rows.length}`;
+}
+
+// A file that no shard collected has a row, but an unknown number of tests.
+function testCount(query) {
+  const isFile = ([key, outcome]) => outcome === "not run" && !key.includes("::");
+  const files = matches.filter(isFile).length;
+  let text = figure(matches.length - files);
+  if (query) text += ` of ${figure(tests.length - tests.filter(isFile).length)}`;
+  if (files) text += `, and ${figure(files)} ${files === 1 ? "file" : "files"} not run`;
+  return text;
+}
+
 function applySearch() {
   const query = search.value.trim().toLowerCase();
   const isMatch = matcherFor(query);
@@ -76,11 +95,12 @@ function applySearch() {
     const rows = [...section.querySelectorAll("[data-row]")];
     for (const row of rows) row.hidden = query !== "" && !isMatch(entryOfRow(row));
     section.hidden = rows.every((row) => row.hidden);
+    const count = section.querySelector("[data-total]");
+    count.textContent = sectionCount(rows, Number(count.dataset.total), query);
   }
   if (query) searchable ??= tests.map(entryOfTest);
   matches = query ? tests.filter((_, place) => isMatch(searchable[place])) : tests;
-  const [found, total] = [matches, tests].map((list) => list.length.toLocaleString("en"));
-  byId("matches").textContent = query ? `${found} of ${total}` : total;
+  byId("matches").textContent = testCount(query);
   byId("rows").replaceChildren();
   showMore();
 }
@@ -90,9 +110,13 @@ function clearSearch() {
   applySearch();
 }
 
-function reveal(target) {
+// Show what a link such as "#failure-2" leads to, even if it is closed or the search hides it.
+function reveal(hash) {
+  const target = hash && byId(hash.slice(1));
+  if (!target) return;
   if (target.closest("[hidden]")) clearSearch();
   if (target.matches("details")) target.open = true;
+  target.scrollIntoView();
 }
 
 // Scroll a traceback so that its error, and the few lines of source above it, are in view.
@@ -104,7 +128,7 @@ function scrollToError(failure) {
 }
 
 function barsOf(lane) {
-  const bars = [...lane.querySelectorAll("rect:not(.idle)")];
+  const bars = [...lane.querySelectorAll("rect:not(.life)")];
   return bars.sort((one, other) => one.x.baseVal.value - other.x.baseVal.value);
 }
 
@@ -189,8 +213,9 @@ byId("theme").addEventListener("click", switchTheme);
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-copy]")) copyCommand(target);
   const link = target.closest('a[href^="#"]');
-  if (link) reveal(document.querySelector(link.hash));
+  if (link) reveal(link.hash);
 });
+addEventListener("hashchange", () => reveal(location.hash));
 document.addEventListener("toggle", ({ target }) => scrollToError(target), { capture: true });
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && search.value) {
@@ -203,3 +228,4 @@ document.addEventListener("keydown", (event) => {
 document.querySelectorAll(".lanes").forEach(addCursor);
 document.querySelectorAll(".failure[open]").forEach(scrollToError);
 applySearch();
+reveal(location.hash);
