@@ -87,7 +87,7 @@ def diff_command(
     except GpushardError:
         raise
     # Python and click would exit with 1, which here means "different".
-    except (KeyboardInterrupt, BrokenPipeError):
+    except KeyboardInterrupt:
         raise GpushardError("the comparison was interrupted. Run it again.") from None
     except Exception:
         traceback.print_exc()

@@ -37,7 +37,7 @@ def test_summary_and_annotations_keep_text_as_text(suite, gpushard, monkeypatch)
     assert f"`` {key} ``: `ValueError: 100%`" in summary
     command = shlex.split(summary[summary.index("```sh") + 1])
     plugins_off = [word for each in suite.arguments() for word in ("-p", each.removeprefix("-p"))]
-    assert command == ["pytest", key, "--gpushard", *plugins_off]
+    assert command == ["pytest", key, "--gpushard-dir=.gpushard/alone", *plugins_off]
 
 
 def test_github_limits_hold(suite, gpushard, monkeypatch):

@@ -100,9 +100,8 @@ def rerun_command(receipt: Receipt, key: str) -> str:
         words.append(f"--gpushard-config={group.config}")
     if group.mode != "normal":
         words.append(f"--gpushard-mode={group.mode}")
-    if len(words) == 2:
-        # Either option above would have turned the plugin on.
-        words.append("--gpushard")
+    # This turns the plugin on, and keeps the receipt out of the next merge and the history.
+    words.append("--gpushard-dir=.gpushard/alone")
     return shlex.join(chain(words, *header.options))
 
 
