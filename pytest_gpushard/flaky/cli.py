@@ -1,4 +1,4 @@
-"""Define ``gpushard flaky``, which ranks the tests that both failed and passed on one commit."""
+"""Define ``gpushard flaky``, which ranks the flaky tests, or shows one test's recent results."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,33 +7,41 @@ import click
 
 from pytest_gpushard.command import echo_json, json_option, setting_options, settings_from, working
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.flaky.ranking import FlakyTest, rank_flaky
+from pytest_gpushard.flaky.one_test import find_test, results_data, results_lines
+from pytest_gpushard.flaky.ranking import FlakyTest, rank_flaky, recent_results
 from pytest_gpushard.history.pollution import bisect_command
 from pytest_gpushard.history.pulling import open_full_history
+from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.text import one_line, plural
 
 
 @click.command()
+@click.argument("test", required=False)
 @click.option(
     "--top",
     metavar="N",
     type=click.IntRange(min=1),
     default=20,
     show_default=True,
-    help="How many tests to list for each config.",
+    help="How many tests, or results of TEST, to list for each config.",
 )
 @setting_options("config", "store", "dir")
 @json_option
-def flaky(top: int, as_json: bool, **flags: Any) -> None:
+def flaky(test: str | None, top: int, as_json: bool, **flags: Any) -> None:
     """Rank the flaky tests in the history by how often they fail.
 
+    With TEST, show that test's recent results. TEST is a node id, or its end.
     Every config is listed, unless --config names one.
 
     \b
     Example:
         gpushard flaky --config h100 --top 5
+        gpushard flaky tests/test_dot.py::test_dot
     """
     settings, config = settings_from(flags), flags["config"]
+    if test is not None:
+        _show_test(test, settings, config, top, as_json=as_json)
+        return
     path = settings.history_path
     with working("Reading the history"), open_full_history(settings) as history:
         ranking = rank_flaky(history, config)
@@ -46,6 +54,23 @@ def flaky(top: int, as_json: bool, **flags: Any) -> None:
         return
     sections = ("\n".join(_lines(name, tests, top)) for name, tests in ranking.items())
     click.echo("\n\n".join(sections) or "The history has no runs that could show a flake.")
+
+
+def _show_test(
+    test: str, settings: Settings, config: str | None, top: int, *, as_json: bool
+) -> None:
+    with working("Reading the history"), open_full_history(settings) as history:
+        key = find_test(test, history.keys_by_id().values(), settings.root)
+        results = recent_results(history, config, [key])[key]
+    if config is not None and not results:
+        raise GpushardError(
+            f"{key} has not passed or failed on the config {config!r}. "
+            "Leave out --config to see the others."
+        )
+    if as_json:
+        echo_json(results_data(key, results, top))
+    else:
+        click.echo("\n".join(results_lines(key, results, top)))
 
 
 def _lines(config: str, tests: Sequence[FlakyTest], top: int) -> Iterator[str]:

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_gpushard.history.failures import (
     Failures,
+    Job,
     count_passes,
     flaky_failures,
     number_list,
@@ -55,6 +56,17 @@ class FlakyTest:
         return wilson_interval(self.failures, self.attempts)
 
 
+class JobResult(NamedTuple):
+    """This is how one test did in one job."""
+
+    job: Job
+    result: RunResult
+    failures: int
+    passes: int
+    message: str
+    """The message of the first failure, if there was one."""
+
+
 def rank_flaky(history: History, config: str | None = None) -> dict[str, list[FlakyTest]]:
     """Return each config's flaky tests, highest rate first. ``config`` selects just one."""
     jobs = read_jobs(history.database, config)
@@ -70,33 +82,50 @@ def rank_flaky(history: History, config: str | None = None) -> dict[str, list[Fl
     return ranking
 
 
-def recent_runs(
-    history: History, config: str, keys: Iterable[str], limit: int = 20
-) -> dict[str, list[RunResult]]:
-    """Return each test's results in its latest jobs, newest last.
+def recent_results(
+    history: History, config: str | None, keys: Iterable[str]
+) -> dict[str, list[JobResult]]:
+    """Return how each test did in each job, newest last. ``config`` selects one config's jobs.
 
     Jobs in which the test neither passed nor failed are left out.
     """
     database = history.database
     jobs = read_jobs(database, config)
     flaky = {(each.job.id, each.test) for each in flaky_failures(database, jobs)}
-    runs: dict[str, list[RunResult]] = {key: [] for key in keys}
-    wanted = {test: key for test, key in history.keys_by_id().items() if key in runs}
+    results: dict[str, list[JobResult]] = {key: [] for key in keys}
+    wanted = {test: key for test, key in history.keys_by_id().items() if key in results}
     # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, and 4 and up a failure.
+    # With min(), SQLite takes the bare column `message` from the row that holds the minimum.
     sql = (
-        "SELECT test, max(outcome) >= 4 FROM attempts "
+        "SELECT test, sum(outcome >= 4), sum(outcome = 0), ifnull(message, ''), "
+        "min(CASE WHEN outcome >= 4 THEN position END) FROM attempts "
         f"WHERE receipt = ? AND test IN {number_list(wanted)} "
         "AND (outcome = 0 OR (outcome >= 4 AND NOT victim)) GROUP BY test"
     )
     for job in jobs:
-        for test, failed in database.execute(sql, [job.id]):
+        for test, failures, passes, message, _ in database.execute(sql, [job.id]):
             result: RunResult = "pass"
             if (job.id, test) in flaky:
                 result = "flake"
-            elif failed:
+            elif failures:
                 result = "fail"
-            runs[wanted[test]].append(result)
-    return {key: results[max(len(results) - limit, 0) :] for key, results in runs.items()}
+            found = JobResult(job, result, failures, passes, unpack_text(message))
+            results[wanted[test]].append(found)
+    return results
+
+
+def recent_runs(
+    history: History, config: str, keys: Iterable[str], limit: int = 20
+) -> dict[str, list[RunResult]]:
+    """Return only the results of each test's latest jobs, newest last."""
+    found = recent_results(history, config, keys)
+    return {key: [each.result for each in results[-limit:]] for key, results in found.items()}
+
+
+def short_commit(commit: str) -> str:
+    """Return a commit's id as git abbreviates it. A ``+`` marks uncommitted changes."""
+    name, plus, _ = commit.partition("+")
+    return name[:7] + plus
 
 
 def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:

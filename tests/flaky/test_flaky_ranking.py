@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -127,3 +128,22 @@ def test_a_real_retry_reaches_the_ranking(suite, gpushard):
     gpushard("merge")
     (test,) = json.loads(gpushard("flaky", "--json").output)["configs"]["default"]["tests"]
     assert (test["key"], test["rate"]) == ("test_a.py::test_flaky", 0.5)
+
+
+def test_one_tests_results_come_newest_first(gpushard, pytester):
+    others = [PASS._replace(key=f"a.py::u[{n}]") for n in range(2)]
+    with open_history(pytester.path / ".gpushard" / "history.db") as history:
+        history.add([job(PASS, *others), job(FAIL, PASS, commit="b" * 40), job(FAIL, commit="c")])
+    table = re.sub(r" 00:\d\d ", " 00:00 ", gpushard("flaky", "t", "--top=2").stdout)
+    assert table.splitlines()[2:] == [
+        "default: 3 jobs, 1 passed, 1 flaky, 1 failed",
+        "  started (UTC)     commit   branch  result",
+        "  1970-01-01 00:00  c        -       failed  assert 0",
+        "  1970-01-01 00:00  bbbbbbb  -       flaky   failed 1 of 2 attempts, first with: assert 0",
+        "  and 1 more; raise --top to see them",
+    ]
+    results = json.loads(gpushard("flaky", "a.py::t", "--json").stdout)["results"]["default"]
+    assert [each["result"] for each in results] == ["failed", "flaky", "passed"]
+    for test, message in (("a.py::u", "names 2 tests"), ("a.py::tt", "Did you mean a.py::t?")):
+        result = gpushard("flaky", test)
+        assert (result.exit_code, message in result.stderr) == (2, True)

@@ -41,9 +41,9 @@ def test_summary_and_annotations_keep_text_as_text(suite, gpushard, monkeypatch)
 
 
 def test_github_limits_hold(suite, gpushard, monkeypatch):
-    suite.write(
-        "test_a.py", "import pytest\n@pytest.mark.parametrize('n', range(15))\ndef test(n): 1 / 0"
-    )
+    # The first cause has many tests, and must leave annotations for the others.
+    names = ["same"] * 10 + [f"name{number}" for number in range(15)]
+    suite.write("test_a.py", "".join(f"def test_{n}(): {name}\n" for n, name in enumerate(names)))
     suite.run("--gpushard", "--tb=no")
     summary = suite.write("summary.md", "x" * ((1 << 20) - 800))
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
@@ -51,6 +51,7 @@ def test_github_limits_hold(suite, gpushard, monkeypatch):
     result = gpushard("merge", "--json")
     assert json.loads(result.stdout)["exit_code"] == 1
     assert result.stderr.count("::error ") == 10
+    assert result.stderr.count("'same' is not defined") == 1
     assert summary.stat().st_size <= 1 << 20
     assert "Cut short to fit" in summary.read_text()
 

@@ -9,6 +9,7 @@ from pytest_gpushard.errors import Warn
 from pytest_gpushard.github.actions import MAX_ANNOTATIONS, annotation, summary_room, write_summary
 from pytest_gpushard.github.comments import MAX_COMMENT_BYTES, keep_comment
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.merge.causes import FailureCause
 from pytest_gpushard.merge.reports.markdown import summary_blocks
 from pytest_gpushard.merge.reports.terminal import NewLeaks
 from pytest_gpushard.merge.verify import Verdict
@@ -53,9 +54,18 @@ def _annotate(verdict: Verdict, folder: Path, level: str, unstable: bool) -> Ite
     for problem in (*general, *(problem for each in groups for problem in each.problems)):
         yield annotation(level, f"{problem.message} {problem.cure}", title="gpushard")
     for group in groups:
-        for file in group.broken_files:
-            place = (folder / file.path).as_posix()
-            yield annotation(level, file.message[-2000:], file=place, title="Not collected")
-        for each in group.failures:
-            place = (folder / split_key(each.key)[0]).as_posix()
-            yield annotation(level, each.message, file=place, line=each.line, title=each.key)
+        yield from (_annotate_cause(cause, folder, level) for cause in group.causes)
+
+
+def _annotate_cause(cause: FailureCause, folder: Path, level: str) -> str:
+    """Annotate only the first failure, so that one cause cannot use up the step's annotations."""
+    first = cause.failures[0]
+    attempt = first.attempt
+    lines = [attempt.details[-2000:] if first.is_file else attempt.message]
+    if first.precedent:
+        lines.append(first.precedent.text)
+    if len(cause.failures) > 1:
+        lines.append(f"This is the first of {cause.count} with this error.")
+    place = (folder / split_key(attempt.key)[0]).as_posix()
+    title = "Not collected" if first.is_file else attempt.key
+    return annotation(level, "\n".join(lines), file=place, line=attempt.line, title=title)

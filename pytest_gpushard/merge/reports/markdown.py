@@ -5,6 +5,7 @@ from itertools import islice
 
 from pytest_gpushard.benchmarks.report import against_baseline, figures, label
 from pytest_gpushard.leaks.report import by_size, growth_summary
+from pytest_gpushard.merge.causes import FailureCause, Precedent
 from pytest_gpushard.merge.reports.terminal import (
     NewLeaks,
     compile_lines,
@@ -19,6 +20,7 @@ from pytest_gpushard.support.text import duration, plural
 
 _MOST_LISTED = 100
 _MOST_TESTS_OF_A_PROBLEM = 10
+_MOST_TESTS_OF_A_CAUSE = 50
 
 
 def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
@@ -37,7 +39,7 @@ def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
         yield from map(code, compile_lines(group))
     for group in verdict.groups:
         name = f" in {code(group.group.describe())}" if len(verdict.groups) > 1 else ""
-        yield from _section(f"Failures{name}", list(_failures(group)))
+        yield from _section(f"Failures{name}", [_cause(group, each) for each in group.causes])
         yield from _section(f"Flaky tests{name}", list(_flakes(group)))
         skips = [f"- {code(key)}: {code(why)}" for key, why in group.newly_skipped.items()]
         yield from _section(f"Tests that passed in the last recorded run and now skip{name}", skips)
@@ -75,14 +77,33 @@ def _shard_table(receipts: Iterable[Receipt]) -> str:
     return "\n".join(rows)
 
 
-def _failures(group: GroupVerdict) -> Iterator[str]:
-    for file in group.broken_files:
-        command = fenced(rerun_command(group.receipts[0], file.path), "sh")
-        yield f"{code(file.path)}: {code('could not be collected')}\n{command}"
-    for receipt, each in group.failures_by_shard:
-        command = fenced(rerun_command(receipt, each.key), "sh")
-        block = f"{code(each.key)}: {code(each.message)}\nOn shard {receipt.header.shard}:"
-        yield f"{block}\n{command}{_pollution(group, each.key)}"
+def _cause(group: GroupVerdict, cause: FailureCause) -> str:
+    """Return a block with the message, the tests that have it, and a command for the first."""
+    first = cause.failures[0]
+    key = first.attempt.key
+    command = fenced(rerun_command(first.receipt, key), "sh")
+    message = code(cause.message) + _precedent(cause.precedent)
+    if len(cause.failures) == 1:
+        shard = "" if first.is_file else f"\nOn shard {first.receipt.header.shard}:"
+        return f"{code(key)}: {message}{shard}\n{command}{_pollution(group, key)}"
+    lines = [f"**{cause.count}**: {message}"]
+    for each in cause.failures[:_MOST_TESTS_OF_A_CAUSE]:
+        line = f"- {code(each.attempt.key)}"
+        if not each.is_file:
+            line += f" on shard {each.receipt.header.shard}"
+        if own := cause.own_message(each):
+            line += f": {code(own)}"
+        if not cause.precedent:
+            line += _precedent(each.precedent)
+        lines.append(line + _pollution(group, each.attempt.key))
+    if (rest := len(cause.failures) - _MOST_TESTS_OF_A_CAUSE) > 0:
+        lines.append(f"- and {rest:,} more")
+    return "\n".join([*lines, "", "To run the first:", command])
+
+
+def _precedent(precedent: Precedent | None) -> str:
+    """Return a further line that says what earlier runs show, or else ""."""
+    return f"\n**{code(precedent.text)}**" if precedent else ""
 
 
 def _flakes(group: GroupVerdict) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
@@ -13,6 +13,7 @@ from pytest_gpushard.flaky.detection import flake_line
 from pytest_gpushard.kernels.ahead.report import CompileTally
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.leaks.report import by_size
+from pytest_gpushard.merge.causes import Failed, FailureCause
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt
 from pytest_gpushard.support.text import duration, listing, one_line, plural
@@ -123,14 +124,14 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     if replaced := sum(each.header.id not in resumed for each in group.earlier):
         yield f"  {plural(replaced, 'earlier attempt')} replaced by a re-run"
     yield from listing(f"SKIPPED {f.path} - {f.message}" for f in group.files_with("skipped"))
-    failures = [(f.path, f"ERROR {f.path} - could not be collected") for f in group.broken_files]
-    failures += [
-        (a.key, f"{a.outcome.upper()} {a.key} - {a.message} (shard {receipt.header.shard})")
-        for receipt, a in group.failures_by_shard
-    ]
-    yield from _test_lines(group, failures)
+    for cause in group.causes[:_MOST_FAILURES]:
+        yield from _cause_lines(group, cause)
+    yield from _rest(sum(len(cause.failures) for cause in group.causes[_MOST_FAILURES:]), "  ")
     yield from (f"  {line}" for line in measurement_lines(group.finals))
-    yield from _test_lines(group, [(flake.key, flake_line(flake)) for flake in group.flakes])
+    for flake in group.flakes[:_MOST_FAILURES]:
+        yield f"  {one_line(flake_line(flake))}"
+        yield from _pollution_lines(group, flake.key, "    ")
+    yield from _rest(len(group.flakes) - _MOST_FAILURES, "  ")
     if skipped := group.newly_skipped:
         yield f"  {plural(len(skipped), 'test')} passed in the last recorded run, and now skipped:"
         lines = (f"{key} - {reason}" for key, reason in skipped.items())
@@ -142,14 +143,41 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
         yield from _problem_lines(problem)
 
 
-def _test_lines(group: GroupVerdict, tests: Sequence[tuple[str, str]]) -> Iterator[str]:
-    """List pairs of a key and its line, with the bisect command below a likely polluted test."""
-    lines = listing((line for _, line in tests), _MOST_FAILURES)
-    for (key, _), line in zip(tests[:_MOST_FAILURES], lines, strict=False):
-        yield line
-        if key in group.polluted:
-            yield one_line(f"    likely polluted: {group.polluted[key]}")
-    yield from lines[_MOST_FAILURES:]
+def _cause_lines(group: GroupVerdict, cause: FailureCause) -> Iterator[str]:
+    """Yield a failure's line, or one line for several failures with their tests below it."""
+    first = cause.failures[0]
+    outcome, is_single = first.attempt.outcome.upper(), len(cause.failures) == 1
+    if is_single:
+        yield one_line(f"  {outcome} {first.attempt.key} - {cause.message}{_shard_of(first)}")
+    else:
+        yield one_line(f"  {outcome} {cause.count} - {cause.message}")
+    if shared := cause.precedent:
+        yield one_line(f"    {shared.text}")
+    if is_single:
+        yield from _pollution_lines(group, first.attempt.key, "    ")
+        return
+    for each in cause.failures[:_MOST_FAILURES]:
+        text = " - ".join(filter(None, [each.attempt.key, cause.own_message(each)]))
+        yield one_line(f"    {text}{_shard_of(each)}")
+        if each.precedent and not shared:
+            yield one_line(f"      {each.precedent.text}")
+        yield from _pollution_lines(group, each.attempt.key, "      ")
+    yield from _rest(len(cause.failures) - _MOST_FAILURES, "    ")
+
+
+def _shard_of(failed: Failed) -> str:
+    # Several shards may have tried to collect a file.
+    return "" if failed.is_file else f" (shard {failed.receipt.header.shard})"
+
+
+def _pollution_lines(group: GroupVerdict, key: str, indent: str) -> Iterator[str]:
+    if key in group.polluted:
+        yield one_line(f"{indent}likely polluted: {group.polluted[key]}")
+
+
+def _rest(count: int, indent: str) -> Iterator[str]:
+    if count > 0:
+        yield f"{indent}and {count:,} more"
 
 
 def _shard_line(receipt: Receipt) -> str:
@@ -202,6 +230,11 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
             | _pollution_data(group, each.key)
             for receipt, each in group.failures_by_shard
         ],
+        "causes": [
+            {"message": cause.message, "tests": [each.attempt.key for each in cause.failures]}
+            for cause in group.causes
+        ],
+        "precedents": [{"test": key, **each._asdict()} for key, each in group.precedents.items()],
         "flaky": [
             {
                 "test": f.key,

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.pollution import find_polluted
+from pytest_gpushard.merge.causes import Failed, FailureCause, Precedent, as_attempt, by_cause
 from pytest_gpushard.merge.verify.checks import coverage_of, find_problems
 from pytest_gpushard.merge.verify.groups import Chosen, by_group, of_one_run
 from pytest_gpushard.merge.verify.limits import unproved
@@ -82,6 +83,8 @@ class GroupVerdict:
     """A queue gave these tests to a second shard, as after a lease expired."""
     newly_skipped: Mapping[str, str] = field(default_factory=dict)
     """This maps each test that passed in the last recorded run, and now skips, to the reason."""
+    precedents: Mapping[str, Precedent] = field(default_factory=dict)
+    """This maps the key of a failure to what earlier runs show about it."""
 
     @property
     def as_written(self) -> list[Receipt]:
@@ -104,6 +107,14 @@ class GroupVerdict:
         if not self.failures:
             return []
         return [(r, each) for r in self.receipts for each in r.attempts if each.fails_the_job]
+
+    @cached_property
+    def causes(self) -> list[FailureCause]:
+        """Return the broken files and the failures, grouped by cause."""
+        files = {f.path: (r, f) for r in self.receipts for f in r.files if f.status == "error"}
+        failures = [(receipt, as_attempt(file)) for receipt, file in files.values()]
+        failures += self.failures_by_shard
+        return by_cause(Failed(r, each, self.precedents.get(each.key)) for r, each in failures)
 
     @cached_property
     def leaks(self) -> list[Attempt]:
