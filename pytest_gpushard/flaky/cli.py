@@ -1,6 +1,7 @@
 """Define ``gpushard flaky``, which ranks the flaky tests, or shows one test's recent results."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from pytest_gpushard.command import echo_json, json_option, setting_options, set
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.one_test import find_test, results_data, results_lines
 from pytest_gpushard.flaky.ranking import FlakyTest, rank_flaky, recent_results
+from pytest_gpushard.history import History
 from pytest_gpushard.history.pollution import bisect_command
 from pytest_gpushard.history.pulling import open_full_history
 from pytest_gpushard.settings import Settings
@@ -45,10 +47,7 @@ def flaky(test: str | None, top: int, as_json: bool, **flags: Any) -> None:
         _show_test(test, settings, config, top, as_json=as_json)
         return
     path = settings.history_path
-    with (
-        working("Reading the history"),
-        open_full_history(settings, partial(moved_files, settings)) as history,
-    ):
+    with _history(settings) as history:
         ranking = rank_flaky(history, config)
     if config is not None and not ranking:
         raise GpushardError(
@@ -64,7 +63,7 @@ def flaky(test: str | None, top: int, as_json: bool, **flags: Any) -> None:
 def _show_test(
     test: str, settings: Settings, config: str | None, top: int, *, as_json: bool
 ) -> None:
-    with working("Reading the history"), open_full_history(settings) as history:
+    with _history(settings) as history:
         key = find_test(test, history.keys_by_id().values(), settings.root)
         results = recent_results(history, config, [key])[key]
     if config is not None and not results:
@@ -123,3 +122,10 @@ def _data(tests: Sequence[FlakyTest], top: int) -> dict[str, object]:
 
 def _minutes_lost(tests: Sequence[FlakyTest]) -> float:
     return sum(test.seconds_lost for test in tests) / 60
+
+
+@contextmanager
+def _history(settings: Settings) -> Iterator[History]:
+    find_moves = partial(moved_files, settings)
+    with working("Reading the history"), open_full_history(settings, find_moves) as history:
+        yield history

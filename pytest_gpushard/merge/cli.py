@@ -30,6 +30,7 @@ from pytest_gpushard.merge.export import (
     export_pytorch_results,
     export_results,
 )
+from pytest_gpushard.merge.precedents import with_precedents
 from pytest_gpushard.merge.push import push_run
 from pytest_gpushard.merge.record import HistoryFindings, record_history
 from pytest_gpushard.merge.reports.github import annotations, publish
@@ -139,6 +140,7 @@ def merge(
     verdict = against_failed_tries(verdict, settings)
     if matrix is not None:
         verdict = against_matrix(verdict, jobs_of(read_matrix(matrix), "--matrix"))
+    verdict = with_precedents(verdict, settings)
     unseen = _unseen(verdict, settings_for)
     if not as_json:
         for line in verdict_lines(verdict):

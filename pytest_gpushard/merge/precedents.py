@@ -1,15 +1,16 @@
 """Tell from the store whether each failure is new, also fails on the default branch, or flakes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.ranking import short_commit
 from pytest_gpushard.history.pulling import stored_receipts
-from pytest_gpushard.keys import split_key
+from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge.causes import Precedent, without_numbers
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Attempt, Receipt
@@ -18,12 +19,14 @@ from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.timings import moved_files
 
 _RECENT_RUNS = 20
 """This many runs of the default branch are read at a time, and this many of others in all."""
 _COMPARED = 100
 """Only this many characters of two messages are compared, since the store shortens them."""
 
+_FindMoves = Callable[[frozenset[str]], Mapping[str, str]]
 _Pushes = Sequence[StoredRun]
 """These are the pushes of one CI run: one for each time that it was merged."""
 
@@ -42,26 +45,31 @@ def with_precedents(verdict: Verdict, settings: Settings) -> Verdict:
     """Add to each failure what the store's runs show about it. This changes no status."""
     if not settings.store or not any(each.causes for each in verdict.groups):
         return verdict
+    find_moves = cache(partial(moved_files, settings))
     try:
         with open_store(settings) as store, collector_paused():
-            groups = [_explained(each, store) if each.causes else each for each in verdict.groups]
+            groups = [
+                _explained(each, store, find_moves) if each.causes else each
+                for each in verdict.groups
+            ]
     except GpushardError as error:
         warn(f"{error} The failures are not compared with earlier runs.")
         return verdict
     return replace(verdict, groups=groups)
 
 
-def _explained(group: GroupVerdict, store: Store) -> GroupVerdict:
+def _explained(group: GroupVerdict, store: Store, find_moves: _FindMoves) -> GroupVerdict:
     failures = [each for cause in group.causes for each in cause.failures]
     keys = {each.attempt.key for each in failures}
     of_default, of_others = _earlier_runs(group, store.index.runs)
+    read = partial(_read, store, group, keys, find_moves)
     default: list[_Run] = []
     for start in range(0, len(of_default), _RECENT_RUNS):
-        default += _read(store, of_default[start : start + _RECENT_RUNS], group, keys)
+        default += read(of_default[start : start + _RECENT_RUNS])
         # Older runs matter only to a test that has failed in all that were read.
         if not any(_has_only_failed(_results(default, key)) for key in keys):
             break
-    recent = [*default[:_RECENT_RUNS], *_read(store, of_others[:_RECENT_RUNS], group, keys)]
+    recent = [*default[:_RECENT_RUNS], *read(of_others[:_RECENT_RUNS])]
     if not default:
         warn(
             f"the store has no earlier run of {group.group.describe()} on the default branch, so "
@@ -104,7 +112,11 @@ def _earlier_runs(
 
 
 def _read(
-    store: Store, runs: Sequence[_Pushes], group: GroupVerdict, keys: set[str]
+    store: Store,
+    group: GroupVerdict,
+    keys: set[str],
+    find_moves: _FindMoves,
+    runs: Sequence[_Pushes],
 ) -> Iterator[_Run]:
     """Yield each run that had the group's tags, with the attempts of these tests and files."""
     contents = stored_receipts(store, [push for pushes in runs for push in pushes])
@@ -114,10 +126,13 @@ def _read(
         if not receipts:
             continue
         run = _Run(pushes[0].branch, receipts[0].header.origin.commit)
-        for receipt in sorted(receipts, key=lambda each: each.header.started):
-            for attempt in receipt.attempts:
-                for key in keys.intersection((attempt.key, split_key(attempt.key)[0])):
-                    run.attempts[key].append(attempt)
+        receipts.sort(key=lambda each: each.header.started)
+        attempts = [(*split_key(each.key), each) for r in receipts for each in r.attempts]
+        moves = find_moves(frozenset(file for file, _, _ in attempts))
+        for then, name, attempt in attempts:
+            file = moves.get(then, then)
+            for key in keys.intersection((join_key(file, name), file)):
+                run.attempts[key].append(attempt)
         yield run
 
 

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.ranking import RunResult, recent_runs
 from pytest_gpushard.history import History, open_history
+from pytest_gpushard.history.moves import following_moves
 from pytest_gpushard.history.pulling import pull_runs
 from pytest_gpushard.kernels.ahead.kernel_list import has_compilations, list_path, update_list
 from pytest_gpushard.leaks.known import known_leaks
@@ -18,6 +20,7 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store
 from pytest_gpushard.support.files import can_write, decode, parse_json
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.timings import moved_files
 from pytest_gpushard.timings.formats import native
 from pytest_gpushard.timings.update import committed_tables, tables_in, target_path, update_timings
 
@@ -67,15 +70,16 @@ def record_history(
         ):
             _pull_recent_runs(history, settings)
         history.prune(settings.history_runs)
-        for each in verdict.groups:
-            if leaks := {attempt.key for attempt in each.leaks}:
-                known = known_leaks(history, each.receipts)
-                findings.new_leaks[each.group] = leaks - known
-            if find_recent_runs and each.flakes:
-                keys = [flake.key for flake in each.flakes]
-                findings.recent_runs[each.group] = recent_runs(history, each.group.config, keys)
-        if refresh_timings:
-            findings.notes += _refresh_timings(history, settings_for, verdict)
+        with following_moves(history, partial(moved_files, settings)):
+            for each in verdict.groups:
+                if leaks := {attempt.key for attempt in each.leaks}:
+                    known = known_leaks(history, each.receipts)
+                    findings.new_leaks[each.group] = leaks - known
+                if find_recent_runs and each.flakes:
+                    keys = [flake.key for flake in each.flakes]
+                    findings.recent_runs[each.group] = recent_runs(history, each.group.config, keys)
+            if refresh_timings:
+                findings.notes += _refresh_timings(history, settings_for, verdict)
     return findings
 
 

@@ -30,7 +30,7 @@ def find_moves(root: Path, paths: Iterable[str], table: TimingTable) -> dict[str
 
     ``table`` must have been through ``follow_moves``.
     """
-    if not (gone := _gone(root, paths)):
+    if not (gone := missing(root, paths)):
         return {}
     recorded = {old: file for file, each in table.files.items() for old in each.moved_from}
     moves = {old: new for old, new in recorded.items() if _lies_in(old, gone)}
@@ -39,7 +39,7 @@ def find_moves(root: Path, paths: Iterable[str], table: TimingTable) -> dict[str
 
 def follow_moves(root: Path, table: TimingTable) -> TimingTable:
     """Return the table with each moved file under its new path."""
-    if not (gone := _gone(root, table.files)):
+    if not (gone := missing(root, table.files)):
         return table
     moves = _seen_by_git(root, gone)
     unexplained = {old: table.files[old] for old in sorted(gone - moves.keys())}
@@ -58,7 +58,8 @@ def follow_all_moves(root: Path, tables: Mapping[str, TimingTable]) -> dict[str,
     return {config: follow_moves(root, table) for config, table in tables.items()}
 
 
-def _gone(root: Path, paths: Iterable[str]) -> set[str]:
+def missing(root: Path, paths: Iterable[str]) -> set[str]:
+    """Return the paths that do not exist."""
     return {path for path in paths if not os.path.lexists(os.path.join(root, path))}
 
 
@@ -82,14 +83,14 @@ def _seen_by_git(root: Path, gone: Collection[str]) -> dict[str, str]:
                 steps = _moves_of(root, wanted, pairs) | steps
                 # A file may have moved on from its new place.
                 ends = (new for old, new in steps.items() if _lies_in(old, wanted))
-                if not (wanted := _gone(root, ends) - steps.keys()):
+                if not (wanted := missing(root, ends) - steps.keys()):
                     break
     moves = {}
     for old in (each for each in steps if _lies_in(each, gone)):
         new = steps[old]
         for _ in range(_MAX_MOVES_IN_A_ROW):
-            new = steps.get(new, new) if _gone(root, [new]) else new
-        if not _gone(root, [new]):
+            new = steps.get(new, new) if missing(root, [new]) else new
+        if not missing(root, [new]):
             moves[old] = new
     return moves
 

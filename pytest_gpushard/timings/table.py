@@ -11,7 +11,7 @@ from pytest_gpushard.model import DEFAULT_CONFIG, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import parse_json, read_text
 from pytest_gpushard.timings.formats import native, pytest_split
-from pytest_gpushard.timings.moves import find_moves, follow_moves
+from pytest_gpushard.timings.moves import find_moves, follow_moves, missing
 from pytest_gpushard.timings.seconds import DurationFilter
 
 
@@ -44,6 +44,8 @@ def load_table(settings: Settings, warn: Warn) -> LoadedTable:
 
 def moved_files(settings: Settings, paths: Iterable[str]) -> dict[str, str]:
     """Return the new path of each of these files that has moved, by its old one."""
+    if not (paths := missing(settings.root, paths)):
+        return {}
     table = TimingTable()
     with suppress(GpushardError):  # git may know of a move all the same.
         table = load_table(settings, lambda message: None).table

@@ -133,3 +133,16 @@ def test_the_history_joins_both_paths_and_is_not_rewritten(project, gpushard):
     assert proposals([{"test": "old/test_flaky.py::test_flaky"}]) == []
     git("checkout", "-qf", "HEAD~")
     assert "old/test_flaky.py" in flaky()
+
+
+def test_a_moved_failure_is_not_new(project, gpushard, monkeypatch):
+    monkeypatch.setenv("GPUSHARD_STORE", str(project.path / "store.log"))
+    project.write("old/test_broken.py", "def test_broken(): assert False")
+    commit()
+    assert project.run("--gpushard", isolated=True).ret == 1
+    assert "Pushed" in gpushard("merge", "--push").output
+    git("checkout", "-qb", "topic")
+    git("mv", "old", "new")
+    commit()
+    assert project.run("--gpushard", isolated=True).ret == 1
+    assert "also fails on main" in gpushard("merge").output

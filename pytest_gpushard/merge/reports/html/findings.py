@@ -11,6 +11,7 @@ from pytest_gpushard.benchmarks.report import label
 from pytest_gpushard.flaky.detection import Flake
 from pytest_gpushard.flaky.ranking import RunResult
 from pytest_gpushard.leaks.report import largest, leaked_objects
+from pytest_gpushard.merge.causes import FailureCause, Precedent
 from pytest_gpushard.merge.reports.terminal import NewLeaks, replay_command, rerun_command
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Attempt, Group, ListedTest, Measurement, Receipt
@@ -48,6 +49,11 @@ class Failure:
     """This is the bisect command if the test is likely polluted, or else empty."""
     first_message: str = ""
     """This says how the test failed before it was retried, if that was different."""
+    precedent: Precedent | None = None
+    cause: FailureCause | None = None
+    """This is set if other failures have the same cause."""
+    own_message: str = ""
+    """This is the message, if it says more than that of the cause."""
 
 
 @dataclass(frozen=True)
@@ -119,17 +125,20 @@ def failures(groups: NamedGroups) -> list[Failure]:
 
 
 def _failures_of(name: str, group: GroupVerdict) -> Iterator[Failure]:
-    broken = {
-        file.path: (receipt, file.message)
-        for receipt in group.receipts
-        for file in receipt.files
-        if file.status == "error"
-    }
-    for path, (receipt, text) in broken.items():
-        failure = _failure(name, group, receipt, Attempt(path, "error", details=text))
-        cause = failure.traceback.error.rpartition("\n")[2].removeprefix("E").strip()
-        message = ": ".join(filter(None, ["could not be collected", cause]))
-        yield replace(failure, message=message, replay="")
+    rows = {id(each.attempt): each for each in _failed_tests(name, group)}
+    for cause in group.causes:
+        for each in cause.failures:
+            if each.is_file:
+                row = replace(_failure(name, group, each.receipt, each.attempt), replay="")
+            else:
+                row = rows.pop(id(each.attempt))
+            if len(cause.failures) > 1:
+                row = replace(row, cause=cause, own_message=cause.own_message(each))
+            yield replace(row, precedent=each.precedent)
+    yield from rows.values()  # These were allowed to fail.
+
+
+def _failed_tests(name: str, group: GroupVerdict) -> Iterator[Failure]:
     for receipt in group.receipts:
         firsts: dict[str, Attempt] = {}
         for each in (each for each in receipt.attempts if each.failed):
