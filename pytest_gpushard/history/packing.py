@@ -16,7 +16,7 @@ from pytest_gpushard.history.store import MAX_MESSAGE
 from pytest_gpushard.model import Attempt, Closing, Header, ListedTest, Receipt, is_possible
 from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import decode, parse_json
-from pytest_gpushard.support.secrets import masked_words
+from pytest_gpushard.support.secrets import Secrets, masked_words
 
 _TICKS = 10_000
 """Durations are stored in these parts of a second, with two significant digits."""
@@ -64,13 +64,13 @@ def _pack(receipt: Receipt) -> _Packed:
     for attempt in receipt.attempts:
         by_worker.setdefault(attempt.worker, []).append(attempt)
     attempts = [attempt for each in by_worker.values() for attempt in each]
-    plain, others = Attempt("", "passed"), {}
+    plain, others, secrets = Attempt("", "passed"), {}, Secrets(os.environ)
     for position, attempt in enumerate(attempts):
         if attempt.outcome != "passed" or attempt.number > 1 or attempt.growth or not attempt.final:
             fields = {name: getattr(attempt, name) for name in _FIELDS}
             fields = {name: v for name, v in fields.items() if v != getattr(plain, name)}
             if attempt.failed:
-                words = attempt.message[: 2 * MAX_MESSAGE].split(" ")
+                words = secrets.mask(attempt.message)[: 2 * MAX_MESSAGE].split(" ")
                 fields["message"] = " ".join(masked_words(words, os.environ))[:MAX_MESSAGE]
             others[str(position)] = fields
     closing: Any = receipt.closing and receipt.closing._replace(message="")._asdict()

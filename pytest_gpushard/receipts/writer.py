@@ -7,18 +7,24 @@ from collections.abc import Iterable
 from itertools import groupby
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
+from typing import Any
 
 from pytest_gpushard.model import Attempt, FileRecord, Header
 from pytest_gpushard.receipts.codec import ForeignFiles, Record, encode, fields_of
+from pytest_gpushard.support.secrets import Secrets
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=fields_of, check_circular=False).encode
 _ATTEMPT = '{"type":"attempt","key":%s,"outcome":"%s","started":%.3f,"elapsed":%.5f%s}\n'
 _DEFAULTS = tuple(Attempt("", "passed"))
 _USUAL_END = _DEFAULTS[6:]
+_TEXTS = ("message", "details", "stdout", "stderr")
 
 
 class ReceiptWriter:
-    """Appends records to a new receipt, unbuffered. Every method may raise ``OSError``."""
+    """Appends records to a new receipt, unbuffered. Every method may raise ``OSError``.
+
+    It masks the secrets that the run began with, since a test may remove them from the environment.
+    """
 
     def __init__(self, folder: Path, header: Header) -> None:
         config = re.sub(r"[^\w.-]+", "_", header.group.config, flags=re.ASCII)[:40].lstrip(".")
@@ -26,6 +32,7 @@ class ReceiptWriter:
         self.path = folder / f"{config}-{shard}-{header.id}.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
         self._file = open(self.path, "xb", buffering=0, opener=_appending)  # noqa: SIM115
+        self._secrets = Secrets(os.environ)
         self.write(header)
 
     def write(self, record: Record) -> None:
@@ -42,7 +49,7 @@ class ReceiptWriter:
                 if isinstance(record, Attempt):
                     self.write_attempt(record)
                 else:
-                    self._append(line_of(record))
+                    self._append(line_of(self._masked(record)))
 
     def write_attempt(self, attempt: Attempt) -> None:
         """Append an attempt, without the fields that have their default value.
@@ -53,12 +60,21 @@ class ReceiptWriter:
         if shared is None and attempt[6:] == _USUAL_END:
             rest = worker and f',"worker":{encode_basestring_ascii(worker)}'
         else:
-            rest = "," + _to_json(_unusual_fields(attempt))[1:-1]
+            rest = "," + _to_json(_unusual_fields(self._masked(attempt)))[1:-1]
         self._append(_ATTEMPT % (encode_basestring_ascii(key), outcome, started, elapsed, rest))
 
     def close(self) -> None:
         """Close the file."""
         self._file.close()
+
+    def _masked(self, record: Any) -> Any:
+        mask = self._secrets.mask
+        texts: dict[str, object] = {
+            name: mask(text) for name in _TEXTS if (text := getattr(record, name, ""))
+        }
+        if isinstance(record, Attempt) and record.properties:
+            texts["properties"] = tuple((mask(name), mask(v)) for name, v in record.properties)
+        return record._replace(**texts) if texts else record
 
     def _append(self, line: str) -> None:
         data = line.encode()

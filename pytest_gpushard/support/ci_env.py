@@ -175,6 +175,12 @@ def ci_run(environ: Mapping[str, str]) -> str:
     return _first(environ, "run")
 
 
+def is_ci(environ: Mapping[str, str]) -> bool:
+    """Return whether this process runs in a CI system, even one whose run ids we do not know."""
+    says_so = environ.get("CI", "").lower() not in ("", "0", "false")
+    return says_so or bool(ci_run(environ) or ci_execution(environ))
+
+
 def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
     """Return the commit, branch and CI run of this process.
 
@@ -187,6 +193,7 @@ def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
         .strip()
         .partition("\n")
     )
+    branch = _ci_branch(commit, environ) or ("" if branch == "HEAD" else branch)
     # Outside CI, people edit between runs. The digest keeps a merge from mixing those runs.
     if (
         commit
@@ -197,10 +204,21 @@ def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
     attempt = whole_number(_first(environ, "attempt"))
     return Origin(
         commit=commit or _first(environ, "commit"),
-        branch=_first(environ, "branch") or ("" if branch == "HEAD" else branch),
+        branch=branch,
         run=ci_run(environ),
         attempt=1 if attempt is None else attempt,
     )
+
+
+def _ci_branch(commit: str, environ: Mapping[str, str]) -> str:
+    """Return the branch that the CI system names, or the commit if the job checked out another.
+
+    For a comment and most other events, GitHub names the default branch, whatever the job tests.
+    """
+    names_its_code = environ.get("GITHUB_EVENT_NAME", "push") in ("push", "pull_request")
+    if commit and not names_its_code and environ.get("GITHUB_SHA", commit) != commit:
+        return commit[:12]
+    return _first(environ, "branch")
 
 
 def platform_name() -> str:

@@ -6,8 +6,9 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +21,8 @@ LOCK_SECONDS = 600.0
 """How long to wait for another command to finish with a file."""
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_UNMEASURED_BYTES = 64 << 20
+"""This much may be unpacked before the whole size is known."""
 
 
 class NotTextError(GpushardError):
@@ -37,15 +40,47 @@ class NotTextError(GpushardError):
 def read_text(path: Path, *, limit: int = MAX_BYTES, lenient: bool = False) -> str:
     """Return the text of a file, unpacked and decoded by ``decode``."""
     try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise _too_large(path, limit)
-            data = _read_up_to(file, limit, path)
+        data = read_bytes(path, limit)
     except OSError as error:
         raise GpushardError(
             f"cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from None
     return decode(data, path, limit=limit, lenient=lenient)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Return the bytes of a file, unless there are too many. This may raise ``OSError``."""
+    with path.open("rb") as file:
+        check_size(os.fstat(file.fileno()).st_size, limit, path)
+        # A pipe or a device has no size.
+        content = io.BytesIO()
+        while chunk := file.read(1 << 20):
+            check_size(content.tell() + len(chunk), limit, path)
+            content.write(chunk)
+        return content.getvalue()
+
+
+def check_size(size: int, limit: int, source: object) -> None:
+    """Raise an error if ``source`` is too large to read."""
+    if size > limit:
+        raise GpushardError(
+            f"{source} holds more than the limit of {limit >> 20} MiB. "
+            "Check that it is the right file."
+        )
+
+
+def join_within(limit: int, unpack: Callable[[], Iterator[bytes]], source: object) -> bytes:
+    """Join the chunks that ``unpack`` yields, unless they exceed the limit.
+
+    Much data is measured first and then unpacked again, so that refusing it takes little memory.
+    """
+    size, kept = 0, []
+    for chunk in unpack():
+        size += len(chunk)
+        check_size(size, limit, source)
+        if size <= _UNMEASURED_BYTES:
+            kept.append(chunk)
+    return b"".join(kept if size <= _UNMEASURED_BYTES else unpack())
 
 
 def decode(data: bytes, source: object, *, limit: int = MAX_BYTES, lenient: bool = False) -> str:
@@ -54,7 +89,7 @@ def decode(data: bytes, source: object, *, limit: int = MAX_BYTES, lenient: bool
     With ``lenient``, a gzip file that is cut off is read up to the cut, and not refused.
     """
     if data.startswith(_GZIP_MAGIC):
-        data = _gunzip(data, source, limit, lenient)
+        data = join_within(limit, partial(_gunzip, data, source, lenient), source)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -169,37 +204,18 @@ def _slip_at(text: str, position: int) -> str:
     return "comma before a closing bracket" if is_trailing else ""
 
 
-def _gunzip(data: bytes, source: object, limit: int, lenient: bool) -> bytes:
+def _gunzip(data: bytes, source: object, lenient: bool) -> Iterator[bytes]:
     import gzip
 
-    unpacked = io.BytesIO()
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
             while chunk := file.read1(1 << 20):
-                if unpacked.tell() + len(chunk) > limit:
-                    raise _too_large(source, limit)
-                unpacked.write(chunk)
+                yield chunk
     except (OSError, EOFError, zlib.error):
         if not lenient:
             raise GpushardError(
                 f"{source} is a truncated or damaged gzip file. Copy it again."
             ) from None
-    return unpacked.getvalue()
-
-
-def _read_up_to(file: BinaryIO, limit: int, source: object) -> bytes:
-    content = io.BytesIO()
-    while chunk := file.read(1 << 20):
-        content.write(chunk)
-        if content.tell() > limit:
-            raise _too_large(source, limit)
-    return content.getvalue()
-
-
-def _too_large(source: object, limit: int) -> GpushardError:
-    return GpushardError(
-        f"{source} holds more than the limit of {limit >> 20} MiB. Check that it is the right file."
-    )
 
 
 def content_digest(path: Path) -> str:

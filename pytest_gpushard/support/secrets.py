@@ -1,7 +1,10 @@
-"""Keep secrets out of a recorded command line."""
+"""Keep secrets out of what is recorded: command lines, test ids, messages and output."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from urllib.parse import quote, unquote
 
 MASK = "***"
 
@@ -9,24 +12,100 @@ _SECRET_NAME = (
     r"(?<![a-z])(?:\w*?(?:token|secret|passw(?:or)?d|passphrase|credentials?|apikey)|pass|pwd|key"
     r"|auth|authorization|bearer|cookie|dsn|pat)(?:[-_]?(?:id|value))?"
 )
+_SECRET_VARIABLE = re.compile(
+    r"(token|secrets?|passw(or)?d|passphrase|credentials?|webhook|connection_?string"
+    r"|(api|access|private|secret)_?keys?)(?![a-z])|(?<![a-z])(creds|jwt)$",
+    re.IGNORECASE,
+)
+_ABOUT_A_SECRET = re.compile(
+    r"^(OLD)?PWD$|_(FILE|PATH|DIR|NAME|TYPE|MODE|SOURCE|USER|USERNAME|USR)$", re.IGNORECASE
+)
+"""Variables such as ``HF_TOKEN_PATH`` and GitHub's ``GITHUB_SECRET_SOURCE`` hold no secret."""
+_URL_LOGIN = re.compile(r"://(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{20,}))@")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _SHORTEST_SECRET = 8
 """A shorter value of a variable, such as ``1``, would match by chance."""
+_SHORTEST_PART = 6
+"""This is enough for a value that is surely a secret, or for the end of one that is cut off."""
+
+
+class Secrets:
+    """Masks the values that the secret-looking variables of an environment have now."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        found = {each for name, value in environ.items() for each in _spellings(name, value)}
+        # The longest goes first, since one secret may hold another.
+        self._values = sorted(found, key=lambda each: (-len(each), each))
+
+    def mask(self, text: str) -> str:
+        """Mask each secret, and what is left of one that pytest has shortened with ``...``."""
+        for value in self._values:
+            text = text.replace(value, MASK)
+        for value in self._values if "..." in text else ():
+            if value[:_SHORTEST_PART] in text or value[-_SHORTEST_PART:] in text:
+                for length in range(len(value) - 1, _SHORTEST_PART - 1, -1):
+                    text = text.replace(f"{value[:length]}...", f"{MASK}...")
+                    text = text.replace(f"...{value[-length:]}", f"...{MASK}")
+        return text
+
+    def mask_id(self, name: str) -> str:
+        """Mask a test's parameters. The rest comes from the source, and must still find the test.
+
+        The mask does not depend on the value, so shards with different tokens agree on the name.
+        """
+        if not self._values or "[" not in name:
+            return name
+        function, bracket, parameters = name.partition("[")
+        return function + bracket + self.mask(parameters)
+
+    def mask_ids_in_json(self, data: bytes) -> bytes:
+        """Mask every test id in a JSON document."""
+        text = data.decode()
+        if not any(value in text or json.dumps(value)[1:-1] in text for value in self._values):
+            return data
+        return _JSON_STRING.sub(lambda s: json.dumps(self.mask_id(json.loads(s[0]))), text).encode()
+
+
+@lru_cache(maxsize=4096)
+def _spellings(name: str, value: str) -> frozenset[str]:
+    """Return a variable's secrets as they are, and as a repr, an id, JSON or a URL shows them."""
+    return frozenset(
+        spelling
+        for each in _secrets_in(name, value.strip())
+        for spelling in (
+            each,
+            repr(each)[1:-1],
+            each.encode("unicode_escape").decode(),
+            json.dumps(each)[1:-1],
+            quote(each, safe="", errors="replace"),
+        )
+    )
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    for password, token in _URL_LOGIN.findall(value):
+        if len(login := password or token) >= _SHORTEST_SECRET:
+            yield from (login, unquote(login))
+    if _ABOUT_A_SECRET.search(name):
+        return
+    is_surely_secret = _SECRET_VARIABLE.search(name) is not None
+    shortest = _SHORTEST_PART if is_surely_secret and not value.isdigit() else _SHORTEST_SECRET
+    if len(value) >= shortest and (is_surely_secret or _is_secret(name)):
+        yield value
+        # A traceback indents each line of a private key, and a message keeps only the first.
+        lines = map(str.strip, value.splitlines())
+        yield from (line for line in lines if len(line) >= 2 * _SHORTEST_SECRET)
 
 
 def masked_words(words: Sequence[str], environ: Mapping[str, str]) -> tuple[str, ...]:
     """Mask the values of secret options and variables, and the login and query of URLs."""
-    secrets = [
-        value
-        for name, value in environ.items()
-        if len(value) >= _SHORTEST_SECRET and name not in ("PWD", "OLDPWD") and _is_secret(name)
-    ]
+    secrets = Secrets(environ)
     masked = []
     for previous, word in zip(("", *words), words, strict=False):
         is_flag = previous.startswith("-") and "=" not in previous
         if is_flag and _is_secret(previous) and not word.startswith("--"):
             word = MASK
-        for secret in secrets:
-            word = word.replace(secret, MASK)
+        word = secrets.mask(word)
         word = re.sub(r"(?<=://)([^/\s:]*:.*|[^/\s]*)@", f"{MASK}@", word)
         word = re.sub(r"(://[^?\s]*\?)\S+", rf"\1{MASK}", word)
         masked.append(re.sub(rf"(?is)({_SECRET_NAME}[\"']?(?:=|:(?!:))).+", rf"\1{MASK}", word))

@@ -6,13 +6,13 @@ from itertools import dropwhile, islice
 
 import pytest
 
+from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.support.text import without_escapes
 
 Report = pytest.TestReport | pytest.CollectReport
 
 MAX_MESSAGE = 500
 MAX_DETAILS = 20_000
-_TOKEN_VARIABLES = ("GITHUB_TOKEN", "GH_TOKEN")
 _STEPS = ("setup", "call", "teardown")
 
 _CAPTURED = re.compile(rf"Captured \w+ (?P<step>{'|'.join(_STEPS)})")
@@ -106,10 +106,9 @@ def _indented(text: str) -> str:
 
 
 def storable(text: str, limit: int) -> str:
-    """Remove colour codes and our tokens from text, and its middle if it is too long."""
-    text = without_escapes(text)
-    for token in filter(None, map(os.environ.get, _TOKEN_VARIABLES)):
-        text = text.replace(token, "***")
+    """Remove colour codes and secrets from text, and its middle if it is too long."""
+    if text:
+        text = Secrets(os.environ).mask(without_escapes(text))
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"

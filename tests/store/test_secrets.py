@@ -1,0 +1,63 @@
+"""No secret of a shard reaches its receipt, or what is made from that."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_gpushard.support.secrets import Secrets
+
+LEAKY = """
+    import os, pytest
+    TOKEN = os.environ["HF_TOKEN"]
+
+    @pytest.mark.parametrize("token", [TOKEN, "none", "empty", "wrong"])
+    def test_id(token): pass
+    def test_skip(): pytest.skip(TOKEN)
+    def test_shortened(): assert TOKEN == "x"
+    def test_removed(monkeypatch, record_property):
+        monkeypatch.delenv("HF_TOKEN")
+        record_property(TOKEN, TOKEN)
+        print(TOKEN)
+        raise OSError(TOKEN)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]])
+def test_shards_with_different_tokens_agree_and_record_none(suite, gpushard, monkeypatch, options):
+    suite.write("test_a.py", LEAKY)
+    suite.durations({f"test_a.py::test_id[{id}]": 9 for id in ("***", "none", "empty", "wrong")})
+    for shard in (1, 2):
+        monkeypatch.setenv("HF_TOKEN", f"hf_MadeUp{str(shard) * 30}MadeUp")
+        suite.run(f"--shard={shard}/2", *options, beside=["xdist"], isolated=True)
+    monkeypatch.delenv("HF_TOKEN")
+    merge = gpushard("merge", "--junit=report.xml")
+    assert (merge.exit_code, merge.output.splitlines()[-1]) == (1, "failed: 2 of 7 tests failed")
+    texts = [each.read_text() for each in (*suite.receipt_paths(), suite.path / "report.xml")]
+    assert "test_id[***]" in texts[-1]
+    assert "MadeUp" not in "".join(texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("HF_TOKEN_READ", "abcdefgh", "***"),
+        ("AWS_SECRET_ACCESS_KEY", "abcdefgh", "***"),
+        ("PGPASSWORD", "hunter2", "***"),
+        ("DATABASE_URL", "pg://me:abcdefgh@host", "pg://me:***@host"),
+        ("HF_TOKEN_PATH", "/home/me/token", "/home/me/token"),
+        ("TOKENIZER", "bert-base", "bert-base"),
+        ("GITHUB_SECRET_SOURCE", "Actions", "Actions"),
+        ("TOKEN_LIMIT", "131072", "131072"),
+    ],
+)
+def test_which_variables_look_secret(name, value, shown):
+    assert Secrets({name: value}).mask(value) == shown
+
+
+@given(st.text(max_size=20))
+def test_a_secret_is_masked_however_it_is_quoted(middle):
+    value = f"start{middle}finish"
+    for text in (value, repr(value), json.dumps(value)):
+        assert Secrets({"API_KEY": value}).mask(text).strip("'\"") == "***"
