@@ -1,11 +1,15 @@
 """Add a merge's receipts to the store, with the timings that follow from them."""
 
+import html
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pytest_gpushard import walltime
 from pytest_gpushard.command import warn
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.github.actions import annotation, write_summary
 from pytest_gpushard.history.packing import pack_receipts
 from pytest_gpushard.history.pulling import receipt_token, stored_receipts
 from pytest_gpushard.kernels.ahead.kernel_list import (
@@ -23,7 +27,8 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, Store, open_store, store_name
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.ci_env import commit_time
-from pytest_gpushard.support.text import plural
+from pytest_gpushard.support.secrets import Secrets
+from pytest_gpushard.support.text import one_line, plural
 from pytest_gpushard.timings.formats import native
 from pytest_gpushard.timings.update import committed_tables, refreshed_tables
 
@@ -33,7 +38,22 @@ _SAMPLES = 5
 
 
 def push_run(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) -> str:
-    """Push the receipts of the run that was verified, and return one line for the user."""
+    """Push the receipts of the run that was verified, and return one line for the user.
+
+    A push that fails is a warning, since it says nothing about the tests.
+    """
+    try:
+        return _push(settings, receipts, verdict)
+    except GpushardError as error:
+        line = one_line(f"Not pushed: {error}")
+    warn("this run was not added to the store, so its timings and history are not kept.")
+    write_summary(os.environ, f"> [!WARNING]\n> <code>{html.escape(line)}</code>\n\n", warn)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        sys.stderr.write(annotation("warning", line, title="gpushard") + "\n")
+    return line
+
+
+def _push(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) -> str:
     name = store_name(settings)
     if is_read_only(os.environ):
         return f"Not pushed to the store {name}: a pull request from a fork may only read it."
@@ -41,7 +61,11 @@ def push_run(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) 
     unique = {each.header.id: each for each in to_record(receipts, verdict)}
     if not (receipts := [each for id, each in unique.items() if id not in set_aside]):
         return f"Not pushed to the store {name}: there is no receipt."
-    on_default = is_default_branch(receipts[-1].header.origin.branch, settings.root, os.environ)
+    branches = {each.header.origin.branch for each in receipts}
+    on_default = all(is_default_branch(each, settings.root, os.environ) for each in branches)
+    keep = settings.history_runs
+    if not on_default:  # A pull request may have lowered the setting.
+        keep = max(keep, Settings(settings.root).history_runs)
     groups = [each.receipts for each in verdict.groups if gives_timings(each) and on_default]
     made = commit_time(settings.root, os.environ) or 0.0
     with open_store(settings) as store:
@@ -51,10 +75,10 @@ def push_run(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) 
             new = [each for each in receipts if receipt_token(each) not in stored]
             addition = Addition(_runs(new, on_default), commit_time=made)
             if new and groups and store.index.takes_timings(walltime.now()):
-                return _with_next_timings(addition, store, settings, groups)
-            return addition
+                addition = _with_next_timings(addition, store, settings, groups)
+            return _masked(addition)
 
-        added = store.add(prepare, settings.history_runs)
+        added = store.add(prepare, keep)
     if added is None:
         return f"The store {name} has this run already, or only newer ones."
     line = f"Pushed {plural(sum(len(run.receipts) for run, _ in added.runs), 'receipt')} to {name}"
@@ -65,6 +89,16 @@ def push_run(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) 
     if not on_default:
         return f"{line}. Timings come only from the default branch."
     return f"{line}." if groups else f"{line}. Timings come only from complete, normal runs."
+
+
+def _masked(addition: Addition) -> Addition:
+    """Mask this job's secrets in the test ids, which a shard may not have known as secrets."""
+    mask = Secrets(os.environ).mask_ids_in_json
+    return addition._replace(
+        runs=[(run, mask(data)) for run, data in addition.runs],
+        timings=addition.timings and mask(addition.timings),
+        kernels=addition.kernels and mask(addition.kernels),
+    )
 
 
 def _runs(receipts: Sequence[Receipt], on_default: bool) -> list[tuple[StoredRun, bytes]]:
@@ -79,7 +113,8 @@ def _runs(receipts: Sequence[Receipt], on_default: bool) -> list[tuple[StoredRun
         run = StoredRun(
             config,
             mode,
-            min(receipt.header.started for receipt in own),
+            # A run that is dated in the future would stay the newest.
+            min(walltime.now(), *(receipt.header.started for receipt in own)),
             tuple(map(receipt_token, own)),
             own[-1].header.origin.run,
             own[-1].header.origin.branch,
@@ -96,7 +131,7 @@ def _with_next_timings(
     """Add the store's newest timings and kernel list with these groups recorded, if they change."""
     if not store.index.timings:
         old = committed_tables(settings, warn)
-    elif addition.commit_time < store.index.timings[-1].commit_time:
+    elif store.index.has_later_timings(addition.commit_time, walltime.now()):
         return addition  # A late re-run of an old commit would drop the tests added since.
     else:
         old = stored_tables(store)

@@ -24,7 +24,7 @@ _QUEUE_URL = (
 
 def or_off(parse: Callable[[object, Path], T]) -> Callable[[object, Path], T | None]:
     """Return a parser that also takes ``off``, which undoes a value from the table."""
-    return lambda value, base: None if str(value).strip() == "off" else parse(value, base)
+    return lambda value, base: None if str(value).strip().lower() == "off" else parse(value, base)
 
 
 def text(value: object, base: Path) -> str:
@@ -126,13 +126,17 @@ def source(value: object, base: Path) -> Path | str:
 
 
 def store(value: object, base: Path) -> Path | str:
-    """Parse a folder, a URL, ``git`` or ``git:BRANCH``. ``git`` gets its usual branch."""
+    """Parse a folder, a URL, ``git`` or ``git:BRANCH``. The word may be in any case."""
     given = text(value, base)
     if "://" in given:
         return given
-    if given.partition(":")[0] != "git":
+    word, _, branch = map(str.strip, given.partition(":"))
+    if given.startswith("git@"):
+        raise ValueError("must be 'git', which uses the project's own remote, a folder or a URL")
+    if word.lower() != "git":
         return path(given, base)
-    branch = given.partition(":")[2] or "gpushard-data"
+    if not branch:
+        return "git"
     if not re.fullmatch(r"\w[\w-]*([./]\w[\w-]*)*", branch):
         raise ValueError("must name a branch after 'git:', such as git:gpushard-data")
     return f"git:{branch}"

@@ -9,29 +9,28 @@ import json
 import lzma
 import os
 import random
-import re
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.store.backend import Backend, Change
+from pytest_gpushard.store.backend import MAX_FILE_BYTES, OWN_FILE, Backend, Change
 from pytest_gpushard.store.bucket import Bucket
 from pytest_gpushard.store.folder import Folder
-from pytest_gpushard.store.git import GitBranch
+from pytest_gpushard.store.git import GitRef
 from pytest_gpushard.store.index import VERSION, Index, StoredRun, TimingsVersion
 from pytest_gpushard.support.decode import DecodeError, decode_as
-from pytest_gpushard.support.files import MAX_BYTES, check_version, decode, parse_json
+from pytest_gpushard.support.files import MAX_BYTES, check_version, decode, join_within, parse_json
 from pytest_gpushard.support.secrets import masked_words
 
-_OWN_FILE = re.compile(r"\.?([0-9]{8})-(index\.json|[a-z]+-[0-9a-f]{12}\.json\.xz)(\.\w+\.tmp)?")
 _OLD_INDEXES = 3
 """A reader may have listed one of these just before a push."""
 _MAX_TRIES = 50
@@ -65,7 +64,7 @@ def open_store(settings: Settings) -> Iterator["Store"]:
             elif "://" in place:
                 backend = Bucket(place)
             else:
-                backend = GitBranch(settings.root, place.removeprefix("git:"), Path(scratch))
+                backend = GitRef(settings.root, place.partition(":")[2], Path(scratch))
             yield Store(backend, name)
         except OSError as error:
             cause = " ".join(masked_words(str(error).split(), os.environ)).rstrip(".")
@@ -85,16 +84,9 @@ class Store:
 
     def read(self, names: Collection[str]) -> Iterator[bytes]:
         """Yield the contents of files that the index names, in the given order."""
-        packed = self._backend.read(names)
-        for name in names:
-            unpacker = lzma.LZMADecompressor()
-            try:
-                data = unpacker.decompress(packed[name], MAX_BYTES)
-            except lzma.LZMAError:
-                data = b""
-            if not unpacker.eof:
-                raise GpushardError(f"{name} in the store {self.name} is damaged. {_REPAIR}")
-            yield data
+        for name, packed in zip(names, self._backend.read(names), strict=True):
+            source = f"{name} in the store {self.name}"
+            yield join_within(MAX_BYTES, partial(_unpack, packed, source), source)
 
     def add(self, prepare: Callable[[], Addition], keep_runs: int) -> Addition | None:
         """Add what ``prepare`` makes of the present index. Return it, or None if it was not new.
@@ -118,7 +110,7 @@ class Store:
         self._numbers = {
             name: int(match[1])
             for name in self._backend.names()
-            if (match := _OWN_FILE.fullmatch(name))
+            if (match := OWN_FILE.fullmatch(name))
         }
         indexes = [name for name in self._numbers if name == _index_name(self._numbers[name])]
         self._number, self.index = 0, Index()
@@ -126,7 +118,8 @@ class Store:
             return
         name = max(indexes)
         source = f"{name} in the store {self.name}"
-        document = parse_json(decode(self._backend.read([name])[name], source), source, _REPAIR)
+        (data,) = self._backend.read([name])
+        document = parse_json(decode(data, source), source, _REPAIR)
         check_version(
             document.get("version") if isinstance(document, dict) else None, VERSION, source
         )
@@ -134,7 +127,7 @@ class Store:
             self._number, self.index = self._numbers[name], decode_as(Index, document)
         except DecodeError as error:
             raise GpushardError(f"{source}: {error}. {_REPAIR}") from None
-        if odd := [file for file in self.index.files if not _OWN_FILE.fullmatch(file)]:
+        if odd := [file for file in self.index.files if not OWN_FILE.fullmatch(file)]:
             raise GpushardError(
                 f"{source} names {odd[0]!r}, which is no file of a store. {_REPAIR}"
             )
@@ -171,6 +164,16 @@ class Store:
             lambda: json.dumps(asdict(new_index()), separators=(",", ":")).encode(),
             {name for name, its in self._numbers.items() if its < number and name not in kept},
         )
+
+
+def _unpack(packed: bytes, source: str) -> Iterator[bytes]:
+    unpacker = lzma.LZMADecompressor(memlimit=MAX_FILE_BYTES)
+    with suppress(lzma.LZMAError):
+        yield unpacker.decompress(packed, 1 << 20)
+        while not (unpacker.eof or unpacker.needs_input):
+            yield unpacker.decompress(b"", 1 << 20)
+    if not unpacker.eof:
+        raise GpushardError(f"{source} is damaged. {_REPAIR}")
 
 
 def _index_name(number: int) -> str:

@@ -1,7 +1,14 @@
 """Define what a store needs of the place where it lives."""
 
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol
+
+MAX_FILE_BYTES = 256 << 20
+"""The most that is read of one file, as it is stored."""
+
+INDEX_FILE = re.compile(r"[0-9]{8}-index\.json")
+OWN_FILE = re.compile(r"\.?([0-9]{8})-(index\.json|[a-z]+-[0-9a-f]{12}\.json\.xz)(\.\w+\.tmp)?")
 
 
 class Change(NamedTuple):
@@ -20,8 +27,11 @@ class Backend(Protocol):
     def names(self) -> set[str]:
         """Return the names of the files that are there now."""
 
-    def read(self, names: Collection[str]) -> dict[str, bytes]:
-        """Return the contents of some of the files that ``names`` last returned."""
+    def read(self, names: Collection[str]) -> Iterator[bytes]:
+        """Yield the contents of some of the files that ``names`` last returned, in order.
+
+        A file larger than ``MAX_FILE_BYTES`` is refused before it is read.
+        """
 
     def apply(self, change: Change) -> bool:
         """Write the files and then the index. Return False if another writer has taken its name.

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from pytest_gpushard.store.backend import Change
+from pytest_gpushard.store.backend import MAX_FILE_BYTES, Change
+from pytest_gpushard.support.files import check_size
 
 
 class Bucket:
@@ -23,30 +24,33 @@ class Bucket:
         except ValueError as error:
             raise OSError(error) from None
         self._path: str = path.rstrip("/")
+        self._sizes: dict[str, int] = {}
 
     def names(self) -> set[str]:
         """Return the names of the files."""
         with _as_os_error():
             try:
-                paths = self._system.ls(self._path, detail=False)
+                files = self._system.ls(self._path, detail=True)
             except FileNotFoundError:
-                bucket = self._path.partition("/")[0]
-                if bucket and not self._system.exists(bucket):
-                    raise OSError(f"there is no bucket named {bucket}") from None
-                return set()
-        return {path.rpartition("/")[2] for path in paths}
+                self._check_bucket()
+                files = []
+        self._sizes = {each["name"].rpartition("/")[2]: each["size"] or 0 for each in files}
+        return set(self._sizes)
 
-    def read(self, names: Collection[str]) -> dict[str, bytes]:
-        """Return the contents of these files."""
-        with _as_os_error():
-            return {name: self._system.cat_file(f"{self._path}/{name}") for name in names}
+    def read(self, names: Collection[str]) -> Iterator[bytes]:
+        """Yield the contents of these files."""
+        for name in names:
+            path = f"{self._path}/{name}"
+            check_size(self._sizes.get(name, 0), MAX_FILE_BYTES, path)
+            with _as_os_error():
+                data = self._system.cat_file(path)
+            yield data
 
     def apply(self, change: Change) -> bool:
         """Make the change. The server refuses to create an index that exists already."""
         with _as_os_error():
-            self._system.makedirs(self._path, exist_ok=True)
             for name, data in change.files.items():
-                self._system.pipe_file(f"{self._path}/{name}", data)
+                self._write(f"{self._path}/{name}", data)
             index = f"{self._path}/{change.index_name}"
             try:
                 self._system.pipe_file(index, change.make_index(), mode="create")
@@ -59,6 +63,26 @@ class Bucket:
                 with suppress(FileNotFoundError):
                     self._system.rm_file(f"{self._path}/{name}")
         return True
+
+    def _write(self, path: str, data: bytes) -> None:
+        try:
+            self._system.pipe_file(path, data)
+        except FileNotFoundError:
+            # Only some file systems have folders. On S3, this call may try to create the bucket.
+            self._system.makedirs(self._path, exist_ok=True)
+            self._system.pipe_file(path, data)
+
+    def _check_bucket(self) -> None:
+        """Raise an error if the bucket is missing, so that a typo is not an empty store."""
+        bucket = self._path.partition("/")[0]
+        if bucket and not self._system.exists(bucket):
+            # A role that is limited to a prefix gets the same answer. Only a listing tells why.
+            try:
+                self._system.ls(bucket)
+            except FileNotFoundError:
+                raise OSError(f"there is no bucket named {bucket}") from None
+            except PermissionError:
+                return
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Keep a store in a folder, which machines may share over a network."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pytest_gpushard.store.backend import Change
-from pytest_gpushard.support.files import locked, replacing
+from pytest_gpushard.store.backend import MAX_FILE_BYTES, Change
+from pytest_gpushard.support.files import locked, read_bytes, replacing
 
 
 class Folder:
@@ -21,9 +21,9 @@ class Folder:
             return set()
         return set(os.listdir(self._path))
 
-    def read(self, names: Collection[str]) -> dict[str, bytes]:
-        """Return the contents of these files."""
-        return {name: (self._path / name).read_bytes() for name in names}
+    def read(self, names: Collection[str]) -> Iterator[bytes]:
+        """Yield the contents of these files."""
+        return (read_bytes(self._path / name, MAX_FILE_BYTES) for name in names)
 
     def apply(self, change: Change) -> bool:
         """Make the change, unless its index exists already."""

@@ -7,12 +7,15 @@ from typing import TypeVar
 
 VERSION = 1
 MAX_RUN_BYTES = 120_000_000
+"""For the runs of the default branch. The other runs get half as much again."""
 MAX_TIMINGS_BYTES = 70_000_000
 _MAX_VERSIONS = 1000
 RE_RUN_SECONDS = 30 * 24 * 3600
 """How long GitHub lets a job be re-run."""
 _RUNS_WITH_FAILURES = 20
 _MAX_PUSHES = 100
+CLOCK_SLACK = 60
+"""By how many seconds two machines' clocks may differ."""
 
 
 @dataclass(frozen=True)
@@ -79,19 +82,31 @@ class Index:
         recent = (
             s for s, v in zip(shares, self.timings, strict=True) if v.since > now - RE_RUN_SECONDS
         )
-        return sum(recent) < 0.45 or now - self.timings[-1].since >= 2 * shares[-1] * RE_RUN_SECONDS
+        if sum(recent) < 0.45:
+            return True
+        return abs(now - self.timings[-1].since) >= 2 * shares[-1] * RE_RUN_SECONDS
 
-    def with_runs(self, runs: Iterable[StoredRun], keep: int) -> "Index":
-        """Add runs, and keep the newest ``keep`` of each config and mode, as far as they fit."""
-        seen: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        kept = []
-        for run in sorted((*self.runs, *runs), key=lambda run: run.started, reverse=True):
-            series, name = seen[run.config, run.mode], run.run or run.file
-            if name in series or len(series) < keep:
-                series.add(name)
-                is_recent = len(series) <= _RUNS_WITH_FAILURES
-                kept.append(run if is_recent else replace(run, failed_files=()))
-        return replace(self, runs=tuple(reversed(_within(kept, MAX_RUN_BYTES))))
+    def has_later_timings(self, commit_time: float, now: float) -> bool:
+        """Return whether the newest timings are of a later commit, whose date can be believed."""
+        newest = self.timings[-1]
+        return commit_time < newest.commit_time <= min(newest.since, now) + CLOCK_SLACK
+
+    def newest_runs(self, keep: int) -> list[StoredRun]:
+        """Return the newest ``keep`` runs of each config and mode, of any branch, oldest first."""
+        return _newest(reversed(self.runs), keep, 2 * MAX_RUN_BYTES)[::-1]
+
+    def with_runs(self, runs: Sequence[StoredRun], keep: int) -> "Index":
+        """Add runs, and keep the newest ``keep`` of each config and mode, as far as they fit.
+
+        The default branch has room of its own, and only its own pushes drop its runs.
+        """
+        every = sorted((*self.runs, *runs), key=lambda run: run.started, reverse=True)
+        of_default = [run for run in every if run.is_default_branch]
+        if any(run.is_default_branch for run in runs):
+            of_default = _newest(of_default, keep, MAX_RUN_BYTES)
+        others = _newest((r for r in every if not r.is_default_branch), keep, MAX_RUN_BYTES // 2)
+        kept = sorted([*of_default, *others], key=lambda run: run.started, reverse=True)
+        return replace(self, runs=tuple(reversed(kept)))
 
     def with_timings(self, new: TimingsVersion) -> "Index":
         """Add the newest version, and keep as many earlier ones as fit.
@@ -99,7 +114,13 @@ class Index:
         The version that its own commit reads always stays, since a nightly job may test that
         commit for months.
         """
-        earlier = list(self.timings)
+        earlier, first = list(self.timings), self.first_timings
+        # A version that a wrong clock dated in the future would hold back all that follow it.
+        # If the new one is older than its own commit, the wrong clock may be ours.
+        if new.commit_time <= new.since + CLOCK_SLACK:
+            earlier = [each for each in earlier if each.since <= new.since + CLOCK_SLACK]
+        if first is None or not earlier:
+            first = new.since
         if earlier:
             new = replace(new, since=max(new.since, earlier[-1].since))
             earlier[-1] = replace(earlier[-1], until=new.since)
@@ -109,7 +130,7 @@ class Index:
         return replace(
             self,
             timings=(*(each for each in earlier if each in kept or each in needed), new),
-            first_timings=new.since if self.first_timings is None else self.first_timings,
+            first_timings=first,
         )
 
     def with_push(self, token: str) -> "Index":
@@ -118,6 +139,19 @@ class Index:
 
 
 _File = TypeVar("_File", StoredRun, TimingsVersion)
+
+
+def _newest(runs: Iterable[StoredRun], keep: int, limit: int) -> list[StoredRun]:
+    """Return the first ``keep`` runs of each config and mode, within ``limit`` bytes."""
+    seen: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    kept = []
+    for run in runs:
+        series, name = seen[run.config, run.mode], run.run or run.file
+        if name in series or len(series) < keep:
+            series.add(name)
+            is_recent = len(series) <= _RUNS_WITH_FAILURES
+            kept.append(run if is_recent else replace(run, failed_files=()))
+    return list(_within(kept, limit))
 
 
 def _within(files: Sequence[_File], limit: int) -> Sequence[_File]:

@@ -13,11 +13,12 @@ from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import open_store, store_name
+from pytest_gpushard.store.index import CLOCK_SLACK
 from pytest_gpushard.support.ci_env import ci_run, commit_time
 from pytest_gpushard.support.files import replacing
+from pytest_gpushard.support.git import GitError, run_git
 
 _COPY_SECONDS = 24 * 3600
-_CLOCK_SLACK = 60
 
 
 def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
@@ -26,9 +27,10 @@ def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
     if made is None and ci_run(os.environ):
         raise GpushardError(
             f"the store {store_name(settings)} needs the date of the commit, and git does not "
-            f"give one in {settings.root}. Check the project out with git."
+            f"give one in {settings.root}: {_why_no_commit(settings.root)}. Install git, and check "
+            "the project out with it."
         )
-    if made is not None and made > now + _CLOCK_SLACK:
+    if made is not None and made > now + CLOCK_SLACK:
         warn(
             "the commit is dated in the future, so a push to the store may change its timings "
             "between two shards. Correct the commit's date, or this machine's clock."
@@ -38,7 +40,7 @@ def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
     copy = settings.state_dir / "store" / key / "stored-timings.json"
     # Only an answer that was given after the commit's date is final.
     with suppress(OSError):
-        if copy.stat().st_mtime > moment + _CLOCK_SLACK:
+        if copy.stat().st_mtime > moment + CLOCK_SLACK:
             return copy
     with open_store(settings) as store:
         index = store.index
@@ -58,3 +60,11 @@ def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
                 old.unlink()
                 old.parent.rmdir()
     return copy
+
+
+def _why_no_commit(root: Path) -> str:
+    try:
+        run_git(root, ["log", "-1"])
+    except GitError as error:
+        return str(error)
+    return "the commit has no date"

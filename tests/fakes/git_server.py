@@ -8,13 +8,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def git_server(repository, authorization):
-    """Yield the repository's URL. A request without that Authorization header is refused."""
+def git_server(repository, authorization, faults=()):
+    """Yield the repository's URL. A request without that Authorization header is refused.
+
+    ``faults`` is a list of texts. The next request whose path holds the first one gets a 502.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             if self.headers.get_all("Authorization") != [authorization]:
                 self.send_error(403)
+                return
+            if faults and faults[0] in self.path:
+                faults.pop(0)
+                self.send_error(502)
                 return
             path, _, query = self.path.partition("?")
             environ = os.environ | {

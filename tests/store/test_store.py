@@ -2,6 +2,7 @@
 
 import base64
 import json
+import lzma
 import os
 import shutil
 import socket
@@ -16,11 +17,14 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.store import folder
+from pytest_gpushard.store import bucket, folder
+from pytest_gpushard.store import git as git_store
 from pytest_gpushard.store.access import Addition, open_store
 from pytest_gpushard.store.index import StoredRun
+from pytest_gpushard.support.git import git_output
 from tests.fakes.git_server import git_server
-from tests.fakes.s3 import SECRET, s3_server
+from tests.fakes.guard import write_program
+from tests.fakes.s3 import SECRET, prefix_only_server, s3_server
 from tests.suite import together, wait_for
 
 
@@ -86,6 +90,7 @@ class Project:
 def project(suite, gpushard, monkeypatch, tmp_path):
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("GPUSHARD_STORE", "git")
+    monkeypatch.setattr(git_store, "_PAUSES", (0, 0))
     return Project(suite, gpushard, monkeypatch, tmp_path / "remote.git")
 
 
@@ -118,7 +123,7 @@ def use(kind, request, monkeypatch, tmp_path):
     return place
 
 
-def index_of(project, place="git:gpushard-data"):
+def index_of(project, place="git"):
     with open_store(Settings(project.suite.path, {"store": place})) as store:
         return store.index
 
@@ -232,13 +237,13 @@ def test_a_shard_that_cannot_reach_the_store_fails_and_shows_no_credential(proje
     git("remote", "set-url", "origin", url)
     shard = suite.run("--shard=1/2")
     assert (shard.ret, suite.ran()) == (pytest.ExitCode.USAGE_ERROR, [])
-    shard.stderr.fnmatch_lines(["*cannot use the store git:gpushard-data*"])
+    shard.stderr.fnmatch_lines(["*cannot use the store git: git says*"])
     project.start_run()
     whole = suite.run("--gpushard")
     whole.assert_outcomes(passed=8)
     whole.stdout.fnmatch_lines(["*warning: cannot use the store*"])
     merge = project.push()
-    assert merge.exit_code == 2
+    assert (merge.exit_code, "Not pushed" in merge.output) == (0, True)
     assert "8 tests ran exactly once" in merge.output
     files = [each.read_bytes() for each in (suite.path / ".gpushard").rglob("*.*")]
     texts = [shard.stderr.str(), whole.stdout.str(), merge.output, *map(str, files)]
@@ -263,6 +268,149 @@ def test_a_branch_with_other_files_is_never_replaced(project, monkeypatch):
     before = git("ls-remote", "origin")
     assert "holds other files" in project.play().output
     assert git("ls-remote", "origin") == before
+
+
+def test_a_file_named_like_an_index_does_not_make_a_branch_ours(project, suite, monkeypatch):
+    monkeypatch.setenv("GPUSHARD_STORE", "git:main")
+    for name in ("search-index.json", "00000001-index.json"):
+        suite.write(name, '{"version": 1}')
+        git("add", name)
+        project.commit()
+        git("push", "-q", "origin", "main")
+        before = git("ls-remote", "origin")
+        assert "holds other files" in project.play().output
+        assert git("ls-remote", "origin") == before
+
+
+def test_a_store_in_the_old_branch_moves_to_where_clones_do_not_look(project, monkeypatch):
+    monkeypatch.setenv("GPUSHARD_STORE", "git:gpushard-data")
+    project.play()
+    project.commit()
+    monkeypatch.setenv("GPUSHARD_STORE", "Git")
+    assert project.timed_tests() == 8
+    project.play()
+    git("push", "-q", "origin", ":gpushard-data")
+    git("-C", project.remote, "gc", "-q", "--prune=now")
+    refs = git("ls-remote", "--refs", "origin").split()[1::2]
+    assert refs == [
+        "refs/gpushard/data",
+        "refs/heads/main",
+    ]
+    assert (project.timed_tests(), len(index_of(project).runs)) == (8, 2)
+
+
+def test_a_bad_gateway_is_tried_again(project):
+    faults = ["upload-pack", "upload-pack", "receive-pack"]
+    with git_server(project.remote, "basic abc", faults) as url:
+        git("remote", "set-url", "origin", url)
+        git("config", "http.extraheader", "Authorization: basic abc")
+        project.start_run()
+        assert project.suite.run("--shard=1/2").ret == 0
+        assert "Pushed 1 receipt" in project.play().output
+    assert not faults
+
+
+def test_a_refused_push_is_a_warning_everywhere(project, tmp_path, monkeypatch):
+    (project.remote / "hooks").mkdir(exist_ok=True)
+    write_program(project.remote / "hooks" / "pre-receive", "echo commits must be signed; exit 1")
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    result = project.play()
+    assert (result.exit_code, "::warning title=gpushard::Not pushed" in result.output) == (0, True)
+    assert "commits must be signed" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_local_run_does_not_ask_the_remote(project, suite):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        git("remote", "set-url", "origin", f"http://127.0.0.1:{silent.getsockname()[1]}/a.git")
+        suite.run("--gpushard-order=failures-first").assert_outcomes(passed=8)
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+
+
+@pytest.mark.parametrize(("ours", "usual"), [("sha256", "sha1"), ("sha1", "sha256")])
+def test_the_store_takes_the_projects_hash(tmp_path, monkeypatch, ours, usual):
+    git("init", "-q", "--bare", f"--object-format={ours}", tmp_path / "remote")
+    git("init", "-q", f"--object-format={ours}", tmp_path / "work")
+    git("-C", tmp_path / "work", "remote", "add", "origin", "../remote")
+    monkeypatch.setenv("GIT_DEFAULT_HASH", usual)
+    assert add(Settings(tmp_path / "work", {"store": "git"}), 1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+def test_only_the_projects_checkout_is_trusted_if_another_user_owns_it(project, suite, tmp_path):
+    git("init", "-q", tmp_path / "other")
+    (tmp_path / "other" / "project").mkdir()
+    subprocess.run(["chown", "-R", "1001", suite.path, tmp_path / "other"], check=True)
+    assert "with new timings" in project.play().output
+    trusted = git_output(suite.path, "config", "--global", "--get-all", "safe.directory")
+    assert trusted.decode().splitlines() == [str(suite.path)]
+    os.chown(tmp_path / "other" / "project", 1002, -1)
+    assert not git_output(tmp_path / "other" / "project", "rev-parse", "--git-dir")
+
+
+@pytest.mark.parametrize(
+    ("name", "event", "commit"),
+    [
+        ("issue_comment", {"issue": {"pull_request": {}}}, None),
+        ("workflow_run", {"workflow_run": {"event": "pull_request", "head_branch": "main"}}, None),
+        ("workflow_dispatch", {}, "a" * 40),
+    ],
+)
+def test_other_code_does_not_pass_as_main(project, tmp_path, monkeypatch, name, event, commit):
+    (tmp_path / "event.json").write_text(json.dumps(event))
+    monkeypatch.setenv("GITHUB_EVENT_PATH", str(tmp_path / "event.json"))
+    monkeypatch.setenv("GITHUB_EVENT_NAME", name)
+    monkeypatch.setenv("GITHUB_SHA", commit or git("rev-parse", "HEAD").strip())
+    assert "only from the default branch" in project.play().output
+
+
+def test_another_branch_drops_no_run_of_main(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSHARD_STORE", str(tmp_path / "store"))
+    project.play(), project.play()
+    monkeypatch.setenv("GPUSHARD_HISTORY_RUNS", "1")
+    project.play("topic"), project.play("other")
+    branches = [run.branch for run in index_of(project, tmp_path / "store").runs]
+    assert branches == ["main", "main", "topic", "other"]
+
+
+@pytest.mark.parametrize("is_the_clock_wrong", [False, True])
+def test_a_future_date_freezes_nothing(project, suite, tmp_path, monkeypatch, is_the_clock_wrong):
+    monkeypatch.setenv("GPUSHARD_STORE", str(tmp_path / "store"))
+    git("commit", "--allow-empty", "-m", "Next year", date=project.now + 3e7)
+    project.now += 3e7 * is_the_clock_wrong
+    project.play()
+    project.now -= 3e7 * is_the_clock_wrong
+    suite.write("test_new.py", "def test(): pass")
+    project.commit()
+    project.play()
+    project.commit()
+    assert project.timed_tests() == 9
+
+
+def test_a_push_masks_the_ids_that_only_the_merge_knows_as_secret(project, suite, tmp_path):
+    project.monkeypatch.setenv("GPUSHARD_STORE", str(tmp_path / "store"))
+    test = "import pytest\n@pytest.mark.parametrize('a', ['hunter2-x'])\ndef test(a): pass"
+    suite.write("test_id.py", test)
+    project.start_run()
+    suite.run("--gpushard")
+    project.monkeypatch.setenv("DB_PASSWORD", "hunter2-x")
+    assert "with new timings" in project.push().output
+    stored = b"".join(lzma.decompress(each.read_bytes()) for each in tmp_path.glob("store/*.xz"))
+    assert (b"hunter2" in stored, stored.count(b"[***]")) == (False, 2)
+
+
+@pytest.mark.parametrize("kind", ["git", "folder", "fsspec"])
+def test_a_file_that_is_too_large_is_refused(project, tmp_path, monkeypatch, kind):
+    if kind == "fsspec":
+        pytest.importorskip("fsspec")
+    place = {"git": "git", "folder": tmp_path / "store", "fsspec": (tmp_path / "store").as_uri()}
+    assert add(Settings(project.suite.path, {"store": place[kind]}), 1)
+    for module in (git_store, folder, bucket):
+        monkeypatch.setattr(module, "MAX_FILE_BYTES", 10)
+    with pytest.raises(GpushardError, match="more than the limit"):
+        index_of(project, place[kind])
 
 
 WRITER = """
@@ -309,6 +457,14 @@ def test_a_bucket_keeps_timings_and_its_secret(project, suite, request, monkeypa
     result = suite.run("--shard=1/2", "--gpushard-store=s3://mistyped/store", isolated=True)
     result.stderr.fnmatch_lines(["*no bucket named mistyped*"])
     assert SECRET not in result.stderr.str()
+
+
+def test_a_role_that_is_limited_to_a_prefix_can_start_a_store():
+    pytest.importorskip("s3fs")
+    with prefix_only_server("ours", "ci/") as (variables, refused):
+        command = [sys.executable, "-c", WRITER, "s3://ours/ci", "a"]
+        subprocess.run(command, input=b"\n", env=os.environ | variables, check=True)
+    assert "PUT" not in refused
 
 
 def add(settings, started, keep=200):
