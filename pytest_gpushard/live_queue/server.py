@@ -20,6 +20,10 @@ LEASE_SECONDS = 10.0
 """A member that is silent for this long loses its units. It tries this long to get through."""
 _REPLY_SECONDS = 5.0
 _PAUSE_SECONDS = 0.5
+_FIRST_CONTACT_SECONDS = 2.0
+"""A wrong address should be reported soon."""
+_FAILOVER = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS|TRYAGAIN|LOADING)\b|read only replica")
+"""What a server answers while another takes its place."""
 _LIFETIME_SECONDS = 7 * 24 * 3600
 _PREFIX = "gpushard:2"
 """It holds the version of the keys' format, so that unlike releases never share a queue."""
@@ -70,7 +74,7 @@ class Server:
         self.address = re.split("[/?]", place)[0]
         self._password = unquote(login.partition(":")[2])
         self._errors = valkey.exceptions
-        self._patience = 0.0  # A wrong address or password should be reported at once.
+        self._patience = _FIRST_CONTACT_SECONDS
         options: dict[str, Any] = {"socket_timeout": _REPLY_SECONDS}
         if scheme in ("rediss", "valkeys"):
             options["ssl_check_hostname"] = True  # The client would accept any host's certificate.
@@ -79,21 +83,27 @@ class Server:
         self._patience = LEASE_SECONDS
 
     def call(self, action: Callable[[], T]) -> T:
-        """Return the action's result. After a broken connection, try again for a while."""
+        """Return the action's result. After a fault that may pass, try again for a while."""
         errors, deadline = self._errors, time.monotonic() + self._patience
         while True:
             try:
                 return action()
             # The client passes the URL's query on as arguments, which may not fit.
             except (errors.ValkeyError, OSError, TypeError, ValueError) as error:
-                may_pass = isinstance(error, errors.ConnectionError | errors.TimeoutError)
-                if not may_pass or time.monotonic() >= deadline:
+                is_failover = _FAILOVER.search(str(error)) or isinstance(
+                    error, errors.ReadOnlyError | errors.ClusterDownError | errors.TryAgainError
+                )
+                is_away = isinstance(error, errors.ConnectionError | errors.TimeoutError)
+                is_refused = isinstance(error, errors.AuthenticationError)
+                if is_refused or not (is_failover or is_away) or time.monotonic() >= deadline:
                     cause = str(error).rstrip(". ")
                     raise QueueError(
                         f"cannot use the queue at {self.address}: "
                         f"{cause.replace(self._password, MASK) if self._password else cause}. "
                         "Check the server, and the URL in --gpushard-queue."
                     ) from None
+            if is_failover:  # Only a new connection reaches the new primary.
+                self._client.connection_pool.disconnect(inuse_connections=False)
             time.sleep(_PAUSE_SECONDS)
 
     def enlist(self, name: str, entry: str, needed_by: str = "") -> list[str]:

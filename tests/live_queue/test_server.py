@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -108,3 +109,17 @@ def test_a_damaged_queue_is_named(valkey_server):
     client.hset(*client.keys("*:queue"), "layout", "nonsense")
     with pytest.raises(QueueError, match="is damaged"):
         connection.open("name", None)
+
+
+def test_a_failover_is_waited_for_on_a_new_connection(tmp_path):
+    with ValkeyServer(tmp_path) as running, socket.create_server(("127.0.0.1", 0)) as primary:
+        ours, admin = Server(running.url), running.client()
+        admin.replicaof(*primary.getsockname())
+        before = admin.info()["total_connections_received"]
+        promotion = threading.Timer(0.3, admin.replicaof, ["NO", "ONE"])
+        promotion.start()
+        assert ours.enlist("list", "a") == ["a"]
+        promotion.join()
+        assert admin.info()["total_connections_received"] > before
+        ours.close()
+        admin.close()
