@@ -33,9 +33,12 @@ class Secrets:
     """Masks the values that the secret-looking variables of an environment have now."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        found = {each for name, value in environ.items() for each in _spellings(name, value)}
+        self._names: dict[str, str] = {}
+        for name, value in environ.items():
+            for each in _spellings(name, value):
+                self._names[each] = min(name, self._names.get(each, name))
         # The longest goes first, since one secret may hold another.
-        self._values = sorted(found, key=lambda each: (-len(each), each))
+        self._values = sorted(self._names, key=lambda each: (-len(each), each))
 
     def mask(self, text: str) -> str:
         """Mask each secret, and what is left of one that pytest has shortened with ``...``."""
@@ -51,12 +54,15 @@ class Secrets:
     def mask_id(self, name: str) -> str:
         """Mask a test's parameters. The rest comes from the source, and must still find the test.
 
-        The mask does not depend on the value, so shards with different tokens agree on the name.
+        The mask ends in the variable's name. So shards with different tokens agree on an id, and
+        tests of two variables keep different ids.
         """
         if not self._values or "[" not in name:
             return name
         function, bracket, parameters = name.partition("[")
-        return function + bracket + self.mask(parameters)
+        for value in self._values:
+            parameters = parameters.replace(value, MASK + self._names[value])
+        return function + bracket + parameters
 
     def mask_ids_in_json(self, data: bytes) -> bytes:
         """Mask every test id in a JSON document."""

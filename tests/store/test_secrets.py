@@ -12,7 +12,7 @@ LEAKY = """
     import os, pytest
     TOKEN = os.environ["HF_TOKEN"]
 
-    @pytest.mark.parametrize("token", [TOKEN, "none", "empty", "wrong"])
+    @pytest.mark.parametrize("token", [TOKEN, os.environ["OLD_TOKEN"], "empty", "wrong"])
     def test_id(token): pass
     def test_skip(): pytest.skip(TOKEN)
     def test_shortened(): assert TOKEN == "x"
@@ -27,7 +27,9 @@ LEAKY = """
 @pytest.mark.parametrize("options", [[], ["-n2"]])
 def test_shards_with_different_tokens_agree_and_record_none(suite, gpushard, monkeypatch, options):
     suite.write("test_a.py", LEAKY)
-    suite.durations({f"test_a.py::test_id[{id}]": 9 for id in ("***", "none", "empty", "wrong")})
+    ids = ("***HF_TOKEN", "***OLD_TOKEN", "empty", "wrong")
+    suite.durations({f"test_a.py::test_id[{each}]": 9 for each in ids})
+    monkeypatch.setenv("OLD_TOKEN", "hf_MadeUpLongAgo")
     for shard in (1, 2):
         monkeypatch.setenv("HF_TOKEN", f"hf_MadeUp{str(shard) * 30}MadeUp")
         suite.run(f"--shard={shard}/2", *options, beside=["xdist"], isolated=True)
@@ -35,7 +37,7 @@ def test_shards_with_different_tokens_agree_and_record_none(suite, gpushard, mon
     merge = gpushard("merge", "--junit=report.xml")
     assert (merge.exit_code, merge.output.splitlines()[-1]) == (1, "failed: 2 of 7 tests failed")
     texts = [each.read_text() for each in (*suite.receipt_paths(), suite.path / "report.xml")]
-    assert "test_id[***]" in texts[-1]
+    assert all(f"test_id[{each}]" in texts[-1] for each in ids)
     assert "MadeUp" not in "".join(texts)
 
 

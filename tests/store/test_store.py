@@ -398,7 +398,7 @@ def test_a_push_masks_the_ids_that_only_the_merge_knows_as_secret(project, suite
     project.monkeypatch.setenv("DB_PASSWORD", "hunter2-x")
     assert "with new timings" in project.push().output
     stored = b"".join(lzma.decompress(each.read_bytes()) for each in tmp_path.glob("store/*.xz"))
-    assert (b"hunter2" in stored, stored.count(b"[***]")) == (False, 2)
+    assert (b"hunter2" in stored, stored.count(b"[***DB_PASSWORD]")) == (False, 2)
 
 
 @pytest.mark.parametrize("kind", ["git", "folder", "fsspec"])
