@@ -242,7 +242,7 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     files = filter(Path.is_file, run.folder.rglob("*"))
     assert [file for file in files if TOKEN.encode() in file.read_bytes()] == []
 
-    stored = remote.tip("gpushard-data")
+    stored = remote.tip("refs/gpushard/data")
     (project.path / ".test_durations").unlink()
     project.write("test_a.py", "def test_before(): pass\ndef test_cancelled(): pass")
     edit(project, "tests.yml", "[1, 2]", "[1]")
@@ -250,7 +250,7 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     assert fork.play("tests.yml"), fork.log
     assert "100% with timings" in fork.named("test")[0].log
     assert "from a fork may only read" in fork.named("merge")[0].log
-    assert remote.tip("gpushard-data") == stored
+    assert remote.tip("refs/gpushard/data") == stored
 
 
 def test_committed_timings_and_a_crash_at_exit(project, remote, start):
@@ -407,7 +407,7 @@ def test_gitlab_resumes_a_retried_job(project, remote, tmp_path):
     assert ran(pipeline.jobs[failed]) == ["test_retried"]
     report = pipeline.jobs["merge"].artifacts / "report.xml"
     assert len(ElementTree.parse(report).findall(".//testcase")) == 3
-    assert remote.branches() == ["gpushard-data", "main"]
+    assert remote.branches() == ["main"]
 
 
 def test_gitlab_at_night(project, nightly, remote, tmp_path):

@@ -15,6 +15,7 @@ from pytest_gpushard.keys import join_key
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.paths import FileKeys
+from pytest_gpushard.support.secrets import Secrets
 
 REQUEST, NOTES, LOG = "request.json", "notes.json", "log"
 """The files in a trial's folder, beside its receipt."""
@@ -58,6 +59,7 @@ class _Trial:
     def __init__(self, request: Request, folder: Path) -> None:
         self._request = request
         self._folder = folder
+        self._secrets = Secrets(os.environ)
         self._keys: dict[pytest.Item, str] = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -67,7 +69,7 @@ class _Trial:
         return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        name = item.nodeid.partition("::")[2]
+        name = self._secrets.mask_id(item.nodeid.partition("::")[2])
         self._keys[item] = join_key(self._file_keys.key(item.path), name)
 
     # After every plugin that orders tests, and before the receipt lists them.

@@ -31,7 +31,8 @@ def pull_runs(history: History, settings: Settings, newest: int | None = None) -
     """Add the stored runs that the history lacks, or the ``newest`` of each config and mode."""
     known, counts, wanted = history.attempt_counts(), Counter[tuple[str, str]](), []
     with open_store(settings) as store:
-        for run in reversed(store.index.runs):
+        # The store holds more runs than the history, which would drop the rest again.
+        for run in reversed(store.index.newest_runs(settings.history_runs)):
             counts[run.config, run.mode] += 1
             tokens = (token.rpartition(":") for token in run.receipts)
             is_known = all(str(known.get(id)) == count for id, _, count in tokens)

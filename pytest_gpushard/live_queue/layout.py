@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pytest_gpushard.model import PARALLEL, Manifest, Phase, SetupSeconds, Unit
+from pytest_gpushard.support.files import MAX_BYTES
 from pytest_gpushard.support.gc_pause import collector_paused
 
 CLAIMS = 8
@@ -53,7 +54,7 @@ class Layout(NamedTuple):
         Only zlib's checksum guards it, since checking each field would take most of the time.
         """
         try:
-            *fields, shares = json.loads(zlib.decompress(data))
+            *fields, shares = json.loads(zlib.decompressobj().decompress(data, MAX_BYTES))
             shares = [Share(shard, Phase(*phase), *rest) for shard, phase, *rest in shares]
             return Layout._make([*fields, shares])
         except (zlib.error, TypeError) as error:

@@ -1,14 +1,15 @@
 """Find out what started a workflow, from its event, GitHub's API and git."""
 
 import re
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.github import GitHub
 from pytest_gpushard.github.actions import read_event
+from pytest_gpushard.support.git import GitError, run_git
 
 _REPOSITORY = r"[\w.-]+/[\w.-]+"
 
@@ -95,13 +96,13 @@ def commit_subjects(environ: Mapping[str, str], warn: Warn) -> str:
     default = text_at(read_event(environ), "repository", "default_branch")
     if not (base := environ.get("GITHUB_BASE_REF") or default):
         return ""
-    command = ["git", "log", "--format=%s", f"refs/remotes/origin/{base}..HEAD", "--"]
+    command = ["log", "--format=%s", f"refs/remotes/origin/{base}..HEAD", "--"]
     try:
-        output = subprocess.run(command, capture_output=True, check=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
+        output = run_git(Path.cwd(), command)
+    except GitError as error:
         warn(
             f"git cannot list the commits since origin/{base}, so their subjects re-enable no "
-            "test. Check out with `fetch-depth: 0`."
+            f"test: {error}. Check out with `fetch-depth: 0`."
         )
         return ""
     return output.decode(errors="replace")

@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from pytest_gpushard.command import (
-    Exit,
     counting,
     echo_json,
     json_option,
@@ -171,12 +170,8 @@ def merge(
         notes += export_baselines(settings_for, verdict)
     status = int(verdict.status)
     if push:
-        try:
-            with working("Pushing to the store"), collector_paused():
-                notes.append(push_run(settings, receipts, verdict))
-        except GpushardError as error:  # The verdict and the summary must still come out.
-            notes.append(f"Not pushed: {error}")
-            status = status or Exit.USAGE
+        with working("Pushing to the store"), collector_paused():
+            notes.append(push_run(settings, receipts, verdict))
     publish(verdict, findings.new_leaks, os.environ, warn, comment=comment)
     for line in annotations(verdict, root, os.environ):
         click.echo(line, err=as_json)

@@ -13,6 +13,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.receipts import read_receipt
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import ci_run, detect_origin
+from pytest_gpushard.support.files import MAX_BYTES, read_bytes
 from pytest_gpushard.timings import moved_files
 
 _RECENT_SECONDS = 7 * 24 * 3600
@@ -75,7 +76,7 @@ def _in_receipts(settings: Settings, since: float) -> Iterator[str]:
     for path in _newest_receipts(settings.runs_dir):
         # A merge reports damaged receipts. Here they only cost a hint.
         with suppress(GpushardError, OSError):
-            data = path.read_bytes()
+            data = read_bytes(path, MAX_BYTES)
             if b'"failed"' not in data and b'"error"' not in data:
                 continue  # This is much quicker than parsing the receipt.
             receipt = read_receipt(path, lambda _: None)

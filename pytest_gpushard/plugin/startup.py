@@ -80,6 +80,7 @@ def _settings_from(config: pytest.Config, options: object) -> Settings | None:
     if loaded and (loaded.flags, loaded.environ) == (flags, environ):
         return loaded.settings
     from pytest_gpushard.settings.loader import load_settings
+    from pytest_gpushard.support.ci_env import is_ci
 
     settings = load_settings(
         root, cwd, flags, environ, is_shard=flags.get("replay", "off") == "off"
@@ -88,6 +89,10 @@ def _settings_from(config: pytest.Config, options: object) -> Settings | None:
         from pytest_gpushard.rerun.plugin import recorded_flags
 
         settings = load_settings(root, cwd, flags | recorded_flags(config, settings), environ)
+    is_local = not (settings.shard or is_ci(environ))
+    if is_local and isinstance(settings.store, str):
+        # It has no other shard to agree with, and a developer should not wait for the network.
+        settings.values = {**settings.values, "store": None}
     config.stash[_LOADED] = _Loaded(flags, environ, settings)
     return settings
 

@@ -57,6 +57,7 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.paths import FileKeys, select
+from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.timings import LoadedTable, load_table
 
 if TYPE_CHECKING:
@@ -530,6 +531,7 @@ class _TestNames:
 
     def __init__(self, file_keys: FileKeys) -> None:
         self._file_keys = file_keys
+        self._secrets = Secrets(os.environ)
         self._path: Path | None = None
         self._file = ""
         self._by_id: dict[int, tuple[str, str]] = {}
@@ -543,7 +545,8 @@ class _TestNames:
         if item.path is not self._path:
             self._path, self._file = item.path, self._file_keys.key(item.path)
         self._named.append(item)
-        place = self._by_id[id(item)] = (self._file, item.nodeid.partition("::")[2])
+        name = self._secrets.mask_id(item.nodeid.partition("::")[2])
+        place = self._by_id[id(item)] = (self._file, name)
         return place
 
     def key(self, item: pytest.Item) -> str:

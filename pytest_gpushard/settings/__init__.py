@@ -35,7 +35,7 @@ class Settings(SettingsBase):
         None,
         "git|FOLDER|URL",
         "Read timings and history from this store, to which `gpushard merge --push` adds each run. "
-        "'git' is a data branch of the project's remote, which 'git:BRANCH' names. 'off' is none.",
+        "'git' is a ref of the project's remote, and 'git:BRANCH' a branch there. 'off' is none.",
     )
     expect_plan = Setting(
         kinds.digest,
