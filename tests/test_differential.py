@@ -304,3 +304,31 @@ def test_the_merged_report_holds_what_pytests_own_does(suite, gpushard, workers)
         suite.run(f"--shard={shard}/2", workers)
     assert gpushard("merge", "--junit=merged.xml").exit_code == 1
     assert summary("merged.xml") == summary("plain.xml")
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_the_merged_coverage_is_that_of_one_full_run(suite, gpushard, workers):
+    pytest.importorskip("pytest_cov")
+    suite.write("ops/__init__.py", "")
+    suite.write("ops/sign.py", "def sign(x):\n if x < 0:\n  x = -1\n return x\ndef debug():\n pass")
+    suite.write("ops/unused.py", "UNUSED = 1")
+    suite.write("ops/omitted.py", "OMITTED = 1")
+    suite.write("ops/invalid.py", "def (")
+    suite.write(".coveragerc", "[report]\nomit = ops/omitted.py\nexclude_also = def debug")
+    for name, value in (("a", -2), ("b", 2)):
+        suite.write(f"test_{name}_sign.py", f"from ops.sign import sign\ndef test(): sign({value})")
+    options = ["--cov=ops", "--cov-branch", "--cov-report=json", workers]
+    options += ["test_a_sign.py", "test_b_sign.py"]
+
+    def report():
+        found = json.loads(Path("coverage.json").read_text())
+        Path("coverage.json").unlink()
+        return found["files"], found["totals"]
+
+    suite.run("-pno:gpushard", *options, beside=["pytest_cov"], isolated=True)
+    plain = report()
+    suite.shards(2, *options, beside=["pytest_cov"], isolated=True)
+    assert report() != plain
+    (group,) = json.loads(gpushard("merge", "--json").stdout)["groups"]
+    assert report() == plain
+    assert group["coverage"]["percent"] == plain[1]["percent_covered"]

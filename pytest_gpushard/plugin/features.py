@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard import walltime
+from pytest_gpushard import compat, walltime
 from pytest_gpushard.benchmarks.plugin import ClockCheck, RegressionSummary
 from pytest_gpushard.clocks.plugin import ClockGuard
 from pytest_gpushard.errors import GpushardError
@@ -116,6 +116,10 @@ def _around_the_tests(run: Run) -> list[Feature]:
         from pytest_gpushard.rerun.plugin import Confirmation
 
         features += [Confirmation(run)]
+    if settings.shard and not settings.replay and (pytest_cov := compat.PytestCov.of(config)):
+        from pytest_gpushard.code_coverage.plugin import ShardCoverage
+
+        features += [ShardCoverage(run, pytest_cov)]
     if settings.heartbeat:
         features += [Heartbeat(run)]
     if settings.mode == RERUN_DISABLED:

@@ -218,6 +218,12 @@ class Seams:
 
         run.seams.repeats = lambda item: Repeats(5, has_time=lambda seconds: sum(seconds) < 60)
     """
+    lacks_coverage: Callable[[Receipt], str] | None = None
+    """It says why the merge will lack the coverage of an earlier receipt, or gives "". Without it,
+    a run under ``--cov`` reuses nothing::
+
+        run.seams.lacks_coverage = lambda receipt: "" if has_data(receipt) else "its data is gone"
+    """
 
 
 @dataclass
@@ -342,6 +348,8 @@ class Run:
         self.source: WorkSource | None = None
         """What hands out the tests, if ``use_source`` was called. Only the controller has it."""
         self.rules = TestRules()
+        self.min_coverage: float | None = None
+        """The percentage that the merge must require, if this run leaves coverage data for it."""
 
         self.file_keys = FileKeys(config.rootpath)
         names = _TestNames(self.file_keys)
@@ -391,7 +399,8 @@ class Run:
         """Return what this run may reuse of earlier receipts, or why it may reuse nothing."""
         from pytest_gpushard.receipts.reuse import NotReusableError, find_reusable
 
-        if self.measures_coverage:
+        lacks_coverage, at_hand = self.seams.lacks_coverage, list(at_hand)
+        if self.measures_coverage and not lacks_coverage:
             return "--cov would measure only a part of them"
         fail_on_flaky = self.settings.fail_on_flaky or self.config.getoption("fail_on_flaky", False)
         try:
@@ -401,6 +410,9 @@ class Run:
             return str(error)
         if found.may_need_replay and not self.can_be_replayed:
             return "a replay could not load the plugins that pytest.main was given"
+        if lacks_coverage:
+            chain = (each for each in at_hand if each.header.id in found.receipts)
+            return next(filter(None, map(lacks_coverage, chain)), found)
         return found
 
     @property

@@ -1,0 +1,121 @@
+"""Turn what coverage.py has measured in a shard into an archive that any machine can read."""
+
+import ast
+import json
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_gpushard import compat
+from pytest_gpushard.code_coverage.archive import INSTALLED, Archive, Note
+from pytest_gpushard.code_coverage.reports import DESTINATION_OPTIONS, REPORT_OPTIONS
+from pytest_gpushard.receipts.inputs import digest_of
+from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.secrets import masked_words
+
+if TYPE_CHECKING:
+    from coverage import Coverage
+
+_SOURCE_OPTIONS = ("run:source", "run:source_pkgs", "run:source_dirs")
+_SCOPE_OPTIONS = (*_SOURCE_OPTIONS, "run:branch", "run:include", "run:omit")
+
+
+def scope_of(cov: "Coverage", root: Path) -> str:
+    """Return a digest of the options that decide what is measured, alike on every machine."""
+    return digest_of([json.dumps(_options(cov, _SCOPE_OPTIONS)).replace(str(root), "")])
+
+
+def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -> Archive:
+    """Return the archive of a run whose measuring has ended."""
+    cov, cwd = pytest_cov.coverage, pytest_cov.folder
+    data = cov.get_data()
+    names, reported, sources = {}, {}, {}
+    secrets = _secret_values()
+    for measured in sorted(data.measured_files()):
+        path = cwd / measured  # With relative_files, it is relative.
+        name = names[measured] = _name_of(path, root.resolve())
+        source = _source_of(path, is_python=not data.file_tracer(measured))
+        if source is None or not pytest_cov.reports_on(path):
+            continue
+        reported[name] = content_digest(path)
+        if not any(secret in source for secret in secrets):
+            sources[name] = source
+    options = _options(cov, REPORT_OPTIONS) | {"report:precision": pytest_cov.precision}
+    options["run:source"] = [_from(cwd, each) for each in options["run:source"] or ()]
+    note = Note(
+        receipt=receipt,
+        scope=scope,
+        names=names,
+        reported=reported,
+        options=json.dumps(options),
+        reports=_destinations(cov, pytest_cov.reports, cwd),
+        is_whole=not pytest_cov.lost_a_worker,
+        lists_unused_files=any(_options(cov, _SOURCE_OPTIONS).values()),
+    )
+    return Archive(note, Path(data.data_filename()).read_bytes() if names else b"", sources)
+
+
+def _options(cov: "Coverage", names: tuple[str, ...]) -> dict[str, Any]:
+    from coverage import CoverageException
+
+    options = {}
+    for name in names:
+        try:
+            options[name] = cov.get_option(name)
+        except CoverageException:  # An older coverage.py lacks it.
+            continue
+    return options
+
+
+def _name_of(path: Path, root: Path) -> str:
+    """Name a file from the rootdir, or else as it is imported."""
+    folders = [Path(each).resolve() for each in sys.path]
+    home = max(
+        (f for f in folders if path.is_relative_to(f)), key=lambda f: len(f.parts), default=None
+    )
+    # A virtual environment may lie inside the checkout.
+    is_installed = home is not None and home.name in ("site-packages", "dist-packages")
+    if path.is_relative_to(root) and not is_installed:
+        return path.relative_to(root).as_posix()
+    if home is not None and is_installed:
+        return INSTALLED + path.relative_to(home).as_posix()
+    steps = Path(os.path.relpath(path, root)).parts
+    return "/".join("__parent__" if step == ".." else step for step in steps)
+
+
+def _source_of(path: Path, *, is_python: bool) -> bytes | None:
+    """Return a file's content, or None if it is gone or invalid. pytest-cov leaves those out."""
+    try:
+        source = path.read_bytes()
+        if is_python:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                ast.parse(source)
+    except (OSError, SyntaxError, ValueError):
+        return None
+    return source
+
+
+def _secret_values() -> list[bytes]:
+    """Return the values of the variables that a receipt would mask."""
+    environ = dict(os.environ)
+    values = (each for each in environ.values() if masked_words([each], environ) != (each,))
+    return list(map(os.fsencode, values))
+
+
+def _destinations(cov: "Coverage", asked: Mapping[str, str | None], cwd: Path) -> dict[str, str]:
+    destinations = {}
+    for kind, given in asked.items():
+        if not given and kind in DESTINATION_OPTIONS:
+            given = str(cov.get_option(DESTINATION_OPTIONS[kind]))
+        if kind:
+            destinations[kind] = _from(cwd, given or "")
+    return destinations
+
+
+def _from(folder: Path, path: str) -> str:
+    """Return a path relative to a folder, if it lies inside."""
+    return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
