@@ -43,7 +43,8 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
         reported[name] = content_digest(path)
         if not any(secret in source for secret in secrets):
             sources[name] = source
-    options = _options(cov, REPORT_OPTIONS) | {"report:precision": pytest_cov.precision}
+    options = _options(cov, REPORT_OPTIONS)
+    options["report:precision"] = pytest_cov.precision
     options["run:source"] = [_from(cwd, each) for each in options["run:source"] or ()]
     note = Note(
         receipt=receipt,

@@ -24,6 +24,7 @@ from pytest_gpushard.runner.api import Feature, Run, WorkerConfig, as_usage_erro
 from pytest_gpushard.runner.attempts.allowed_failures import AllowedFailures
 from pytest_gpushard.runner.attempts.observer import AttemptObserver
 from pytest_gpushard.runner.attempts.review import ReportReview
+from pytest_gpushard.runner.attempts.subtest_letters import SubtestLetters
 from pytest_gpushard.runner.collection.phases import PhaseSorter, warn_of_idle_globs
 from pytest_gpushard.runner.collection.sequence import Collection
 from pytest_gpushard.runner.collection.used_files import UsedFiles
@@ -158,6 +159,7 @@ def _where_tests_run(run: Run) -> list[Feature]:
         observer := AttemptObserver(run),
         ReportReview(run),
     ]
+    run.events.selected.listen(partial(SubtestLetters.register_if_needed, run))
     if run.settings.clocks:
         features += [ClockCheck(run)]
     if run.settings.problems:

@@ -326,3 +326,21 @@ def test_a_merge_hides_the_folder_that_it_makes_from_git(suite, gpushard):
     suite.run("--gpushard-dir=elsewhere")
     gpushard("merge", "elsewhere")
     assert Path(".gpushard/.gitignore").read_text() == Path("elsewhere/.gitignore").read_text()
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="needs pytest's subtests")
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_progress_letters_are_not_a_tests_output(suite, workers):
+    suite.write(
+        "test_a.py",
+        """
+        import unittest
+        class TestSub(unittest.TestCase):
+            def test(self):
+                for number in range(3):
+                    with self.subTest(number): self.assertNotEqual(number, 1)
+        """,
+    )
+    result = suite.run("--gpushard", "-q", "--reruns=1", workers, isolated=True)
+    assert result.parseoutcomes()["rerun"] == 1
+    result.stdout.no_fnmatch_line("*Captured stdout*")
