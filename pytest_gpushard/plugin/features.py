@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard import walltime
+from pytest_gpushard import compat, walltime
 from pytest_gpushard.benchmarks.plugin import ClockCheck, RegressionSummary
 from pytest_gpushard.clocks.plugin import ClockGuard
 from pytest_gpushard.errors import GpushardError
@@ -24,6 +24,7 @@ from pytest_gpushard.runner.api import Feature, Run, WorkerConfig, as_usage_erro
 from pytest_gpushard.runner.attempts.allowed_failures import AllowedFailures
 from pytest_gpushard.runner.attempts.observer import AttemptObserver
 from pytest_gpushard.runner.attempts.review import ReportReview
+from pytest_gpushard.runner.attempts.subtest_letters import SubtestLetters
 from pytest_gpushard.runner.collection.phases import PhaseSorter, warn_of_idle_globs
 from pytest_gpushard.runner.collection.sequence import Collection
 from pytest_gpushard.runner.collection.used_files import UsedFiles
@@ -116,6 +117,10 @@ def _around_the_tests(run: Run) -> list[Feature]:
         from pytest_gpushard.rerun.plugin import Confirmation
 
         features += [Confirmation(run)]
+    if settings.shard and not settings.replay and (pytest_cov := compat.PytestCov.of(config)):
+        from pytest_gpushard.code_coverage.plugin import ShardCoverage
+
+        features += [ShardCoverage(run, pytest_cov)]
     if settings.heartbeat:
         features += [Heartbeat(run)]
     if settings.mode == RERUN_DISABLED:
@@ -154,6 +159,7 @@ def _where_tests_run(run: Run) -> list[Feature]:
         observer := AttemptObserver(run),
         ReportReview(run),
     ]
+    run.events.selected.listen(partial(SubtestLetters.register_if_needed, run))
     if run.settings.clocks:
         features += [ClockCheck(run)]
     if run.settings.problems:
