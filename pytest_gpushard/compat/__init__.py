@@ -3,7 +3,7 @@
 A new release of one of them can break these. ``tests/compat`` then names what has moved.
 """
 
-from pytest_gpushard.compat.coverage import is_any_measured
+from pytest_gpushard.compat.coverage import PytestCov, is_any_measured, judge_coverage
 from pytest_gpushard.compat.environ import watch_environ
 from pytest_gpushard.compat.importlib_bootstrap import noting_import_statements, surround_imports
 from pytest_gpushard.compat.pytest import (
@@ -41,6 +41,7 @@ from pytest_gpushard.compat.rerunfailures import (
     set_rerun_counts,
 )
 from pytest_gpushard.compat.shutdown import call_as_shutdown_begins, run_exit_handlers
+from pytest_gpushard.compat.terminal import muted_terminal
 from pytest_gpushard.compat.triton import (
     building_without_loading,
     choose_cache_keys,
@@ -58,6 +59,7 @@ from pytest_gpushard.compat.xdist import (
 
 __all__ = [
     "JunitState",
+    "PytestCov",
     "XdistController",
     "XdistWorker",
     "building_without_loading",
@@ -77,8 +79,10 @@ __all__ = [
     "has_option",
     "is_any_measured",
     "is_from_shared_teardown",
+    "judge_coverage",
     "marked_for_rewriting",
     "marker_if_fixture",
+    "muted_terminal",
     "noting_import_statements",
     "passes_rerun_filters",
     "plugin_modules",

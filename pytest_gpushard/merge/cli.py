@@ -21,6 +21,7 @@ from pytest_gpushard.command import (
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.leaks.report import growth_lines
 from pytest_gpushard.matrix.rows import read_matrix
+from pytest_gpushard.merge.code_coverage import with_coverage
 from pytest_gpushard.merge.earlier_runs import against_failed_tries, against_last_passes, own_table
 from pytest_gpushard.merge.export import (
     export_baselines,
@@ -137,6 +138,7 @@ def merge(
         verdict = replace(verdict, groups=groups)
     verdict = against_last_passes(verdict, settings_for, accept=accept_skips)
     verdict = against_failed_tries(verdict, settings)
+    verdict = with_coverage(verdict, root, settings.state_dir, warn)
     if matrix is not None:
         verdict = against_matrix(verdict, jobs_of(read_matrix(matrix), "--matrix"))
     verdict = with_precedents(verdict, settings)

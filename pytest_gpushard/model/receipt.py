@@ -69,6 +69,8 @@ class Header:
     """True in a placeholder that says only that the run began, until the real receipt exists."""
     queued: bool = False
     """The run took its tests from a queue. Its files then list all shards' tests as ``owned``."""
+    min_coverage: float | None = None
+    """The percentage that the merge must require, or 0. None if the run leaves no coverage data."""
 
     @property
     def options_without_seed(self) -> list[tuple[str, ...]]:

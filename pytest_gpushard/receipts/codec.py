@@ -20,8 +20,9 @@ from pytest_gpushard.model import (
 )
 from pytest_gpushard.support.decode import decoder_for
 
-VERSION = 2
-"""Only the receipts of a queue need version 2. The others stay at 1, which every release reads."""
+VERSION = 3
+"""A receipt has the lowest version that is read right: 3 if it leaves a threshold for coverage to
+the merge, 2 for a queue, and else 1, which every release reads."""
 
 
 class ForeignFiles(NamedTuple):
@@ -77,7 +78,10 @@ def encode(record: Record) -> dict[str, Any]:
     """Return a record as a JSON object. ``ReceiptWriter`` formats attempts itself, for speed."""
     data: dict[str, Any] = {"type": _TYPE_NAMES[type(record)]}
     if isinstance(record, Header):
-        return data | {"version": VERSION if record.queued else 1} | fields_of(record)
+        version = 2 if record.queued else 1
+        if record.min_coverage:
+            version = 3
+        return data | {"version": version} | fields_of(record)
     return data | record._asdict()
 
 

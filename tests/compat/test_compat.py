@@ -13,6 +13,10 @@ import pytest_gpushard
 PACKAGE = Path(pytest_gpushard.__file__).parent
 
 IMPORTABLE = [
+    "coverage.files:GlobMatcher",
+    "coverage.files:prep_patterns",
+    "coverage.results:display_covered",
+    "coverage.results:should_fail_under",
     "_pytest.assertion:install_importhook",
     "_pytest.assertion.rewrite:AssertionRewritingHook",
     "_pytest.assertion.rewrite:AssertionRewritingHook._should_rewrite",
@@ -98,6 +102,7 @@ ONLY_IN_SOME_RELEASES = [
     "_pytest.config.findpaths:CONFIG_LOADERS_BY_NAME",
     "_pytest.subtests:failed_subtests_key",
     "_subtest.context",
+    "config.get_terminal_writer()._file",
     "coverage.Coverage()._inorout.should_trace",
     "pytest_rerunfailures:_is_rerun_path_excluded",
     "pytest_rerunfailures:get_reruns_delay_backoff_factor",

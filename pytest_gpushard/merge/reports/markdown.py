@@ -37,6 +37,8 @@ def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
         yield from (fenced(f"Not proved: {limit}") for limit in group.unproved)
         yield _shard_table(group.receipts)
         yield from map(code, compile_lines(group))
+        if group.coverage:
+            yield group.coverage.describe()
     for group in verdict.groups:
         name = f" in {code(group.group.describe())}" if len(verdict.groups) > 1 else ""
         yield from _section(f"Failures{name}", [_cause(group, each) for each in group.causes])

@@ -137,6 +137,8 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
         yield from listing(lines, _MOST_FAILURES, indent="    ")
     yield from listing(f"RAN TWICE {key}" for key in group.ran_twice)
     yield from listing(compile_lines(group))
+    if group.coverage:
+        yield from group.coverage.lines()
     yield from listing(f"Not proved: {limit}" for limit in group.unproved)
     for problem in group.problems:
         yield from _problem_lines(problem)
@@ -257,6 +259,7 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
         ],
         "ran_twice": list(group.ran_twice),
         "compiling": CompileTally.of(group.receipts).as_data(),
+        "coverage": group.coverage and group.coverage.as_data(),
         "skipped_files": [file.path for file in group.files_with("skipped")],
         "collection_errors": [file.path for file in group.broken_files],
         "problems": [_problem_data(problem) for problem in group.problems],

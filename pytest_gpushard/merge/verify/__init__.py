@@ -47,6 +47,9 @@ verdict.py: is there a run to verify, and was it flaky?
     flaky *                With fail-on-flaky: a test both failed and passed.
 ../earlier_runs.py: did an earlier attempt's merge record a failed try (failed-try, above)?
     unknown-tries          The store or the history cannot be read to tell.
+../code_coverage.py: do the shards together reach the threshold for coverage?
+    low-coverage *         The total is below it.
+    unknown-coverage       Data is missing or damaged, so there is no total.
 ../cli.py: can every receipt be read?
     unreadable-receipt     A receipt has no readable header.
 

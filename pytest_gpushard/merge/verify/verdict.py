@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from pytest_gpushard.code_coverage.combining import Total
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.pollution import find_polluted
 from pytest_gpushard.merge.causes import Failed, FailureCause, Precedent, as_attempt, by_cause
@@ -23,7 +24,10 @@ from pytest_gpushard.model import Attempt, FileRecord, FileStatus, Group, Receip
 from pytest_gpushard.receipts.chains import without_copies
 from pytest_gpushard.support.text import plural
 
-_KINDS_WHERE_ALL_TESTS_RAN = ("exit-status", "teardown-error", "flaky", "cut-group")
+_KINDS_WHERE_ALL_TESTS_RAN = (
+    *("exit-status", "teardown-error", "flaky", "cut-group"),
+    *("low-coverage", "unknown-coverage"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class GroupVerdict:
     """These notes say what the receipts do not prove. They do not fail the merge."""
     polluted: Mapping[str, str] = field(default_factory=dict)
     """This maps the key of each likely polluted test to its bisect command."""
+    coverage: Total | None = None
+    """This is the code coverage of all shards together, if they measured it."""
     ran_twice: Sequence[str] = ()
     """A queue gave these tests to a second shard, as after a lease expired."""
     newly_skipped: Mapping[str, str] = field(default_factory=dict)

@@ -177,6 +177,7 @@ class ReceiptKeeper(Feature):
             options=options.of_tests,
             step=ci_step(run.environ, (sys.prefix, packages, options.of_both)),
             queued=run.has_source,
+            min_coverage=run.min_coverage,
         )
         at_hand = []
         if header.origin.run or run.settings.resume or run.has_source:
