@@ -1,6 +1,5 @@
 """Define ``gpushard bisect``, which finds out why a test failed in a run."""
 
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,11 +22,11 @@ from pytest_gpushard.command import (
     warn,
 )
 from pytest_gpushard.flaky.ranking import wilson_interval
-from pytest_gpushard.keys import join_key, normalize_key, split_key
+from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.reader import NotAReceiptError
-from pytest_gpushard.support.paths import FileKeys
+from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import listing, one_line, plural
 
 
@@ -52,7 +51,7 @@ def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **f
     settings = settings_from(flags)
     if not receipts and settings.runs_dir.exists():
         receipts = (settings.runs_dir,)
-    failure = find_failure(list(_read(receipts)), _key_of(test, settings.root))
+    failure = find_failure(list(_read(receipts)), key_from_argument(test, settings.root))
     settings = settings_from(
         flags | {"config": failure.receipt.header.group.config, "store": "off"}
     )
@@ -71,14 +70,6 @@ def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **f
         for line in _lines(found):
             click.echo(one_line(line))
     raise SystemExit(Exit.INCOMPLETE if found.verdict == UNFINISHED else Exit.OK)
-
-
-def _key_of(test: str, root: Path) -> str:
-    """Return the key of a test, which may be named from the working folder, as for pytest."""
-    file, name = split_key(normalize_key(test))
-    if os.path.isfile(file):
-        file = FileKeys(root).key(Path(os.path.abspath(file)))
-    return join_key(file, name)
 
 
 def _read(paths: Sequence[Path]) -> Iterator[Receipt]:

@@ -1,6 +1,5 @@
 """Find one test in the history, and present its recent results."""
 
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.keys import split_key
 from pytest_gpushard.flaky.ranking import JobResult, RunResult, short_commit
 from pytest_gpushard.history.schema import unpack_text
-from pytest_gpushard.keys import join_key, normalize_key, split_key
-from pytest_gpushard.support.paths import FileKeys
+from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
 
 _WORDS: dict[RunResult, str] = {"pass": "passed", "flake": "flaky", "fail": "failed"}
@@ -21,10 +20,7 @@ _MOST_NAMED = 5
 
 def find_test(test: str, keys: Collection[str], root: Path) -> str:
     """Return the one key that ``test`` names, in full or by its end, with or without parameters."""
-    file, name = split_key(normalize_key(test))
-    if os.path.isfile(file):  # As for pytest, the path starts at the working folder.
-        file = FileKeys(root).key(Path(os.path.abspath(file)))
-    wanted = join_key(file, name)
+    wanted = key_from_argument(test, root)
     if wanted in keys:
         return wanted
     endings = (f"/{wanted}", f"::{wanted}")
@@ -42,6 +38,7 @@ def find_test(test: str, keys: Collection[str], root: Path) -> str:
             f"{test} names {plural(len(found), 'test')}. "
             f"Give one, such as: {', '.join(found[:_MOST_NAMED])}"
         )
+    file = split_key(wanted)[0]
     close = get_close_matches(wanted, [key for key in keys if key.startswith(f"{file}::")], n=1)
     fix = f"Did you mean {close[0]}?" if close else "Give its node id, as the merge prints it."
     raise GpushardError(f"the history has no test {test}. {fix}")

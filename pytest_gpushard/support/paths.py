@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.keys import join_key, normalize_key, split_key
 from pytest_gpushard.model import Filters, Selection
 
 
@@ -86,3 +86,11 @@ def module_path(dotted: str) -> str | None:
             if os.path.exists(candidate):
                 return candidate
     return None
+
+
+def key_from_argument(test: str, root: Path) -> str:
+    """Return the key of a test, which may be named from the working folder, as for pytest."""
+    file, name = split_key(normalize_key(test))
+    if os.path.isfile(file):
+        file = FileKeys(root).key(Path(os.path.abspath(file)))
+    return join_key(file, name)

@@ -76,7 +76,8 @@ def test_only_whole_data_passes_the_threshold(suite, gpushard, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
     assert merged(gpushard) == (0, 75, [])
     assert "Coverage is 75%, and 75% is required." in Path("summary.md").read_text()
-    assert "Coverage is 75%" in gpushard("merge").stdout
+    assert "Coverage is 75%" in gpushard("merge", "--html=report.html").stdout
+    assert "Coverage is 75%" in Path("report.html").read_text()
 
     first, second = archives()
     whole, unknown = first.read_bytes(), (3, None, ["unknown-coverage"])
