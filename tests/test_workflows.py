@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from tests.fakes import FAKE_TRITON_GPU, needs_triton
+from tests.fakes import FAKE_TRITON_GPU, needs_triton, uv_project
 from tests.fakes.actions import OURS, Run
 from tests.fakes.artifacts import FakeArtifacts
 from tests.fakes.clocks import ClockedGpus
@@ -44,6 +44,20 @@ import atexit, os
 
 if os.environ["GITHUB_RUN_ATTEMPT"] == "1":
     atexit.register(os._exit, 139)
+"""
+IN_CONTAINER = """
+import os, subprocess, sys
+
+def test_where():
+    assert sys.prefix == {prefix!r}
+    assert os.stat(".").st_uid != os.geteuid()
+    trusted = subprocess.check_output(["git", "config", "--get-all", "safe.directory"], text=True)
+    assert trusted.splitlines() == [os.getcwd()]
+"""
+FAILS_AT_FIRST = """
+import os
+
+def test_b(): assert os.environ["GITHUB_RUN_ATTEMPT"] != "1"
 """
 NIGHTLY = """
 import os
@@ -170,11 +184,15 @@ def as_workflow(action):
     return yaml.safe_dump({"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"steps": job}})
 
 
-def test_actionlint_passes(tmp_path):
-    if not shutil.which("actionlint"):
+def require(tool):
+    if not shutil.which(tool):
         if os.environ.get("REQUIRE_TEST_TOOLS"):
-            pytest.fail("REQUIRE_TEST_TOOLS is set, and actionlint is not on PATH: see .ci/run")
-        pytest.skip("actionlint is not on PATH")
+            pytest.fail(f"REQUIRE_TEST_TOOLS is set, and {tool} is not on PATH: see .ci/run")
+        pytest.skip(f"{tool} is not on PATH")
+
+
+def test_actionlint_passes(tmp_path):
+    require("actionlint")
     # It finds the workflows that others call from the root of a repository.
     (tmp_path / ".git").mkdir()
     (tmp_path / ".github" / "workflows").mkdir(parents=True)
@@ -195,7 +213,7 @@ def test_actionlint_passes(tmp_path):
 def test_scripts_can_be_cancelled_and_hold_no_outside_text(file):
     for script in (step.get("run", "") for step in steps_of(file)):
         assert set(re.findall(r"\$\{\{ (.*?) \}\}", script)) <= {"matrix.shard"}
-        assert script.count("pytest ") == len(re.findall(r"exec (python3 \S+ )?pytest ", script))
+        assert script.count("pytest ") == len(re.findall(r"exec (.*launch.py. )?pytest ", script))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/ci.md"])
@@ -205,14 +223,27 @@ def test_the_manual_shows_the_workflow_that_is_played(page):
 
 
 @pytest.mark.parametrize("name", ["tests.yml", "gitlab-ci.yml"])
-def test_a_whole_workflow_takes_20_lines(name):
-    assert len((EXAMPLES / name).read_text(encoding="utf-8").splitlines()) <= 20
+def test_a_whole_workflow_takes_25_lines(name):
+    assert len((EXAMPLES / name).read_text(encoding="utf-8").splitlines()) <= 25
+
+
+@pytest.mark.parametrize("file", WORKFLOWS, ids=lambda path: path.name)
+def test_no_workflow_wastes_a_gpu_or_loses_receipts_to_a_time_limit(file):
+    workflow = load(file)
+    events = workflow[True]  # YAML reads "on" so.
+    if "pull_request" in events:
+        assert events["push"]["branches"] == ["main"]
+        assert "merge_group" in events
+        assert "pull_request" in workflow["concurrency"]["cancel-in-progress"]
+    for job in workflow["jobs"].values():
+        assert "timeout-minutes" in job or job.get("runs-on") in (None, "ubuntu-latest")
+    assert not any("timeout-minutes" in step for step in steps_of(file))
 
 
 def test_an_input_is_split_into_words_and_never_run(tmp_path):
     def words(text):
         command = [sys.executable, ROOT / "actions" / "launch.py", "printf", "<%s>"]
-        environ = os.environ | {"EXTRA_ARGUMENTS": text, "GPUSHARD_STORE": "off"}
+        environ = os.environ | {"EXTRA_ARGUMENTS": text}
         return subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
 
     assert words("-k 'a or b'\n$(id) *; `id`").stdout == "<-k><a or b><$(id)><*;><`id`>"
@@ -269,6 +300,77 @@ def test_committed_timings_and_a_crash_at_exit(project, remote, start):
     assert ran(*run.named("test")) == ["test_0", "test_1"]
     assert "test_1" in (run.artifacts / "gpushard.report.2" / "gpushard-timings.json").read_text()
     assert remote.branches() == ["main"]
+
+
+@pytest.fixture
+def uv_site(tmp_path, monkeypatch):
+    """The site-packages of the environment that ``uv run`` uses."""
+    require("uv")
+    places = {"UV_CACHE_DIR": tmp_path / "uv", "UV_PROJECT_ENVIRONMENT": tmp_path / "venv"}
+    for name, value in (uv_project.OFFLINE | places).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
+    return uv_project.make_environment(tmp_path / "venv", sys.executable)
+
+
+def test_the_readmes_workflow_in_a_container_with_uv(project, uv_site, start, tmp_path):
+    if os.geteuid():
+        pytest.skip("only root can give the workspace to another user")
+    edit(project, "tests.yml", "[1, 2]", "[1]")
+    edit(project, "tests.yml", "    steps:", "    container: cuda\n    steps:")
+    edit(project, "tests.yml", "{args: -n 2 ", "{command: uv run pytest, args: -n 1 ")
+    project.write("pyproject.toml", "[project]\nname = 'kernels'\nversion = '1'")
+    project.write("test_a.py", IN_CONTAINER.format(prefix=str(tmp_path / "venv")))
+    before = set(uv_site.glob("*.dist-info"))
+    run = start("push", {}, source=uv_project.copy_actions(tmp_path))
+    assert run.play("tests.yml"), run.log
+    assert ran(*run.named("test")) == ["test_where"]
+    assert "Pushed 1 receipt" in run.named("merge")[0].log
+    assert set(uv_site.glob("*.dist-info")) ^ before == {uv_site / "pytest_gpushard-0.dist-info"}
+
+
+def test_a_package_that_is_too_old_is_named_and_kept(uv_site, tmp_path):
+    (metadata,) = uv_site.glob("pytest_xdist-*/METADATA")
+    metadata.write_text(text := "Metadata-Version: 2.1\nName: pytest_xdist\nVersion: 3.6.1\n")
+    command = [sys.executable, uv_project.copy_actions(tmp_path) / "actions" / "install.py", "test"]
+    environ = os.environ | {"PYTEST_COMMAND": "venv/bin/pytest"}
+    result = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
+    assert "pytest-xdist 3.6.1 is too old (it needs 3.8 or newer)" in result.stderr
+    assert (result.returncode, metadata.read_text()) == (1, text)
+    assert not list(uv_site.glob("*gpushard*"))
+
+
+def test_a_project_in_a_subfolder_runs_two_commands_and_keeps_its_store(project, remote, start):
+    (project.path / "pytest.ini").unlink()
+    project.write("python/pyproject.toml", "[tool.gpushard]\nstore = 'off'")
+    project.write("python/test_a.py", "def test_a(): pass")
+    project.write("python/test_b.py", FAILS_AT_FIRST)
+    options = "working-directory: python, install: false"
+    second = f"- uses: OWNER/pytest-gpushard/actions/test@main\n        with: {{{options}, args:"
+    edit(project, "tests.yml", "[1, 2]", "[1]")
+    edit(project, "tests.yml", "{result:", f"{{{options}, result:")
+    steps = f"{{{options}, args: test_a.py}}\n      {second} test_b.py}}"
+    edit(project, "tests.yml", "{args: -n 2 --reruns 2}", steps)
+    run = start("push", {})
+    assert not run.play("tests.yml"), run.log
+    assert [len(list(each.iterdir())) for each in run.artifacts.glob("*.receipts.*")] == [1, 1]
+    assert run.play("tests.yml"), run.log
+    assert "install.py" not in run.log
+    timings = (run.artifacts / "gpushard.report.2" / "gpushard-timings.json").read_text()
+    assert set(json.loads(timings)["configs"]["default"]["files"]) == {"test_a.py", "test_b.py"}
+
+
+def test_a_subproject_that_a_path_selects_keeps_its_store(project, start, tmp_path):
+    project.write("python/pytest.ini", "[pytest]")
+    project.write("python/pyproject.toml", f"[tool.gpushard]\nstore = '{tmp_path / 'own'}'")
+    project.write("python/test_a.py", "def test_a(): pass")
+    (tmp_path / "own").mkdir()
+    edit(project, "tests.yml", "[1, 2]", "[1]")
+    edit(project, "tests.yml", "-n 2 --reruns 2", "python")
+    run = start("push", {})
+    assert run.play("tests.yml"), run.log
+    assert list((tmp_path / "own").iterdir())
+    assert "gpushard-data" not in run.log
 
 
 def test_the_night_finds_a_leak_and_proposes_to_enable_a_test(project, nightly, remote, start):

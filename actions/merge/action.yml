@@ -10,19 +10,27 @@ inputs:
   name:
     description: The start of the artifacts' names. A merge reads the shards that share its name.
     default: gpushard
+  working-directory:
+    description: The project's folder, from the top of the workspace. Give both actions the same.
+    default: .
+  install:
+    description: Whether to install pytest-gpushard where it is missing, as `true` or `false`.
+    default: "true"
 runs:
   using: composite
   steps:
     - name: Install pytest-gpushard
+      if: inputs.install != 'false'
       shell: bash
-      run: pip install "$GITHUB_ACTION_PATH/../.."
+      run: exec "$(command -v python3 || uv python find)" "$GITHUB_ACTION_PATH/../install.py" merge
     - name: Download the receipts of every shard and attempt
       uses: actions/download-artifact@v8
       with:
         pattern: ${{ inputs.name }}.receipts.*
-        path: .gpushard/runs
+        path: ${{ inputs.working-directory }}/.gpushard/runs
     - name: Merge
       shell: bash
+      working-directory: ${{ inputs.working-directory }}
       env:
         EXTRA_ARGUMENTS: ${{ inputs.args }}
         GITHUB_TOKEN: ${{ github.token }} # For --comment.
@@ -35,9 +43,9 @@ runs:
       with:
         name: ${{ inputs.name }}.report.${{ github.run_attempt }}
         path: |
-          report.xml
-          report.html
-          gpushard-timings.json
+          ${{ inputs.working-directory }}/report.xml
+          ${{ inputs.working-directory }}/report.html
+          ${{ inputs.working-directory }}/gpushard-timings.json
     # A job can also fail in a step that writes no receipt.
     - name: Check that every shard's job succeeded
       if: always() && inputs.result != 'success'

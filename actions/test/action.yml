@@ -13,31 +13,60 @@ inputs:
   name:
     description: The start of the artifacts' names. A merge reads the shards that share its name.
     default: gpushard
+  command:
+    description: What starts pytest, such as `uv run pytest`. Quotes group words.
+    default: pytest
+  working-directory:
+    description: The project's folder, from the top of the workspace. Give both actions the same.
+    default: .
+  install:
+    description: Whether to install pytest-gpushard where it is missing, as `true` or `false`.
+    default: "true"
 runs:
   using: composite
   steps:
-    - name: Install pytest-gpushard
+    # GitHub accepts an artifact's name once, and a job may use this action several times.
+    - name: Name this use of the action
+      id: use
       shell: bash
-      run: pip install "$GITHUB_ACTION_PATH/../.."
+      run: echo "id=$$-$RANDOM" >> "$GITHUB_OUTPUT"
+    - name: Install pytest-gpushard
+      if: inputs.install != 'false'
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        PYTEST_COMMAND: ${{ inputs.command }}
+      run: exec "$(command -v python3 || uv python find)" "$GITHUB_ACTION_PATH/../install.py" test
     # Those of the other shards too, so that this job can tell the merge if their files have changed.
     - name: Download the receipts of the earlier attempts
       if: github.run_attempt > 1
       uses: actions/download-artifact@v8
       with:
         pattern: ${{ inputs.name }}.receipts.${{ github.job }}.*
-        path: .gpushard/runs/earlier
+        merge-multiple: true
+        path: ${{ inputs.working-directory }}/.gpushard/runs/earlier
     - name: Run the shard
       shell: bash
+      working-directory: ${{ inputs.working-directory }}
       env:
         SHARD: ${{ inputs.shard }}
+        PYTEST_COMMAND: ${{ inputs.command }}
         EXTRA_ARGUMENTS: ${{ inputs.args }}
       run: >-
-        exec python3 "$GITHUB_ACTION_PATH/../launch.py"
+        exec "$(command -v python3 || uv python find)" "$GITHUB_ACTION_PATH/../launch.py"
         pytest --shard="$SHARD" --gpushard-resume --gpushard-dir="$PWD/.gpushard"
-    - name: Upload this attempt's receipts
+    - name: Upload the new receipts
+      id: upload
       if: always()
       uses: actions/upload-artifact@v7
       with:
-        name: ${{ inputs.name }}.receipts.${{ github.job }}.${{ strategy.job-index }}.${{ github.run_attempt }}
-        path: .gpushard/runs/*.jsonl
+        name: ${{ inputs.name }}.receipts.${{ github.job }}.${{ strategy.job-index }}.${{ github.run_attempt }}.${{ steps.use.outputs.id }}
+        path: |
+          ${{ inputs.working-directory }}/.gpushard/runs
+          !${{ inputs.working-directory }}/.gpushard/runs/earlier
         include-hidden-files: true
+    - name: Keep them out of later uploads
+      if: always() && steps.upload.outputs.artifact-id
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}/.gpushard/runs
+      run: mkdir -p earlier && find . -maxdepth 1 -type f -exec mv {} earlier ';'

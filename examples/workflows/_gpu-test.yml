@@ -52,6 +52,7 @@ jobs:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     runs-on: ${{ needs.plan.outputs.prefix }}${{ matrix.runner }}
+    timeout-minutes: 60
     permissions: {contents: read}
     continue-on-error: ${{ matrix.unstable == 'unstable' }}
     steps:

@@ -1,6 +1,9 @@
 # A cheap CPU job compiles each shard's Triton kernels, and the GPU job finds them ready.
 # It needs `store = "git"` under [tool.gpushard], or a committed kernel list.
-on: [push, pull_request]
+on: {pull_request: {}, merge_group: {}, push: {branches: [main]}}
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: read}
 env:
   TRITON_CACHE_DIR: ${{ github.workspace }}/triton-cache
@@ -23,6 +26,7 @@ jobs:
   test:
     needs: compile
     runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
     strategy: {fail-fast: false, matrix: {shard: [1, 2]}}
     steps:
       - uses: actions/checkout@v7

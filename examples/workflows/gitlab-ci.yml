@@ -1,11 +1,15 @@
+workflow:
+  rules: [if: $CI_MERGE_REQUEST_IID, if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH]
 variables:
-  GPUSHARD_STORE: git
-default:
-  before_script: [pip install -r requirements-ci.txt]
+  PLUGIN: git+https://gitlab.com/OWNER/pytest-gpushard
+  GPUSHARD_DEFAULT_STORE: git
+default: {image: "python:3.13", interruptible: true}
 test:
   tags: [gpu]
   parallel: 2
-  script: exec pytest --shard auto --gpushard-resume --reruns 2
+  timeout: 60m # GitLab uploads nothing after this, so pytest gets less.
+  before_script: [pip install -r requirements-ci.txt, pip install "$PLUGIN"]
+  script: exec timeout --foreground -k 1m 45m pytest --shard auto --gpushard-resume --reruns 2
   artifacts: {paths: [.gpushard/runs], when: always}
   cache: # A retried job gets its earlier receipts from here.
     key: $CI_PIPELINE_ID-$CI_JOB_NAME_SLUG
@@ -14,5 +18,6 @@ test:
 merge:
   needs: [test]
   when: always
+  before_script: [pip install "$PLUGIN"]
   script: gpushard merge --push --junit report.xml --html report.html
   artifacts: {paths: [report.html], reports: {junit: report.xml}, when: always}

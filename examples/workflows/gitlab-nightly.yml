@@ -2,6 +2,7 @@
 # check for leaks, rerun the disabled tests, and propose changes to their list, which
 # pyproject.toml names: disabled = ["disabled-tests.json"] under [tool.gpushard].
 .nightly:
+  interruptible: false # A new commit must not cancel the night's run.
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule"
 
@@ -21,6 +22,7 @@ triage:
   extends: .nightly
   needs: [nightly-merge]
   when: always # A leak must not hold up triage.
+  before_script: [pip install "$PLUGIN"]
   script: |
     gpushard disabled triage --apply --lookback-hours 24 --default-branch "$CI_DEFAULT_BRANCH"
     if git diff --quiet disabled-tests.json; then exit 0; fi

@@ -28,6 +28,7 @@ jobs:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     runs-on: [self-hosted, H100]
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v7
       - run: pip install -r requirements-ci.txt

@@ -2,11 +2,15 @@
 name: inductor
 on:
   pull_request:
+  merge_group:
   push:
     branches: [main]
     tags: ["ciflow/inductor/*"]
   schedule:
     - cron: "29 8 * * *" # Checks for leaks, and reruns the disabled tests.
+concurrency:
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: write, issues: read, pull-requests: read}
 jobs:
   cuda:

@@ -8,6 +8,7 @@ permissions: {contents: read}
 jobs:
   test:
     runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:

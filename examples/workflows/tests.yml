@@ -1,8 +1,12 @@
-on: [push, pull_request]
+on: {pull_request: {}, merge_group: {}, push: {branches: [main]}}
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: read}
 jobs:
   test:
     runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
     strategy: {fail-fast: false, matrix: {shard: [1, 2]}}
     steps:
       - uses: actions/checkout@v7

@@ -3,10 +3,14 @@
 name: integration
 on:
   pull_request:
+  merge_group:
   push:
     branches: [main]
   schedule:
     - cron: "0 3 * * *" # Adds the configs that are tied to it.
+concurrency:
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: read}
 jobs:
   plan:
@@ -29,6 +33,7 @@ jobs:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
     continue-on-error: ${{ matrix.unstable == 'unstable' }}
     steps:
       - uses: actions/checkout@v7

@@ -25,6 +25,7 @@ jobs:
     needs: problems
     strategy: {fail-fast: false, matrix: {shard: [1, 2]}}
     runs-on: ${{ inputs.machine }}
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v7
       - run: pip install -r requirements-ci.txt

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 OURS = re.compile(r"OWNER/pytest-gpushard/([\w/]+)@main")
 """How the examples name this repository's composite actions."""
 
+_RUNNER_USER = 1001
 _WORD = re.compile(r"'[^']*'|&&|\|\||[=!]=|!|[A-Za-z_][\w.-]*\(?|\S")
 _OPERATORS = {"&&": "and", "||": "or", "!": "not"}
 _FUNCTIONS = {"always": lambda: True, "fromJSON": json.loads, "contains": lambda a, b: b in a}
@@ -50,6 +52,10 @@ def expand(value, context):
     return re.sub(r"\$\{\{(.*?)\}\}", lambda match: str(evaluate(match[1], context)), value)
 
 
+def _text(value):
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
 def _is_due(part, context, all_is_well):
     condition = part.get("if", "1")
     asks_for_status = re.search(r"(always|success|failure)\(\)", condition)
@@ -62,6 +68,12 @@ def _rows_of(matrix):
     return [dict(zip(matrix, row, strict=True)) for row in itertools.product(*matrix.values())]
 
 
+def _glob(workspace, pattern):
+    """Return the matching files, and all files in the matching folders."""
+    found = workspace.glob(os.path.normpath(pattern))
+    return {file for each in found for file in (each, *each.rglob("*")) if file.is_file()}
+
+
 @dataclass
 class Job:
     name: str
@@ -70,6 +82,7 @@ class Job:
     folder: Path
     may_fail: bool
     may_push: bool
+    is_container: bool
     passed: bool = True
     log: str = ""
     outputs: dict = field(default_factory=dict)
@@ -86,7 +99,9 @@ class Job:
 class Run:
     """One run of a workflow. Each job has a checkout of its own, and shares only artifacts."""
 
-    def __init__(self, remote, folder, event_name, event, *, variables=()):
+    def __init__(self, remote, folder, event_name, event, *, variables=(), source=ROOT):
+        self._source = source
+        """The copy of this repository that holds the actions."""
         self.remote, self.folder = remote, Path(tempfile.mkdtemp(dir=folder))
         self.artifacts = self.folder / "artifacts"
         self.jobs = {}
@@ -186,7 +201,7 @@ class Run:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         runner, may_fail = (expand(spec.get(k), context) for k in ("runs-on", "continue-on-error"))
         may_push = spec["permissions"].get("contents") == "write" and not self._is_from_fork
-        job = Job(name, context["matrix"], runner, folder, may_fail, may_push)
+        job = Job(name, context["matrix"], runner, folder, may_fail, may_push, "container" in spec)
         context["github"] = context["github"] | {"workspace": str(job.workspace)}
         job.passed = self._play_steps(job, spec["steps"], expand(spec["env"], context), context)
         job.outputs = expand(spec.get("outputs", {}), context)
@@ -201,14 +216,15 @@ class Run:
             variables = inherited | expand(step.get("env", {}), context)
             options = expand(step.get("with", {}), context)
             if "run" in step:
-                outcome = self._shell(job, step["run"], variables, context)
+                outcome = self._shell(job, step, variables, context)
                 context["steps"][step.get("id")] = outcome
                 passed &= outcome["outcome"] == "success" or step.get("continue-on-error", False)
             elif ours := OURS.fullmatch(step["uses"]):
-                passed &= self._composite(job, ROOT / ours[1], options, variables, context)
+                passed &= self._composite(job, self._source / ours[1], options, variables, context)
             else:
                 action = re.sub(r"\W", "_", step["uses"].removeprefix("actions/").split("@")[0])
-                getattr(self, f"_{action}")(job.workspace, options)
+                outputs = getattr(self, f"_{action}")(job, options)
+                context["steps"][step.get("id")] = {"outputs": outputs}
         return passed
 
     def _composite(self, job, folder, options, variables, context):
@@ -216,26 +232,33 @@ class Run:
         # An action sees neither needs nor vars, and GitHub does not enforce "required".
         inner = {key: context[key] for key in ("github", "matrix", "strategy")} | {"steps": {}}
         inner["inputs"] = {
-            name: str(options.get(name, expand(declared.get("default", ""), inner)))
+            name: _text(options.get(name, expand(declared.get("default", ""), inner)))
             for name, declared in action["inputs"].items()
         }
         variables = variables | {"GITHUB_ACTION_PATH": folder}
         return self._play_steps(job, action["runs"]["steps"], variables, inner)
 
-    def _shell(self, job, script, variables, context):
-        outputs = job.folder / "outputs"
+    def _shell(self, job, step, variables, context):
+        script, outputs, paths = step["run"], job.folder / "outputs", job.folder / "paths"
+        paths.touch()
         outputs.write_text("")
         variables = {
             **{f"GITHUB_{k.upper()}": v for k, v in context["github"].items() if k != "token"},
             "GITHUB_ACTIONS": "true",
             "GITHUB_BASE_REF": "main" if context["github"]["head_ref"] else "",
             "GITHUB_OUTPUT": outputs,
+            "GITHUB_PATH": paths,
             "GITHUB_STEP_SUMMARY": job.folder / "summary",
             "RUNNER_NAME": job.folder.name,
+            "RUNNER_TEMP": job.folder,
             **variables,
         }
+        # A composite action's steps get nothing from the job's "defaults".
+        lines = [f"cd {shlex.quote(expand(step.get('working-directory', '.'), context))}"]
+        lines += [f"PATH={shlex.quote(each)}:$PATH" for each in paths.read_text().splitlines()]
+        lines.append(expand(script, context))
         process = run_script(
-            expand(script, context), job.workspace, self.folder, variables, may_push=job.may_push
+            "\n".join(lines), job.workspace, self.folder, variables, may_push=job.may_push
         )
         job.log += f"$ {script}\n{process.stdout}"
         return {
@@ -243,26 +266,35 @@ class Run:
             "outputs": dict(line.split("=", 1) for line in outputs.read_text().splitlines()),
         }
 
-    def _checkout(self, workspace, options):
-        self.remote.check_out(self._github["sha"], workspace)
+    def _checkout(self, job, options):
+        self.remote.check_out(self._github["sha"], job.workspace)
+        if job.is_container:
+            # The steps run as root, and checkout's own safe.directory ends with its step.
+            for path in (job.workspace, *job.workspace.rglob("*")):
+                os.lchown(path, _RUNNER_USER, -1)
 
-    def _upload_artifact(self, workspace, options):
-        artifact = self.artifacts / options["name"]
+    def _upload_artifact(self, job, options):
+        workspace, artifact = job.workspace, self.artifacts / options["name"]
+        patterns = [each for each in options["path"].split() if not each.startswith("!")]
+        files = set().union(*(_glob(workspace, pattern) for pattern in patterns))
+        for pattern in set(options["path"].split()) - set(patterns):
+            files -= _glob(workspace, pattern[1:])
+        if not options.get("include-hidden-files"):
+            files = {file for file in files if "/." not in f"/{file.relative_to(workspace)}"}
+        if not files:  # That is only a warning.
+            return {}
         assert options.get("overwrite") or not artifact.exists(), f"{artifact.name} is taken"
         shutil.rmtree(artifact, ignore_errors=True)
-        patterns = options["path"].split()
         fixed = [(workspace / re.sub(r"[^/]*\*.*", "", pattern)) for pattern in patterns]
         root = Path(os.path.commonpath(fixed))
         root = root.parent if root.is_file() else root
-        for found in (path for pattern in patterns for path in workspace.glob(pattern)):
-            for file in filter(Path.is_file, [found, *found.rglob("*")]):
-                is_hidden = any(part.startswith(".") for part in file.relative_to(workspace).parts)
-                if options.get("include-hidden-files") or not is_hidden:
-                    (artifact / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(file, artifact / file.relative_to(root))
+        for file in files:
+            (artifact / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, artifact / file.relative_to(root))
+        return {"artifact-id": artifact.stat().st_ino}
 
-    def _download_artifact(self, workspace, options):
-        target = workspace / options.get("path", "")
+    def _download_artifact(self, job, options):
+        target = job.workspace / options.get("path", "")
         if "name" in options:
             shutil.copytree(self.artifacts / options["name"], target, dirs_exist_ok=True)
         else:

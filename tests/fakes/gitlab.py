@@ -14,7 +14,7 @@ from tests.fakes.remote import run_script, write_pip
 
 _KEYWORDS = {
     *("artifacts", "before_script", "cache", "extends", "needs", "parallel", "rules", "script"),
-    *("tags", "variables", "when"),
+    *("image", "interruptible", "tags", "timeout", "variables", "when"),
 }
 
 
@@ -68,6 +68,8 @@ class Pipeline:
             "CI_PIPELINE_ID": 900 + len(list(folder.iterdir())),
             "CI_PIPELINE_SOURCE": source,
         }
+        self._variables["PLUGIN"] = Path(__file__).parents[2]  # A variable of the project wins.
+        assert self._is_included(content.pop("workflow", {})), "no pipeline starts"
         default = content.pop("default", {})
         self.specs = {}
         for name, own in content.items():
@@ -96,8 +98,14 @@ class Pipeline:
         return yaml.safe_load((self._remote.project / path).read_text(encoding="utf-8"))
 
     def _is_included(self, spec):
-        tests = [re.fullmatch(r'\$(\w+) == "(\w+)"', rule["if"]) for rule in spec.get("rules", [])]
-        return not tests or any(self._variables.get(test[1]) == test[2] for test in tests)
+        def holds(condition):
+            left, *right = (
+                self._variables.get(word[1:]) if word[0] == "$" else word.strip('"')
+                for word in condition.split(" == ")
+            )
+            return left == right[0] if right else bool(left)
+
+        return "rules" not in spec or any(holds(rule["if"]) for rule in spec["rules"])
 
     def _play_group(self, group, spec, needed, variables):
         total = spec.get("parallel")
@@ -127,6 +135,8 @@ class Pipeline:
         for source in filter(Path.exists, [cache, *(each.artifacts for each in needed)]):
             shutil.copytree(source, job.workspace, dirs_exist_ok=True)
         script = "\n".join([*_listed(spec.get("before_script", [])), *_listed(spec["script"])])
+        # The runners of GitLab.com start a job that names no image in one for Ruby.
+        assert "image" in spec or "tags" in spec or "pip " not in script, f"{group} has no pip"
         process = run_script(script, job.workspace, self._folder, variables, may_push=True)
         job.passed, job.log = process.returncode == 0, process.stdout
         _keep(spec.get("cache", {}), job, cache)
