@@ -1,6 +1,7 @@
 """However pytest ends, it ends soon, names the true cause, and its receipt says so."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,59 @@ def test_pytest_exit_keeps_its_reason_and_code(suite, gpushard, workers, code, s
     assert (result.ret, "no licence" in output(result)) == (status, True)
     assert "crashed" not in output(result)
     assert "pytest.exit: no licence" in problems(gpushard)[1]["incomplete-shard"]["message"]
+
+
+HANGS = """
+import pathlib, signal, time
+
+def wait():
+    {prepare}
+    pathlib.Path("started").touch(); time.sleep(60)
+
+def test_hangs(): wait()
+def test_waits(): pass
+"""
+STACK = "test_a.py:5 in wait, called from test_a.py:7 in test_hangs."
+
+
+@pytest.mark.parametrize(
+    ("workers", "prepare", "least_seconds", "kind"),
+    [
+        ("-n0", "pass", 0, "hung-test"),
+        ("-n1", "pass", 0, "hung-test"),
+        ("-n1", "signal.signal(signal.SIGINT, signal.SIG_IGN)", 0, "hung-test"),
+        ("-n0", "pass", 600, "stopped-test"),
+    ],
+)
+def test_the_merge_shows_where_a_cancelled_test_was(
+    suite, gpushard, workers, prepare, least_seconds, kind
+):
+    suite.write("test_a.py", HANGS.format(prepare=prepare).lstrip())
+    suite.conftest(
+        f"""
+        from pytest_gpushard.runner.results import receipt
+        receipt._LEAST_HANG_SECONDS = {least_seconds}
+        """
+    )
+    with suite.start("--gpushard", workers) as process:
+        wait_for((suite.path / "started").exists)
+        time.sleep(0.3)  # The controller hears of the test's start a moment later.
+        process.terminate()
+        process.communicate()
+    status, found = problems(gpushard)
+    assert (status, found[kind]["tests"]) == (3, ["test_a.py::test_hangs"])
+    assert found[kind]["message"].endswith(STACK)
+    assert found["incomplete-shard"]["tests"] == ["test_a.py::test_waits"]
+
+
+def test_the_merge_shows_where_a_killed_run_hung(suite, gpushard):
+    suite.write("test_a.py", HANGS.format(prepare="pass").lstrip())
+    runs = suite.path / ".gpushard" / "runs"
+    with suite.start("--gpushard", "--gpushard-heartbeat=0.2") as process:
+        wait_for((suite.path / "started").exists)
+        wait_for(lambda: any("in wait" in each.read_text() for each in runs.glob("*.jsonl")))
+        process.kill()
+    assert problems(gpushard)[1]["hung-test"]["message"].endswith(STACK)
 
 
 @pytest.mark.parametrize("fault", ["time.sleep(60)", "os.abort()"])

@@ -1,7 +1,7 @@
 """Check that every shard of a group finished, and that together they ran each test once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.merge.verify.coverage import Coverage, check_coverage
@@ -43,6 +43,7 @@ def find_problems(group: Group, chosen: Chosen, coverage: Coverage) -> list[Prob
     for shard in sorted(chosen.latest):
         receipt = chosen.latest[shard]
         if chosen.queue:
+            problems += _running_tests(receipt, chosen.queue.unrun)
             problems += _failures_outside_tests(receipt.as_written)
         elif missing := missing_links(receipt, chosen.earlier_of(shard)):
             problems.append(_missing_attempt(receipt, missing))
@@ -152,10 +153,12 @@ def _shard_problems(receipt: Receipt) -> Iterator[Problem]:
     # A count above 0 means that a test did not run, and below 0 that it ran too often.
     remaining = Counter(join_key(file.path, test) for file in receipt.files for test in file.owned)
     remaining.subtract(Counter(attempt.key for attempt in receipt.attempts if attempt.final))
-    unrun = tuple(remaining.elements())
+    unfinished = tuple(remaining.elements())
+    yield from _running_tests(receipt, unfinished)
+    unrun = tuple(key for key in unfinished if key not in receipt.running)
     reason = closing.reason if closing else None
     why = f" The cause: {closing.message}" if closing and closing.message else ""
-    if unrun or receipt.plan is None or reason in (None, "error", "interrupted"):
+    if unfinished or receipt.plan is None or reason in (None, "error", "interrupted"):
         what, status = _STOPS[reason]
         left = f", so {plural(len(unrun), 'test')} did not run" if unrun else ""
         kind = "not-run" if status is Status.FAILED else "incomplete-shard"
@@ -167,6 +170,25 @@ def _shard_problems(receipt: Receipt) -> Iterator[Problem]:
         message = f"{name} ran {plural(len(extra), 'test')} more often than planned."
         fix = "Turn off the plugin that repeats tests, and use --reruns for retries."
         yield Problem("ran-twice", message, fix, (shard,), extra)
+
+
+def _running_tests(receipt: Receipt, unfinished: Collection[str]) -> Iterator[Problem]:
+    """Yield a problem for each unfinished test that was running when its shard was stopped."""
+    shard = receipt.header.shard
+    name = f"shard {shard} of {receipt.header.group.num_shards}"
+    for key, stack in receipt.running.items():
+        if key not in unfinished:
+            continue
+        where = f" It was at {', called from '.join(stack)}." if stack else ""
+        # With no closing record and no crash, the test may have kept pytest from seeing a signal.
+        if key in receipt.stuck or not (receipt.closing or receipt.faults):
+            verb = "hung" if key in receipt.stuck else "hung, or ran for long,"
+            message = f"{key} {verb} until {name} was stopped.{where}"
+            fix = "With --gpushard-timeout=SECONDS, a hang fails only its own test."
+            yield Problem("hung-test", message, fix, (shard,), (key,))
+        else:
+            message = f"{key} was running when {name} was stopped.{where}"
+            yield Problem("stopped-test", message, f"Run shard {shard} again.", (shard,), (key,))
 
 
 def _failures_outside_tests(receipt: Receipt) -> Iterator[Problem]:

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import compat, walltime
-from pytest_gpushard.model import PARALLEL, Manifest, Phase, WorkerRecord
+from pytest_gpushard.model import PARALLEL, Manifest, Phase, Stop, WorkerRecord
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.core import actions, inputs
 from pytest_gpushard.runner.core.deadlines import EXIT_SECONDS
@@ -22,6 +22,7 @@ from pytest_gpushard.runner.core.scheduler import Scheduler
 from pytest_gpushard.runner.launch.devices import device_environment
 from pytest_gpushard.runner.launch.launcher import Launcher
 from pytest_gpushard.runner.launch.process import WorkerProcess
+from pytest_gpushard.runner.results.stops import running_in
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
@@ -38,12 +39,22 @@ class _Connection:
     began_importing: float | None = None
     node: Any = None
     is_released: bool = False
+    unread: list[bytes] = field(default_factory=list)
+    """The messages that came after the run was stopped."""
     outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     """Commands are sent from this thread, because a hung worker does not read its pipe."""
 
     @property
     def has_finished(self) -> bool:
         return compat.session_status(self.node) is not None or self.process.status is not None
+
+    def stacks_when_interrupted(self) -> str:
+        """Return where an interrupt found the worker. One that has ignored it dies of this."""
+        for message in map(pickle.loads, self.unread):
+            if isinstance(message, Stop):
+                return message.details
+        self.process.dump_stacks()
+        return self.process.stacks()
 
     def describe_end(self) -> inputs.ProcessEnd:
         description = self.process.describe_exit()
@@ -129,9 +140,13 @@ class Pool(Feature):
         connection = self._connections[name]
         connection.node = node
         channel = node.gateway.newchannel()
-        channel.setcallback(
-            lambda data: self.xdist.post(partial(self._receive, name, data)), endmarker=None
-        )
+
+        def forward(data: bytes | None) -> None:
+            if data and self._closed.is_set():  # xdist's loop has ended.
+                connection.unread.append(data)
+            self.xdist.post(partial(self._receive, name, data))
+
+        channel.setcallback(forward, endmarker=None)
         slots, stacks_file = len(self._scheduler.slots), connection.process.stacks_file
         worker = WorkerConfig(
             name, run.settings, run.started, run.devices, run.shared, slots, stacks_file
@@ -154,7 +169,12 @@ class Pool(Feature):
             self._report(inputs.SessionEnded(node.gateway.id))
 
     def pytest_keyboard_interrupt(self) -> None:
-        self._stop_all()
+        self._interrupt_all()
+        for name, (key, _) in list(self._run.running.items()):
+            if connection := self._connections.get(name):
+                stacks = connection.stacks_when_interrupted()
+                self._run.events.doing(running_in(key, stacks, self._run.config.rootpath))
+        self._kill_all()
 
     def pytest_internalerror(self) -> None:
         if threading.current_thread() is self._main_thread:
@@ -284,6 +304,10 @@ class Pool(Feature):
 
     def _stop_all(self) -> None:
         """Interrupt every worker, and kill those that have not ended a moment later."""
+        self._interrupt_all()
+        self._kill_all()
+
+    def _interrupt_all(self) -> None:
         self._closed.set()
         connections = list(self._connections.values())
         for connection in connections:
@@ -291,6 +315,8 @@ class Pool(Feature):
         deadline = walltime.now() + _GRACE_SECONDS
         while walltime.now() < deadline and not all(each.has_finished for each in connections):
             time.sleep(0.01)
+
+    def _kill_all(self) -> None:
         self._launcher.kill_all()
         for name in list(self._connections):
             self._forget(name)

@@ -44,6 +44,7 @@ from pytest_gpushard.receipts.writer import append_to
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.attempts import failures
 from pytest_gpushard.runner.results.deaths import HardExit, note_crashes, note_the_exit
+from pytest_gpushard.runner.results.stops import running_in
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import (
     ci_execution,
@@ -223,6 +224,9 @@ class ReceiptKeeper(Feature):
     def _note_stop(self, stop: Stop) -> None:
         self._stop = self._stop or stop
         for key, started in list(self._run.running.values()) if stop.kind == "interrupt" else ():
+            # A worker's stack follows from the pool, once the worker has stopped.
+            stacks = "" if self._run.is_distributed else stop.details
+            self._record(running_in(key, stacks, self._run.config.rootpath))
             path, name = split_key(key)
             recorded = self._run.timings.table.files.get(path, FileTimings()).tests.get(name, 0.0)
             if walltime.now() - started > max(_LEAST_HANG_SECONDS, 10 * recorded):

@@ -1,17 +1,23 @@
 """Describe what cuts a pytest process short, and end as cleanly on SIGTERM as on Ctrl-C."""
 
 import os
+import re
 import signal
 import threading
 import traceback
+from itertools import dropwhile, takewhile
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 import pytest
 
-from pytest_gpushard.model import Stop
+from pytest_gpushard.model import Activity, Stop
 from pytest_gpushard.runner.api import Feature
 from pytest_gpushard.runner.launch.stacks import is_plumbing
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_MOST_FRAMES = 12
 
 
 def stop_for(error: BaseException) -> Stop:
@@ -21,12 +27,34 @@ def stop_for(error: BaseException) -> Stop:
     if isinstance(error, pytest.exit.Exception):
         return Stop("exit", str(error.msg), error.returncode)
     if isinstance(error, KeyboardInterrupt):
-        return Stop("interrupt", str(error) or "KeyboardInterrupt")
+        stack = stack_text(traceback.extract_tb(error.__traceback__))
+        return Stop("interrupt", str(error) or "KeyboardInterrupt", details=stack)
     summary = traceback.TracebackException.from_exception(error)
     if summary.stack and not is_plumbing(summary.stack[-1].filename):
         summary.stack[:] = [frame for frame in summary.stack if not is_plumbing(frame.filename)]
     reason = "".join(summary.format_exception_only()).strip()
     return Stop("error", reason, details="".join(summary.format()))
+
+
+def stack_text(frames: traceback.StackSummary) -> str:
+    """Return a stack in faulthandler's format, in which a worker that is killed leaves its own."""
+    return "\n".join(
+        f'  File "{each.filename}", line {each.lineno} in {each.name}' for each in reversed(frames)
+    )
+
+
+def running_in(key: str, stacks: str, root: Path) -> Activity:
+    """Return the record of a running test, with the calls of the main thread in ``stacks``."""
+    main_thread = stacks.strip("\n").rpartition("\n\n")[2]  # faulthandler lists it last.
+    # Our signal handler comes before the test's own calls, and pytest comes after them.
+    frames = dropwhile(lambda frame: is_plumbing(frame[0]), _FRAME.findall(main_thread))
+    calls = [
+        f"{file.removeprefix(f'{root}{os.sep}')}:{line} in {function}"
+        for file, line, function in takewhile(lambda frame: not is_plumbing(frame[0]), frames)
+    ]
+    if len(calls) > _MOST_FRAMES:
+        calls[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2] = ["..."]
+    return Activity("running", key, tuple(calls))
 
 
 def stop_like_worker(config: pytest.Config, worker: str, stop: Stop) -> NoReturn:
