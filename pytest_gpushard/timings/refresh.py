@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from statistics import median, median_low
 from typing import NamedTuple
@@ -20,11 +21,13 @@ from pytest_gpushard.model import (
     TimingTable,
 )
 from pytest_gpushard.timings.formats.native import MAX_WORKERS
+from pytest_gpushard.timings.jumps import Jumps
 from pytest_gpushard.timings.preload import modules_to_preload
 from pytest_gpushard.timings.seconds import is_possible, rounded
 
 _ROUNDING_SLACK = 0.001
 """How far below zero rounding can take a test's time once its fixtures are subtracted."""
+_PASSES_THAT_OUTVOTE_A_FREAK = 3
 
 
 class Threshold(NamedTuple):
@@ -71,7 +74,9 @@ def refresh(
     from_full = everything if len(full) == len(groups) else Samples(chain.from_iterable(full))
     selections = {_group(each).selection for each in full}
     # Lower skipped tests' times at most once a day, so that merging twice changes nothing.
-    test_times = _TestTimes(recent, fade_skips=bool(table.updated) and run_date > table.updated)
+    fade_skips = bool(table.updated) and run_date > table.updated
+    jumps = Jumps(table.unconfirmed)
+    test_times = _TestTimes(recent, jumps, fade_skips)
 
     files = {}
     for file in table.files.keys() | from_full.files.keys():
@@ -86,18 +91,20 @@ def refresh(
         elif old is not None:
             files[file] = _retime(file, old, samples, test_times)
     if not full:
-        return replace(table, files=files)
+        return replace(table, files=files, unconfirmed={**table.unconfirmed, **jumps.unconfirmed})
+    believed = partial(jumps.believed, had_passed=any(f.passed for f in table.files.values()))
+    startup = believed("start-up", table.startup_seconds, median(from_full.startups or [0.0]))
+    session = believed("session", table.session_seconds, median(from_full.sessions or [0.0]))
     workers = [worker for receipt in chain.from_iterable(full) for worker in receipt.workers]
     return replace(
         table,
         files=files,
         filters=filters,
-        startup_seconds=STARTUP.settle(table.startup_seconds, median(from_full.startups or [0.0])),
+        startup_seconds=STARTUP.settle(table.startup_seconds, startup),
         device=table.device if table.device in from_full.devices - {""} else max(from_full.devices),
         workers=min(max(median_low(from_full.workers), 1), MAX_WORKERS),
-        session_seconds=OVERHEADS.settle(
-            table.session_seconds, median(from_full.sessions or [0.0])
-        ),
+        session_seconds=OVERHEADS.settle(table.session_seconds, session),
+        unconfirmed=jumps.unconfirmed,
         preload=modules_to_preload(table.preload, workers),
     )
 
@@ -244,13 +251,22 @@ class _TestTimes:
     """Chooses the time to store for each test, from its recent passes or this run's samples."""
 
     recent: Mapping[str, Sequence[float]]
+    jumps: Jumps
     fade_skips: bool
 
     def seconds(
-        self, file: str, name: str, old: float | None, samples: FileSamples
+        self, file: str, name: str, known: FileTimings, samples: FileSamples
     ) -> float | None:
         """Return the seconds to store for a test, or None if nothing is known about it."""
-        passes = [each for each in self.recent.get(join_key(file, name), ()) if is_possible(each)]
+        key, old = join_key(file, name), known.tests.get(name)
+        passes = [each for each in self.recent.get(key, ()) if is_possible(each)]
+        if old is not None and len(passes) < _PASSES_THAT_OUTVOTE_A_FREAK:
+            if measured := samples.completed.get(name):
+                had_passed = name in known.passed
+                new = self.jumps.believed(key, old, median(measured), had_passed=had_passed)
+                return TESTS.settle(old, new)
+            if passes:
+                return old
         if usual := passes or samples.completed.get(name):
             return TESTS.settle(old, median(usual))
         unusual = samples.failed.get(name) or samples.skipped.get(name)
@@ -277,11 +293,11 @@ def _record(
     tests = {
         name: seconds
         for name in kept | from_full.seen
-        if (seconds := test_times.seconds(file, name, known.tests.get(name), samples)) is not None
+        if (seconds := test_times.seconds(file, name, known, samples)) is not None
     }
     return FileTimings(
         tests=tests,
-        setups=_setups(old, tests, from_full),
+        setups=_setups(file, old, tests, from_full, test_times.jumps),
         totals={} if "collected" in from_full.statuses else known.totals,
         alone=frozenset(from_full.alone | ((known.alone - from_full.seen) & tests.keys())),
         uncut=frozenset(from_full.uncut) | (frozenset() if samples.is_whole else known.uncut),
@@ -304,27 +320,36 @@ def _retime(
     """Return a file's timings with new times but the same tests, as no full group collected it."""
     tests = dict(old.tests)
     for name in tests.keys() & samples.seen:
-        if (seconds := test_times.seconds(file, name, tests[name], samples)) is not None:
+        if (seconds := test_times.seconds(file, name, old, samples)) is not None:
             tests[name] = seconds
     # A partial run may not use all fixtures, so its set-up times only fill gaps.
-    setups = {**_setups(old, tests, samples), **old.setups} if tests else old.setups
+    measured = _setups(file, old, tests, samples, test_times.jumps)
+    setups = {**measured, **old.setups} if tests else old.setups
     return replace(
         old, tests=tests, setups=setups, passed=_passed(old, samples).intersection(tests)
     )
 
 
 def _setups(
-    old: FileTimings | None, tests: Mapping[str, float], samples: FileSamples
+    file: str,
+    old: FileTimings | None,
+    tests: Mapping[str, float],
+    samples: FileSamples,
+    jumps: Jumps,
 ) -> dict[str, float]:
     """Return the set-up time of each scope, keeping the old one where no test completed."""
     known = old.setups if old else {}
     entered = {"", *map(class_of, samples.completed)} if samples.completed else set()
+    timed = {"", *map(class_of, old.passed)} if old and old.passed else set()
     setups = {}
     for scope in {"", *map(class_of, tests)}:
         measured = samples.setups.get(scope)
         if scope in entered or (measured and scope not in known):
             before = known.get(scope, 0.0) if old else None
-            setups[scope] = OVERHEADS.settle(before, median(measured or [0.0]))
+            name = f"fixtures of {join_key(file, scope) if scope else file}"
+            seconds = median(measured or [0.0])
+            seconds = jumps.believed(name, before or 0.0, seconds, had_passed=scope in timed)
+            setups[scope] = OVERHEADS.settle(before, seconds)
         elif scope in known:
             setups[scope] = known[scope]
     return {scope: seconds for scope, seconds in setups.items() if seconds}

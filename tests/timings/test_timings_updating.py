@@ -79,6 +79,34 @@ def test_the_median_of_recent_passes_outweighs_one_slow_run():
     assert times(after(TimingTable(), shard(ran("a.py::t", 90)), recent=recent)) == {"a.py::t": 2.1}
 
 
+def with_a_slow(part, seconds):
+    shared = {"session": 1, "module": 1, "class": 1}
+    times = {"test": 1, "start-up": 1, **shared, part: seconds}
+    shared = {scope: times[scope] for scope in shared}
+    attempt = ran("a.py::C::t", times["test"] + sum(shared.values()), shared=shared)
+    return replace(shard(attempt), plan=PlanRecord("", startup_seconds=times["start-up"]))
+
+
+@pytest.mark.parametrize("part", ["test", "class", "module", "session", "start-up"])
+def test_a_jump_counts_only_when_the_next_run_repeats_it(tmp_path, part):
+    def table_after(seconds):
+        update(tmp_path, with_a_slow(part, seconds))
+        return replace(stored(tmp_path), unconfirmed={}, updated="")
+
+    usual = table_after(2)
+    # A freak, the same run merged again, a normal run, and another freak.
+    assert [table_after(seconds) for seconds in (60, 60, 2, 61)] == [usual] * 4
+    assert table_after(62) == after(TimingTable(), with_a_slow(part, 62))
+    assert table_after(2) == usual
+
+
+def test_a_freak_among_two_passes_is_not_averaged():
+    table = table_of({"a.py::t": 1})
+    for passes in ([60, 1], [1, 60]):
+        table = after(table, shard(ran("a.py::t", passes[0])), recent={"a.py::t": passes})
+        assert times(table) == {"a.py::t": 1}
+
+
 def test_only_real_moves_are_rewritten():
     table = table_of({"a.py::relative": 10, "a.py::absolute": 0.001, "a.py::both": 1})
     run = shard(ran("a.py::relative", 11), ran("a.py::absolute", 0.01), ran("a.py::both", 2.0049))
@@ -165,8 +193,8 @@ def test_a_table_keeps_its_first_filters_until_a_run_has_none():
     first = after(TimingTable(), shard(ran("a.py::one", 1), ran("b.py::two", 1), filters=GPU))
     assert first.filters == GPU
     warnings = []
-    other = shard(ran("a.py::one", 5), ran("a.py::new", 1), filters=Filters(keyword="a"))
-    expected = table_of({"a.py::one": 5, "b.py::two": 1}, filters=GPU)
+    other = shard(ran("a.py::one", 2), ran("a.py::new", 1), filters=Filters(keyword="a"))
+    expected = table_of({"a.py::one": 2, "b.py::two": 1}, filters=GPU)
     assert after(first, other, warn=warnings.append) == expected
     assert "config of its own" in warnings[0]
     assert after(first, shard(ran("a.py::one", 1))) == table_of({"a.py::one": 1})
@@ -174,8 +202,8 @@ def test_a_table_keeps_its_first_filters_until_a_run_has_none():
 
 def test_a_run_of_the_last_failures_drops_nothing():
     table = table_of({"a.py::one": 1, "a.py::two": 1, "b.py::three": 1})
-    run = shard(ran("a.py::one", 4), partial=True)
-    assert times(after(table, run)) == times(table) | {"a.py::one": 4}
+    run = shard(ran("a.py::one", 2), partial=True)
+    assert times(after(table, run)) == times(table) | {"a.py::one": 2}
 
 
 def importing(*libraries, **options):
