@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -103,8 +104,8 @@ def install(target: Environment, pins: dict[str, str]) -> None:
         )
         if subprocess.run([*installer, "--constraint", str(constraints), str(SOURCE)]).returncode:
             fail(
-                f"cannot add {PLUGIN} to {target.python} and leave its packages as they are. "
-                "The installer's message is above. Or add it to your project's own requirements."
+                f"cannot add {PLUGIN} to {target.python}, for the reason above. "
+                "The action replaces no package, so upgrade any that conflicts in your project."
             )
 
 
@@ -130,8 +131,10 @@ def install_for_merge() -> None:
     folder = Path(tempfile.mkdtemp(prefix="gpushard-", dir=os.environ["RUNNER_TEMP"]))
     venv.create(folder, symlinks=True)
     # It also sees the job's packages, such as pip and those for a bucket.
+    theirs = [site.getusersitepackages(), *site.getsitepackages()]
     site_packages = next(folder.glob("lib/*/site-packages"))
-    (site_packages / "job.pth").write_text("\n".join(sys.path[1:]), encoding="utf-8")
+    lines = "".join(f"{each}\n" for each in theirs if each in sys.path)
+    (site_packages / "job.pth").write_text(lines, encoding="utf-8")
     install(outer._replace(python=str(folder / "bin" / "python")), {})
     with open(os.environ["GITHUB_PATH"], "a", encoding="utf-8") as file:
         print(folder / "bin", file=file)

@@ -132,6 +132,13 @@ def remote(project, tmp_path):
 
 
 @pytest.fixture
+def stores(remote, tmp_path):
+    """Returns the tips of the remote's git stores."""
+    command = ["git", "ls-remote", tmp_path / "remote.git", "*gpushard*"]
+    return lambda: subprocess.check_output(command, text=True).splitlines()
+
+
+@pytest.fixture
 def start(remote, github, tmp_path):
     return lambda *event, **options: Run(remote, tmp_path, *event, **options)
 
@@ -252,7 +259,7 @@ def test_an_input_is_split_into_words_and_never_run(tmp_path):
     assert "Check its quotes" in unclosed.stderr
 
 
-def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, github, remote, start):
+def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, github, stores, start):
     edit(project, "tests.yml", "-n 2 ", "")  # Workers are slow to start.
     project.write("test_a.py", CANCELLED)
     project.write("test_b.py", "def test_b(): pass")
@@ -273,7 +280,7 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     files = filter(Path.is_file, run.folder.rglob("*"))
     assert [file for file in files if TOKEN.encode() in file.read_bytes()] == []
 
-    stored = remote.tip("gpushard-data")
+    (stored,) = stores()
     (project.path / ".test_durations").unlink()
     project.write("test_a.py", "def test_before(): pass\ndef test_cancelled(): pass")
     edit(project, "tests.yml", "[1, 2]", "[1]")
@@ -281,10 +288,10 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     assert fork.play("tests.yml"), fork.log
     assert "100% with timings" in fork.named("test")[0].log
     assert "from a fork may only read" in fork.named("merge")[0].log
-    assert remote.tip("gpushard-data") == stored
+    assert stores() == [stored]
 
 
-def test_committed_timings_and_a_crash_at_exit(project, remote, start):
+def test_committed_timings_and_a_crash_at_exit(project, stores, start):
     edit(project, "tests.yml", "-n 2 ", "")
     edit(project, "tests.yml", "[1, 2]", "[1]")
     project.write("pyproject.toml", "[tool.gpushard]\nstore = 'off'")
@@ -299,7 +306,7 @@ def test_committed_timings_and_a_crash_at_exit(project, remote, start):
     assert run.play_all_again("tests.yml"), run.log
     assert ran(*run.named("test")) == ["test_0", "test_1"]
     assert "test_1" in (run.artifacts / "gpushard.report.2" / "gpushard-timings.json").read_text()
-    assert remote.branches() == ["main"]
+    assert stores() == []
 
 
 @pytest.fixture
@@ -340,7 +347,19 @@ def test_a_package_that_is_too_old_is_named_and_kept(uv_site, tmp_path):
     assert not list(uv_site.glob("*gpushard*"))
 
 
-def test_a_project_in_a_subfolder_runs_two_commands_and_keeps_its_store(project, remote, start):
+def test_the_merge_is_installed_beside_the_jobs_packages(uv_site, tmp_path):
+    source = uv_project.copy_actions(tmp_path)
+    backend = source / "backend.py"  # uv would download what only the job's environment has.
+    backend.write_text(backend.read_text().replace("Requires-Dist: pytest>=8.4", ""))
+    environ = os.environ | {"RUNNER_TEMP": str(tmp_path), "GITHUB_PATH": str(tmp_path / "paths")}
+    command = [tmp_path / "venv" / "bin" / "python", source / "actions" / "install.py", "merge"]
+    subprocess.run(command, cwd=tmp_path, env=environ, check=True)
+    program = Path((tmp_path / "paths").read_text().strip(), "gpushard")
+    assert "--push" in subprocess.check_output([program, "merge", "--help"], text=True)
+    assert not list(uv_site.glob("*gpushard*"))
+
+
+def test_a_project_in_a_subfolder_runs_two_commands_and_keeps_its_store(project, stores, start):
     (project.path / "pytest.ini").unlink()
     project.write("python/pyproject.toml", "[tool.gpushard]\nstore = 'off'")
     project.write("python/test_a.py", "def test_a(): pass")
@@ -358,9 +377,10 @@ def test_a_project_in_a_subfolder_runs_two_commands_and_keeps_its_store(project,
     assert "install.py" not in run.log
     timings = (run.artifacts / "gpushard.report.2" / "gpushard-timings.json").read_text()
     assert set(json.loads(timings)["configs"]["default"]["files"]) == {"test_a.py", "test_b.py"}
+    assert stores() == []
 
 
-def test_a_subproject_that_a_path_selects_keeps_its_store(project, start, tmp_path):
+def test_a_subproject_that_a_path_selects_keeps_its_store(project, stores, start, tmp_path):
     project.write("python/pytest.ini", "[pytest]")
     project.write("python/pyproject.toml", f"[tool.gpushard]\nstore = '{tmp_path / 'own'}'")
     project.write("python/test_a.py", "def test_a(): pass")
@@ -370,7 +390,7 @@ def test_a_subproject_that_a_path_selects_keeps_its_store(project, start, tmp_pa
     run = start("push", {})
     assert run.play("tests.yml"), run.log
     assert list((tmp_path / "own").iterdir())
-    assert "gpushard-data" not in run.log
+    assert stores() == []
 
 
 def test_the_night_finds_a_leak_and_proposes_to_enable_a_test(project, nightly, remote, start):
@@ -499,7 +519,7 @@ def test_wave(project, start):
     assert ran(*run.named("benchmark")) == [f"test_problem[gemm-default-M_{m}]" for m in (1, 2)]
 
 
-def test_gitlab_resumes_a_retried_job(project, remote, tmp_path):
+def test_gitlab_resumes_a_retried_job(project, remote, stores, tmp_path):
     project.write("test_ops.py", NIGHTLY)
     shutil.copy(EXAMPLES / "gitlab-ci.yml", project.path / ".gitlab-ci.yml")
     pipeline = Pipeline(remote, tmp_path, "push")
@@ -509,7 +529,7 @@ def test_gitlab_resumes_a_retried_job(project, remote, tmp_path):
     assert ran(pipeline.jobs[failed]) == ["test_retried"]
     report = pipeline.jobs["merge"].artifacts / "report.xml"
     assert len(ElementTree.parse(report).findall(".//testcase")) == 3
-    assert remote.branches() == ["gpushard-data", "main"]
+    assert len(stores()) == 1
 
 
 def test_gitlab_at_night(project, nightly, remote, tmp_path):
