@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.keys import split_key
 from pytest_gpushard.flaky.ranking import JobResult, RunResult, short_commit
 from pytest_gpushard.history.schema import unpack_text
+from pytest_gpushard.keys import split_key
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
 
