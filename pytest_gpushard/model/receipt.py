@@ -269,6 +269,7 @@ class Activity(NamedTuple):
     - ``testing``: it has tests to run.
     - ``trying``: it runs the tries of a new test, in the main process.
     - ``idle``: it holds no test of its queue.
+    - ``running``: it is in this test as it is cancelled, or at a heartbeat.
     - ``stuck``: it is cancelled in a test that has run far longer than usual.
     - ``replayed``: the test has passed after the tests that it had failed after.
     - ``crashed``: it met a fatal signal, ``os._exit`` or C's ``exit``.
@@ -276,8 +277,20 @@ class Activity(NamedTuple):
     - ``exited``: that went well.
     """
 
-    doing: Literal["testing", "trying", "idle", "stuck", "crashed", "exiting", "exited", "replayed"]
+    doing: Literal[
+        "testing",
+        "trying",
+        "idle",
+        "running",
+        "stuck",
+        "crashed",
+        "exiting",
+        "exited",
+        "replayed",
+    ]
     test: str = ""
+    stack: tuple[str, ...] = ()
+    """Where a running test is, with the innermost call first."""
 
 
 class Closing(NamedTuple):
@@ -320,6 +333,8 @@ class Receipt:
     """The names of the variables that the suite read."""
     replayed: Collection[str] = ()
     """The tests that passed in a replay of the process in which they had failed."""
+    running: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The last known stack of each test that was cancelled, or that outlasted a heartbeat."""
     stuck: Sequence[str] = ()
     """The tests that seemed to hang when the run was cancelled."""
     is_idle: bool = False

@@ -55,6 +55,8 @@ class TimingTable:
     """Seconds to load conftests, import test files and start workers. Every shard pays them."""
     device: str = ""
     """The GPU that it was recorded on, if any. It does not affect a plan."""
+    unconfirmed: Mapping[str, float] = field(default_factory=dict)
+    """Times that jumped in the last run, and wait for a second one. They do not affect a plan."""
     updated: str = ""
     """The ISO date of the last change, where known. It does not affect a plan."""
     preload: tuple[str, ...] = ()

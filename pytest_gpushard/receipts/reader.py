@@ -128,7 +128,7 @@ def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receip
     if not activities:
         return receipt
     work = [each for each in activities if each.doing in ("testing", "trying", "idle")]
-    doing, test = work[-1] if work else Activity("testing")
+    doing, test, _ = work[-1] if work else Activity("testing")
     attempts, faults = receipt.attempts, receipt.faults
     tries = [each for each in attempts if each.key == test] if test else []
     if receipt.closing is None and doing == "trying" and not any(each.final for each in tries):
@@ -143,6 +143,7 @@ def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receip
         attempts=attempts,
         faults=faults,
         replayed={each.test for each in activities if each.doing == "replayed"},
+        running={each.test: each.stack for each in activities if each.doing == "running"},
         stuck=[each.test for each in activities if each.doing == "stuck"],
         is_idle=doing == "idle",
     )

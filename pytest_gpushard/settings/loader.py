@@ -53,6 +53,9 @@ def load_settings(
     chosen = (table | outer).get("config")
     config = _parse("config", chosen) if chosen else "default"
     given = table | configs.get(config, {}) | outer
+    # A CI template can name a store in this way, and not override the project's own.
+    if fallback := environ.get("GPUSHARD_DEFAULT_STORE"):
+        given.setdefault("store", _Given(fallback, "GPUSHARD_DEFAULT_STORE", cwd))
 
     values = {name: _parse(name, each) for name, each in given.items()}
     origins = {name: each.origin for name, each in given.items()}

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import traceback
 from typing import TextIO
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.model import DEFAULT_CONFIG, Manifest
 from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.results.stops import running_in, stack_text
 from pytest_gpushard.support.text import duration, one_line, plural
 
 
@@ -100,6 +102,8 @@ class Heartbeat(Feature):
         self._run = run
         self._interval = run.settings.heartbeat
         self._ended = threading.Event()
+        self._main_thread = threading.get_ident()
+        run.events.stopped.listen(lambda stop: self._ended.set())
 
     def pytest_sessionstart(self) -> None:
         thread = threading.Thread(
@@ -123,6 +127,13 @@ class Heartbeat(Feature):
                     place = f" on {worker}" if worker else ""
                     line = f"gpushard: still running{place} after {duration(seconds)}: {key}"
                     print(f"\n{one_line(line)}", file=log, flush=True)
+                    if not worker:
+                        self._record_stack(key)
+
+    def _record_stack(self, key: str) -> None:
+        """Say in the receipt where a test is, since no signal can interrupt a hang in C code."""
+        stack = stack_text(traceback.extract_stack(sys._current_frames()[self._main_thread]))
+        self._run.events.doing(running_in(key, stack, self._run.config.rootpath))
 
     def _uncaptured(self) -> TextIO:
         """Return a copy of standard output, which pytest will not redirect around each test."""

@@ -39,6 +39,7 @@ class _StoredTable(NamedTuple):
     filters: Filters = Filters()
     startup_seconds: Any = 0.0
     device: str = ""
+    unconfirmed: Mapping[str, Any] = {}
     updated: str = ""
     preload: tuple[str, ...] = ()
 
@@ -80,6 +81,7 @@ class Reader:
             filters=stored.filters,
             startup_seconds=self._seconds(stored.startup_seconds, f"startup_seconds of {place}"),
             device=stored.device,
+            unconfirmed=self._filter.sift(stored.unconfirmed, place),
             updated=stored.updated,
             preload=stored.preload,
         )
@@ -124,6 +126,7 @@ def _table_entry(table: TimingTable) -> dict[str, Any]:
         "workers": table.workers,
         "startup_seconds": rounded(table.startup_seconds),
         "session_seconds": rounded(table.session_seconds),
+        "unconfirmed": dict(sorted(table.unconfirmed.items())),
         "filters": _without_empty(asdict(table.filters)),
         "preload": table.preload,
     }
