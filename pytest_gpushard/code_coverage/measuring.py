@@ -1,12 +1,14 @@
 """Turn what coverage.py has measured in a shard into an archive that any machine can read."""
 
-import ast
 import json
 import os
+import sqlite3
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard import compat
@@ -14,10 +16,10 @@ from pytest_gpushard.code_coverage.archive import INSTALLED, Archive, Note
 from pytest_gpushard.code_coverage.reports import DESTINATION_OPTIONS, REPORT_OPTIONS
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.support.files import content_digest
-from pytest_gpushard.support.secrets import masked_words
+from pytest_gpushard.support.secrets import Secrets
 
 if TYPE_CHECKING:
-    from coverage import Coverage
+    from coverage import Coverage, CoverageData
 
 _SOURCE_OPTIONS = ("run:source", "run:source_pkgs", "run:source_dirs")
 _SCOPE_OPTIONS = (*_SOURCE_OPTIONS, "run:branch", "run:include", "run:omit")
@@ -33,7 +35,7 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
     cov, cwd = pytest_cov.coverage, pytest_cov.folder
     data = cov.get_data()
     names, reported, sources = {}, {}, {}
-    secrets = _secret_values()
+    secrets = Secrets(os.environ)
     for measured in sorted(data.measured_files()):
         path = cwd / measured  # With relative_files, it is relative.
         name = names[measured] = _name_of(path, root.resolve())
@@ -41,7 +43,7 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
         if source is None or not pytest_cov.reports_on(path):
             continue
         reported[name] = content_digest(path)
-        if not any(secret in source for secret in secrets):
+        if secrets.mask(text := source.decode(errors="replace")) == text:
             sources[name] = source
     options = _options(cov, REPORT_OPTIONS)
     options["report:precision"] = pytest_cov.precision
@@ -56,7 +58,7 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
         is_whole=not pytest_cov.lost_a_worker,
         lists_unused_files=any(_options(cov, _SOURCE_OPTIONS).values()),
     )
-    return Archive(note, Path(data.data_filename()).read_bytes() if names else b"", sources)
+    return Archive(note, _content_of(data, secrets) if names else b"", sources)
 
 
 def _options(cov: "Coverage", names: tuple[str, ...]) -> dict[str, Any]:
@@ -94,17 +96,27 @@ def _source_of(path: Path, *, is_python: bool) -> bytes | None:
         if is_python:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                ast.parse(source)
+                compile(source, path, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):
         return None
     return source
 
 
-def _secret_values() -> list[bytes]:
-    """Return the values of the variables that a receipt would mask."""
-    environ = dict(os.environ)
-    values = (each for each in environ.values() if masked_words([each], environ) != (each,))
-    return list(map(os.fsencode, values))
+def _content_of(data: "CoverageData", secrets: Secrets) -> bytes:
+    """Return the data as a file, with masked test ids. With ``[paths]``, it is only in memory."""
+    from coverage import CoverageData
+
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "data")
+        CoverageData(str(path)).update(data)
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            for id, context in database.execute("SELECT id, context FROM context").fetchall():
+                if (name := secrets.mask_id(context)) != context:
+                    # The number keeps two contexts apart that get the same mask.
+                    rename = "UPDATE context SET context = ? WHERE id = ?"
+                    database.execute(rename, [f"{name} #{id}", id])
+            database.execute("VACUUM")  # This removes the old names from the file.
+        return path.read_bytes()
 
 
 def _destinations(cov: "Coverage", asked: Mapping[str, str | None], cwd: Path) -> dict[str, str]:

@@ -20,6 +20,7 @@ from pytest_gpushard.disabled.matcher import Matcher, file_of
 from pytest_gpushard.disabled.platforms import Platform
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, ListedTest
 from pytest_gpushard.runner.api import Feature, Repeats, Run, SharedKey
+from pytest_gpushard.support.secrets import MASK, Secrets
 from pytest_gpushard.support.text import listing
 from pytest_gpushard.timings.moves import find_moves
 
@@ -57,6 +58,7 @@ class DisabledTests(Feature):
         self._matcher = Matcher(self._lists.entries, self._lists.device_types)
         self._in_force = set(map(id, self._lists.in_force))
         self._matched: set[int] = set()
+        self._secrets = Secrets(os.environ)
         self._unread_files: set[str] = set()
         self._disabled: dict[pytest.Item, Entry] = {}
         self._is_nightly = run.settings.mode == RERUN_DISABLED
@@ -69,7 +71,11 @@ class DisabledTests(Feature):
 
         An entry for a removed test therefore still counts as matched.
         """
-        if entries := self._matcher.match(*self._run.locate(item)):
+        file, name = self._run.locate(item)
+        entries = self._matcher.match(file, name)
+        if MASK in name:  # An entry may have the id as pytest shows it.
+            entries = [*entries, *self._matcher.match(file, item.nodeid.partition("::")[2])]
+        if entries:
             self._matched.update(map(id, entries))
             if applying := [entry for entry in entries if id(entry) in self._in_force]:
                 # If entries disagree, skipping wins over quarantine.
@@ -107,7 +113,7 @@ class DisabledTests(Feature):
 
     def _listed(self, entry: Entry) -> ListedTest:
         return ListedTest(
-            entry.test,
+            self._secrets.mask_id(entry.test),
             matched=id(entry) in self._matched or file_of(entry) in self._unread_files,
             applies=id(entry) in self._in_force,
             action=entry.action,

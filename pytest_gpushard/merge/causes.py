@@ -75,7 +75,7 @@ class FailureCause:
     def own_message(self, failed: Failed) -> str:
         """Return a failure's message if it says more than that of the cause, or else ""."""
         message = failed.attempt.message
-        return "" if _essence(message) == _essence(self.message) else message
+        return "" if essence(message) == essence(self.message) else message
 
 
 def by_cause(failures: Iterable[Failed]) -> list[FailureCause]:
@@ -86,7 +86,7 @@ def by_cause(failures: Iterable[Failed]) -> list[FailureCause]:
     """
     by_message: defaultdict[Hashable, list[Failed]] = defaultdict(list)
     for each in _known_last(failures):
-        by_message[each.attempt.outcome, _essence(each.attempt.message)].append(each)
+        by_message[each.attempt.outcome, essence(each.attempt.message)].append(each)
     causes: defaultdict[Hashable, list[Failed]] = defaultdict(list)
     for identity, equal in by_message.items():
         first = equal[0].attempt
@@ -107,10 +107,11 @@ def as_attempt(file: FileRecord) -> Attempt:
 
 def without_numbers(message: str) -> str:
     """Return a message without its numbers, and without what differs from process to process."""
-    return _NUMBER.sub("#", _essence(message))
+    return _NUMBER.sub("#", essence(message))
 
 
-def _essence(message: str) -> str:
+def essence(message: str) -> str:
+    """Return a message without what differs from process to process."""
     return _INCIDENTAL.sub("", message)
 
 

@@ -11,7 +11,7 @@ from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.ranking import short_commit
 from pytest_gpushard.history.pulling import stored_receipts
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.merge.causes import Precedent, without_numbers
+from pytest_gpushard.merge.causes import Precedent, essence, without_numbers
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Attempt, Receipt
 from pytest_gpushard.settings import Settings
@@ -191,8 +191,11 @@ def _flakes(runs: Sequence[_Run], key: str) -> list[Flake]:
 
 def _unlike(failure: Attempt, earlier: Sequence[Attempt]) -> str:
     """Return a warning if none of the earlier failures had this one's error, or else ""."""
-    starts = tuple(without_numbers(each.message)[:_COMPARED] for each in earlier)
-    return "" if without_numbers(failure.message).startswith(starts) else ", with another error"
+    for reduce, warning in ((without_numbers, "another error"), (essence, "other numbers")):
+        starts = tuple(reduce(each.message)[:_COMPARED] for each in earlier)
+        if not reduce(failure.message).startswith(starts):
+            return f", with {warning}"
+    return ""
 
 
 def _at(commit: str) -> str:

@@ -49,7 +49,7 @@ class ReceiptWriter:
                 if isinstance(record, Attempt):
                     self.write_attempt(record)
                 else:
-                    self._append(line_of(self._masked(record)))
+                    self._append(line_of(masked(record, self._secrets)))
 
     def write_attempt(self, attempt: Attempt) -> None:
         """Append an attempt, without the fields that have their default value.
@@ -60,21 +60,12 @@ class ReceiptWriter:
         if shared is None and attempt[6:] == _USUAL_END:
             rest = worker and f',"worker":{encode_basestring_ascii(worker)}'
         else:
-            rest = "," + _to_json(_unusual_fields(self._masked(attempt)))[1:-1]
+            rest = "," + _to_json(_unusual_fields(masked(attempt, self._secrets)))[1:-1]
         self._append(_ATTEMPT % (encode_basestring_ascii(key), outcome, started, elapsed, rest))
 
     def close(self) -> None:
         """Close the file."""
         self._file.close()
-
-    def _masked(self, record: Any) -> Any:
-        mask = self._secrets.mask
-        texts: dict[str, object] = {
-            name: mask(text) for name in _TEXTS if (text := getattr(record, name, ""))
-        }
-        if isinstance(record, Attempt) and record.properties:
-            texts["properties"] = tuple((mask(name), mask(v)) for name, v in record.properties)
-        return record._replace(**texts) if texts else record
 
     def _append(self, line: str) -> None:
         data = line.encode()
@@ -101,6 +92,17 @@ def _appending(path: str, flags: int) -> int:
 
 def _is_foreign(record: Record) -> bool:
     return isinstance(record, FileRecord) and record.status == "foreign"
+
+
+def masked(record: Any, secrets: Secrets) -> Any:
+    """Return a record with these secrets masked in all its texts."""
+    mask = secrets.mask
+    texts: dict[str, object] = {
+        name: mask(text) for name in _TEXTS if (text := getattr(record, name, ""))
+    }
+    if isinstance(record, Attempt) and record.properties:
+        texts["properties"] = tuple((mask(name), mask(v)) for name, v in record.properties)
+    return record._replace(**texts) if texts else record
 
 
 def _unusual_fields(attempt: Attempt) -> dict[str, object]:

@@ -27,6 +27,10 @@ _SHORTEST_SECRET = 8
 """A shorter value of a variable, such as ``1``, would match by chance."""
 _SHORTEST_PART = 6
 """This is enough for a value that is surely a secret, or for the end of one that is cut off."""
+_SHORTEST_PIECE = 10
+"""So much of a token does not stand in a text by chance."""
+_TOKEN = re.compile(rf"(?![/~.])(?!.*://)\S{{{_SHORTEST_PIECE},}}")
+"""Pieces of a path, a URL or a sentence are ordinary text."""
 
 
 class Secrets:
@@ -41,14 +45,17 @@ class Secrets:
         self._values = sorted(self._names, key=lambda each: (-len(each), each))
 
     def mask(self, text: str) -> str:
-        """Mask each secret, and what is left of one that pytest has shortened with ``...``."""
+        """Mask each secret, and the pieces that pytest shows in diffs, reprs and ``tmp_path``."""
         for value in self._values:
-            text = text.replace(value, MASK)
+            text = text.replace(value, MASK).replace(_as_folder(value), MASK)
         for value in self._values if "..." in text else ():
             if value[:_SHORTEST_PART] in text or value[-_SHORTEST_PART:] in text:
                 for length in range(len(value) - 1, _SHORTEST_PART - 1, -1):
                     text = text.replace(f"{value[:length]}...", f"{MASK}...")
                     text = text.replace(f"...{value[-length:]}", f"...{MASK}")
+        for value in self._values:
+            if _TOKEN.fullmatch(value) and _SECRET_VARIABLE.search(self._names[value]):
+                text = _without_pieces(text, value)
         return text
 
     def mask_id(self, name: str) -> str:
@@ -70,6 +77,31 @@ class Secrets:
         if not any(value in text or json.dumps(value)[1:-1] in text for value in self._values):
             return data
         return _JSON_STRING.sub(lambda s: json.dumps(self.mask_id(json.loads(s[0]))), text).encode()
+
+
+def _as_folder(text: str) -> str:
+    """Return a text as pytest spells it in the name of ``tmp_path``, which is as long."""
+    return re.sub(r"\W", "_", text)
+
+
+def _without_pieces(text: str, token: str) -> str:
+    """Mask each long stretch of the text that also stands in the token."""
+    plain, token = _as_folder(text), _as_folder(token)
+    # Every such stretch holds one of these blocks, which are quick to look for.
+    half = _SHORTEST_PIECE // 2
+    blocks = (token[at : at + half] for at in range(0, len(token) - half + 1, half))
+    if not any(block in plain for block in blocks):
+        return text
+    parts, start, at = [], 0, 0
+    while (end := at + _SHORTEST_PIECE) <= len(text):
+        if plain[at:end] in token:
+            while end < len(text) and plain[at : end + 1] in token:
+                end += 1
+            parts.append(text[start:at])
+            start = at = end
+        else:
+            at += 1
+    return MASK.join([*parts, text[start:]])
 
 
 @lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ they know each file's content and tests, and remember the moves that an update h
 """
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,6 +23,8 @@ _MAX_COMMITS = 1000
 _MAX_PATHS = 500
 """With more paths than this, git compares all files, since a command line has a limit."""
 _MAX_MOVES_IN_A_ROW = 10
+_FEWEST_SHARED_TESTS = 3
+"""Unrelated files often share a ``test_forward`` and a ``test_backward``."""
 _RENAMES = ("-M", "--diff-filter=R", "--name-status", "--relative", "-z")
 
 
@@ -114,11 +117,15 @@ def _renames(output: str) -> dict[str, str]:
 
 
 def _alike(root: Path, gone: Mapping[str, FileTimings], taken: Collection[str]) -> dict[str, str]:
-    """Match each file with the one new file that has its content, or its name and its tests."""
+    """Match each file with the one new file that has its content, or its name and its tests.
+
+    A wrong match would quarantine tests that nobody has listed, so a doubtful one is no match.
+    """
     if not gone:
         return {}
     try:
         listed = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        is_shallow = _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
     except GitError:
         return {}
     names = set(map(basename, gone))
@@ -133,21 +140,22 @@ def _alike(root: Path, gone: Mapping[str, FileTimings], taken: Collection[str]) 
         copies = by_digest[gone[old].digest] if gone[old].digest else []
         yield copies
         yield [each for each in copies if basename(each) == basename(old)]
-        yield [each for each in by_name[basename(old)] if _has_tests(root / each, gone[old])]
+        if is_shallow:  # Otherwise git has compared the files, and found them too different.
+            yield [each for each in by_name[basename(old)] if _has_tests(root / each, gone[old])]
 
     found = ((old, next((c[0] for c in candidates(old) if len(c) == 1), "")) for old in gone)
     return {old: new for old, new in found if new}
 
 
 def _has_tests(file: Path, timings: FileTimings) -> bool:
-    """Return whether a file defines most of the functions that these timings know."""
-    functions = {function_of(name).rpartition("::")[2] for name in timings.tests}
+    """Return whether a file and these timings share several test functions, and most of each."""
+    known = {function_of(name).rpartition("::")[2] for name in timings.tests}
     try:
-        text = file.read_bytes()
+        defined = set(re.findall(r"\bdef (test\w*)\(", file.read_text("utf-8", "replace")))
     except OSError:
         return False
-    defined = sum(f"def {each}(".encode(errors="replace") in text for each in functions)
-    return defined > len(functions) / 2
+    shared = len(known & defined)
+    return shared >= _FEWEST_SHARED_TESTS and shared > len(known | defined) / 2
 
 
 def _git(root: Path, *arguments: str, data: str = "") -> str:

@@ -133,9 +133,19 @@ def test_another_machine_needs_no_sources_and_writes_only_in_its_folder(
 def test_a_source_that_holds_a_secret_is_not_passed_on(suite, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789abcdef")
     suite.write("kernels.py", KERNELS + "login = dict(key='hf_0123456789abcdef')\n")
-    run(suite, "--shard=1/2")
+    mark = "@pytest.mark.parametrize('token', [os.environ['HF_TOKEN']])"
+    suite.write("test_c.py", f"import kernels, os, pytest\n{mark}\ndef test(token): kernels.d()")
+    run(suite, "--shard=1/1", "--cov-context=test")
     with zipfile.ZipFile(*archives()) as zipped:
+        assert b"test[***HF_TOKEN]" in zipped.read("data.sqlite")
         assert not any(b"hf_0123" in zipped.read(name) for name in zipped.namelist())
+
+
+def test_mapped_paths_and_a_file_that_does_not_compile(suite, gpushard):
+    suite.write(".coveragerc", "[paths]\nsource =\n  .\n  */site-packages\n")
+    suite.write("unused/__init__.py", "return 1\n")
+    run_shards(suite, "--cov=unused", "--cov-fail-under=75")
+    assert merged(gpushard) == (0, 75, [])
 
 
 @pytest.mark.parametrize(("mishap", "tests"), [("", 1), ("lost", 2), ("crash", 2)])

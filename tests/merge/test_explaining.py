@@ -70,6 +70,10 @@ STORIES = {
         [job("a", PASS), job("b", FAIL._replace(message="KeyError"))],
         "also fails on trunk since b, with another error",
     ),
+    "other numbers": (
+        [job("a", PASS), job("b", FAIL._replace(message="assert 900 < 0"))],
+        "also fails on trunk since b, with other numbers",
+    ),
     "old commit re-run": (
         [job("a", PASS, run="1"), job("b", FAIL), job("a", PASS, run="1")],
         "also fails on trunk since b",

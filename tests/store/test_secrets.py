@@ -14,6 +14,11 @@ LEAKY = """
 
     @pytest.mark.parametrize("token", [TOKEN, os.environ["OLD_TOKEN"], "empty", "wrong"])
     def test_id(token): pass
+    @pytest.mark.parametrize("token", [TOKEN])
+    def test_folder(token, tmp_path): pytest.skip(str(tmp_path))
+    def test_late(monkeypatch):
+        monkeypatch.setenv("LATE_TOKEN", "Made" + "UpLater")
+        pytest.skip(os.environ["LATE_TOKEN"])
     def test_skip(): pytest.skip(TOKEN)
     def test_shortened(): assert TOKEN == "x"
     def test_removed(monkeypatch, record_property):
@@ -35,7 +40,7 @@ def test_shards_with_different_tokens_agree_and_record_none(suite, gpushard, mon
         suite.run(f"--shard={shard}/2", *options, beside=["xdist"], isolated=True)
     monkeypatch.delenv("HF_TOKEN")
     merge = gpushard("merge", "--junit=report.xml")
-    assert (merge.exit_code, merge.output.splitlines()[-1]) == (1, "failed: 2 of 7 tests failed")
+    assert (merge.exit_code, merge.output.splitlines()[-1]) == (1, "failed: 2 of 9 tests failed")
     texts = [each.read_text() for each in (*suite.receipt_paths(), suite.path / "report.xml")]
     assert all(f"test_id[{each}]" in texts[-1] for each in ids)
     assert "MadeUp" not in "".join(texts)
@@ -63,3 +68,26 @@ def test_a_secret_is_masked_however_it_is_quoted(middle):
     value = f"start{middle}finish"
     for text in (value, repr(value), json.dumps(value)):
         assert Secrets({"API_KEY": value}).mask(text).strip("'\"") == "***"
+
+
+@given(st.integers(0, 20), st.integers(10, 16))
+def test_a_long_piece_of_a_token_is_masked(start, length):
+    token = "hf-0123456789abcdefghijklmnopqrstuvwxyz"
+    piece, secrets = token[start : start + length], Secrets({"HF_TOKEN": token})
+    assert secrets.mask(f"+ {piece}! {piece.replace('-', '_')}") == "+ ***! ***"
+
+
+def test_pieces_of_a_secret_path_are_ordinary_text():
+    secrets = Secrets({"GOOGLE_APPLICATION_CREDENTIALS": "/home/runner/work/key.json"})
+    assert secrets.mask("/home/runner/work/test_a.py") == "/home/runner/work/test_a.py"
+
+
+def test_an_entry_and_a_printed_command_find_a_masked_test(suite, gpushard, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    mark = "import pytest\n@pytest.mark.parametrize('db', ['postgres'])\n"
+    suite.write("test_a.py", f"{mark}def test_a(db): assert 0\n{mark}def test_b(db): assert 0")
+    suite.write("skip.txt", "test_a.py::test_a[postgres]")
+    suite.run("--gpushard-disabled=skip.txt").assert_outcomes(failed=1, skipped=1)
+    assert "postgres" not in suite.receipt_paths()[0].read_text()
+    gpushard("merge", "--html=report.html")
+    assert "pytest test_a.py::test_b --" in (suite.path / "report.html").read_text()

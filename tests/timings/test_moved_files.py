@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -39,7 +40,7 @@ def forget_history():
     """Leave one commit, as in the clone of a CI job."""
     shutil.rmtree(".git")
     git("init", "-qb", "main")
-    commit()
+    Path(".git/shallow").write_text(commit() + "\n")
 
 
 def timed(project):
@@ -66,10 +67,20 @@ def test_a_file_is_followed_through_several_moves_and_a_merge(project):
     assert timed(project) == ["old/unit/test_dot.py", "test_total.py"]
 
 
-def test_a_deleted_file_is_not_taken_for_another_of_its_name(project):
+@pytest.mark.parametrize(
+    ("then", "functions"),
+    [
+        (forget_history, "dot tf32"),
+        (forget_history, "dot tf32 int8 a b c"),
+        (commit, "dot tf32 int8"),
+    ],
+)
+def test_a_deleted_file_is_not_taken_for_another_of_its_name(project, then, functions):
     git("rm", "-q", "old/unit/test_dot.py")
-    project.write("other/test_dot.py", "def test_dot(): assert 1\ndef test_else(): pass\n")
-    forget_history()
+    commit()
+    text = "".join(f"def test_{each}(): assert 0\n" for each in functions.split())
+    project.write("other/test_dot.py", text)
+    then()
     assert moved_files(Settings(project.path), ["old/unit/test_dot.py"]) == {}
 
 

@@ -16,6 +16,7 @@ from pytest_gpushard.leaks.report import by_size
 from pytest_gpushard.merge.causes import Failed, FailureCause
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt
+from pytest_gpushard.support.secrets import MASK
 from pytest_gpushard.support.text import duration, listing, one_line, plural
 
 NewLeaks = Mapping[Group, Collection[str]]
@@ -92,6 +93,8 @@ def compile_lines(group: GroupVerdict) -> list[str]:
 def rerun_command(receipt: Receipt, key: str) -> str:
     """Return the shell command that runs one test as its job did, from that job's folder."""
     header, group = receipt.header, receipt.header.group
+    if MASK in key.partition("[")[2]:  # pytest does not know the masked id.
+        key = key.partition("[")[0]
     if header.root != header.cwd:
         file, name = split_key(key)
         key = join_key(os.path.relpath(os.path.join(header.root, file), header.cwd), name)

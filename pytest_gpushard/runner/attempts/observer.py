@@ -1,5 +1,6 @@
 """Sum up the reports of each run of a test as one attempt, in the process that runs it."""
 
+import os
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -7,15 +8,19 @@ import pytest
 
 from pytest_gpushard import compat, walltime
 from pytest_gpushard.model import Activity, Attempt, FixtureStep, Outcome
+from pytest_gpushard.receipts.writer import masked
 from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
 from pytest_gpushard.runner.attempts import failures
 from pytest_gpushard.runner.attempts.allowed_failures import is_allowed_failure
 from pytest_gpushard.runner.attempts.report_data import text_of
 from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import watch_reads
+from pytest_gpushard.support.secrets import Secrets
 
 _SKIP_MARKS = ("skip", "skipif")
 _SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}
+_MAX_ERRORS = 10
+"""An attempt keeps the texts of this many failed subtests."""
 
 
 class AttemptObserver(Feature):
@@ -27,6 +32,7 @@ class AttemptObserver(Feature):
         self._fixtures.register(run.config)
         self._reports: list[pytest.TestReport] = []
         self._failures: list[pytest.TestReport] = []
+        self._secrets: list[Secrets] = []
         self._started = 0.0
         self._number = 0
         self._key = ""
@@ -58,6 +64,12 @@ class AttemptObserver(Feature):
         if self._reports and self._run.item:
             self._end_attempt(self._run.item, is_last=False)
             self._run.running[""] = (self._key, self._started)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        """Note the secrets at the time of an error, since a teardown may remove their variables."""
+        if call.excinfo and len(self._secrets) < _MAX_ERRORS:
+            self._secrets.append(Secrets(os.environ))
 
     @pytest.hookimpl(trylast=True)  # After the plugins that change a report.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -106,6 +118,8 @@ class AttemptObserver(Feature):
                 if not run.worker:  # For a worker, the controller has them in the manifest.
                     attempt = attempt._replace(values=self._fingerprints.of(item))
                 break
+        while self._secrets:
+            attempt = masked(attempt, self._secrets.pop())
         if self._watcher.job_variables:
             attempt = attempt._replace(variables=self._watcher.take_job_variables())
             if attempt.shared:  # A fixture may pass them on to any later test.
@@ -157,7 +171,7 @@ class _JunitOutput:
 def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:
     if failed := [report for report in reports if _is_failure(report)]:
         first = failed[0]
-        labels = "".join(_labelled(report, "", "\n") for report in failed[:10])
+        labels = "".join(_labelled(report, "", "\n") for report in failed[:_MAX_ERRORS])
         return attempt._replace(
             outcome="failed" if first.when == "call" else "error",
             final=attempt.final and all(str(report.outcome) != "rerun" for report in failed),
