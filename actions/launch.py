@@ -9,6 +9,7 @@ Only the merge imports the plugin here, because the tests may run in another Pyt
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import shlex
@@ -54,25 +55,35 @@ def shard_roots() -> set[Path]:
     return roots or {Path.cwd()}
 
 
-def store_arguments() -> list[str]:
+def store_arguments(extra: list[str]) -> list[str]:
     """Return the arguments that make the merge record the run where the shards will look."""
     from pytest_gpushard.errors import GpushardError
+    from pytest_gpushard.settings import Settings
     from pytest_gpushard.settings.loader import load_settings
     from pytest_gpushard.settings.project import find_project
+    from pytest_gpushard.timings.update import target_path
 
-    def store_of(root: Path) -> object:
-        flags = find_project(Path.cwd(), [str(root)]).flags
-        return load_settings(root, Path.cwd(), flags, os.environ, is_shard=False).store
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--store")
+    if store := parser.parse_known_args(extra)[0].store:
+        os.environ["GPUSHARD_STORE"] = store
+
+    def settings_of(folder: Path) -> Settings:
+        project = find_project(Path.cwd(), [str(folder)])
+        return load_settings(project.root, Path.cwd(), project.flags, os.environ, is_shard=False)
 
     try:
-        store, *others = {store_of(root) for root in shard_roots()}
-        is_found_from_here = store == store_of(find_project(Path.cwd()).root)
+        settings, *others = map(settings_of, sorted(shard_roots()))
+        is_found_from_here = settings.store == settings_of(Path.cwd()).store
     except GpushardError as error:
         fail(str(error))
-    if others:
+    if any(each.store != settings.store for each in others):
         fail("the shards' projects use different stores. Give each its own merge and 'name'.")
-    named = [] if is_found_from_here else [f"--store={store or 'off'}"]
-    return [*named, "--push" if store else "--update-timings"]
+    if outputs := os.environ.get("GITHUB_OUTPUT"):
+        with open(outputs, "a", encoding="utf-8") as file:
+            print(f"timings={os.path.abspath(target_path(settings))}", file=file)
+    named = [] if is_found_from_here else [f"--store={settings.store or 'off'}"]
+    return [*named, "--push" if settings.store else "--update-timings"]
 
 
 def main(program: str, *arguments: str) -> None:
@@ -81,7 +92,7 @@ def main(program: str, *arguments: str) -> None:
     extra = words_of("EXTRA_ARGUMENTS", "args")
     trust_workspace()
     os.environ.setdefault("GPUSHARD_DEFAULT_STORE", "git")
-    store = store_arguments() if program == "gpushard" else []
+    store = store_arguments(extra) if program == "gpushard" else []
     try:
         os.execvp(start[0], [*start, *arguments, *store, *extra])
     except OSError as error:

@@ -380,6 +380,21 @@ def test_a_project_in_a_subfolder_runs_two_commands_and_keeps_its_store(project,
     assert stores() == []
 
 
+def test_a_kept_workspace_and_a_store_turned_off_by_an_argument(project, stores, start):
+    project.write("python/pytest.ini", "[pytest]")
+    project.write("python/test_a.py", "def test_a(): pass")
+    test, stale = "- uses: OWNER/pytest-gpushard/actions/test", ".gpushard/runs/earlier/stale"
+    edit(project, "tests.yml", "[1, 2]", "[1]")
+    edit(project, "tests.yml", test, f"- run: mkdir -p {stale}\n      {test}")
+    edit(project, "tests.yml", "-n 2 --reruns 2", "python --gpushard-store=off")
+    edit(project, "tests.yml", "{result:", "{args: --store=off, result:")
+    run = start("push", {})
+    assert run.play("tests.yml"), run.log
+    assert not (run.named("test")[0].workspace / stale).exists()
+    assert (run.artifacts / "gpushard.report.1/python/gpushard-timings.json").is_file()
+    assert stores() == []
+
+
 def test_a_subproject_that_a_path_selects_keeps_its_store(project, stores, start, tmp_path):
     project.write("python/pytest.ini", "[pytest]")
     project.write("python/pyproject.toml", f"[tool.gpushard]\nstore = '{tmp_path / 'own'}'")

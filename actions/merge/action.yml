@@ -29,6 +29,7 @@ runs:
         pattern: ${{ inputs.name }}.receipts.*
         path: ${{ inputs.working-directory }}/.gpushard/runs
     - name: Merge
+      id: merge
       shell: bash
       working-directory: ${{ inputs.working-directory }}
       env:
@@ -45,7 +46,7 @@ runs:
         path: |
           ${{ inputs.working-directory }}/report.xml
           ${{ inputs.working-directory }}/report.html
-          ${{ inputs.working-directory }}/gpushard-timings.json
+          ${{ steps.merge.outputs.timings }}
     # A job can also fail in a step that writes no receipt.
     - name: Check that every shard's job succeeded
       if: always() && inputs.result != 'success'

@@ -30,6 +30,14 @@ runs:
       id: use
       shell: bash
       run: echo "id=$$-$RANDOM" >> "$GITHUB_OUTPUT"
+    # A runner may keep its workspace, and the merge would not get the receipts that are left there.
+    - name: Forget what earlier jobs have uploaded
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      run: |
+        mark="$RUNNER_TEMP/gpushard$PWD/.used"
+        [ -d "$mark" ] || rm -rf .gpushard/runs/earlier
+        mkdir -p "$mark"
     - name: Install pytest-gpushard
       if: inputs.install != 'false'
       shell: bash

@@ -7,14 +7,19 @@ there because the merge's checkout lacks those that a shard generated or install
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Receipt
 from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import MAX_BYTES, check_version, replacing
+
+if TYPE_CHECKING:
+    from coverage import CoverageData
 
 VERSION = 1
 INSTALLED = "site-packages/"
@@ -87,6 +92,22 @@ def read_archive(receipt: Receipt) -> Archive:
     if archive.note.receipt != receipt.header.id:
         raise GpushardError(f"{path} belongs to another receipt.")
     return archive
+
+
+def add_archive(data: "CoverageData", archive: Archive, place: Callable[[str], object]) -> None:
+    """Add an archive's lines to ``data``. ``place`` gives a named file's path on this machine."""
+    from coverage import CoverageData
+
+    if not archive.note.names:
+        return
+    with TemporaryDirectory() as folder:
+        path = Path(folder, _DATA)
+        path.write_bytes(archive.data)
+        own = CoverageData(str(path))
+        own.read()
+        if own.measured_files() != archive.note.names.keys():
+            raise ValueError("a shard's data does not match its note")
+        data.update(own, map_path=lambda old: str(place(archive.note.names[old])))
 
 
 def _beside(receipt_path: Path) -> Path:

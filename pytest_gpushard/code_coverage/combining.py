@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard import compat
-from pytest_gpushard.code_coverage.archive import INSTALLED, Archive
+from pytest_gpushard.code_coverage.archive import INSTALLED, Archive, add_archive
 from pytest_gpushard.code_coverage.reports import (
     REPORT_OPTIONS,
     TERMINAL_KINDS,
@@ -149,17 +149,8 @@ def _joined(
     from coverage import Coverage, CoverageData, CoverageException
 
     joined = CoverageData(str(scratch / "joined"))
-    for number, archive in enumerate(archives):
-        if not archive.note.names:
-            continue
-        path = scratch / str(number)
-        path.write_bytes(archive.data)
-        data = CoverageData(str(path))
-        data.read()
-        if data.measured_files() != archive.note.names.keys():
-            raise ValueError("a shard's data does not match its note")
-        here = {old: str(places.get(name, root / name)) for old, name in archive.note.names.items()}
-        joined.update(data, map_path=here.__getitem__)
+    for archive in archives:
+        add_archive(joined, archive, lambda name: places.get(name, root / name))
     # Only the checkout's own configuration may load plugins, as for Cython or templates.
     needs_plugins = any(map(joined.file_tracer, joined.measured_files()))
     cov = Coverage(data_file=joined.data_filename(), config_file=needs_plugins)

@@ -5,14 +5,14 @@ import os
 import sqlite3
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard import compat
-from pytest_gpushard.code_coverage.archive import INSTALLED, Archive, Note
+from pytest_gpushard.code_coverage.archive import INSTALLED, Archive, Note, add_archive
 from pytest_gpushard.code_coverage.reports import DESTINATION_OPTIONS, REPORT_OPTIONS
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.support.files import content_digest
@@ -59,6 +59,21 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
         lists_unused_files=any(_options(cov, _SOURCE_OPTIONS).values()),
     )
     return Archive(note, _content_of(data, secrets) if names else b"", sources)
+
+
+def add_to_data_file(
+    pytest_cov: compat.PytestCov, own: Note, earlier: Iterable[Archive], root: Path
+) -> None:
+    """Add what earlier attempts measured to ``.coverage``, which a later command may append to."""
+    from coverage import CoverageData
+
+    local = CoverageData(
+        str(pytest_cov.folder / str(pytest_cov.coverage.get_option("run:data_file")))
+    )
+    local.read()
+    places = {name: path for path, name in own.names.items()}
+    for archive in earlier:
+        add_archive(local, archive, lambda name: places.get(name, root / name))
 
 
 def _options(cov: "Coverage", names: tuple[str, ...]) -> dict[str, Any]:

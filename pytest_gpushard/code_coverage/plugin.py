@@ -1,15 +1,17 @@
 """Leave a shard's coverage beside its receipt, and its threshold to the merge."""
 
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_gpushard import compat
-from pytest_gpushard.code_coverage.archive import read_archive, write_archive
-from pytest_gpushard.code_coverage.measuring import gather, scope_of
+from pytest_gpushard.code_coverage.archive import Note, read_archive, write_archive
+from pytest_gpushard.code_coverage.measuring import add_to_data_file, gather, scope_of
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Receipt
+from pytest_gpushard.receipts import read_receipt
 from pytest_gpushard.runner.api import Feature, Run
 
 
@@ -21,6 +23,7 @@ class ShardCoverage(Feature):
         self._pytest_cov = pytest_cov
         self._scope = scope_of(pytest_cov.coverage, run.config.rootpath)
         self._receipt = ""
+        self._at_hand: Sequence[Receipt] = ()
         run.min_coverage = pytest_cov.threshold
         run.events.began.listen(self._note_beginning)
         if run.group.num_shards > 1:
@@ -28,7 +31,7 @@ class ShardCoverage(Feature):
             run.seams.lacks_coverage = self._lacks_coverage
 
     def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
-        self._receipt = now.header.id
+        self._receipt, self._at_hand = now.header.id, at_hand
 
     def _lacks_coverage(self, earlier: Receipt) -> str:
         try:
@@ -51,7 +54,22 @@ class ShardCoverage(Feature):
                 write_archive(path, archive)
             except (GpushardError, OSError) as error:
                 run.warn(f"`gpushard merge` will miss this shard's coverage: {error}")
+            else:
+                self._add_reused(path, archive.note)
         return result
+
+    def _add_reused(self, path: Path, note: Note) -> None:
+        """Leave the data file as a run of all the shard's tests would."""
+        from coverage import CoverageException
+
+        if not self._at_hand:
+            return
+        try:
+            resumed = read_receipt(path, lambda message: None).resumes
+            earlier = [read_archive(each) for each in self._at_hand if each.header.id in resumed]
+            add_to_data_file(self._pytest_cov, note, earlier, self._run.config.rootpath)
+        except (GpushardError, CoverageException, OSError, ValueError) as error:
+            self._run.warn(f"coverage.py's data file lacks the reused tests: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._run.min_coverage and self._run.group.num_shards > 1:

@@ -80,22 +80,25 @@ class Secrets:
 
 
 def _as_folder(text: str) -> str:
-    """Return a text as pytest spells it in the name of ``tmp_path``, which is as long."""
+    """Return a text as pytest spells it in the name of ``tmp_path``."""
     return re.sub(r"\W", "_", text)
 
 
 def _without_pieces(text: str, token: str) -> str:
     """Mask each long stretch of the text that also stands in the token."""
-    plain, token = _as_folder(text), _as_folder(token)
     # Every such stretch holds one of these blocks, which are quick to look for.
     half = _SHORTEST_PIECE // 2
-    blocks = (token[at : at + half] for at in range(0, len(token) - half + 1, half))
-    if not any(block in plain for block in blocks):
+    spellings = (token, _as_folder(token))
+    blocks = (
+        each[at : at + half] for each in spellings for at in range(0, len(token) - half + 1, half)
+    )
+    if not any(block in text for block in blocks):
         return text
+    both = "\0".join(spellings)
     parts, start, at = [], 0, 0
     while (end := at + _SHORTEST_PIECE) <= len(text):
-        if plain[at:end] in token:
-            while end < len(text) and plain[at : end + 1] in token:
+        if text[at:end] in both:
+            while end < len(text) and text[at : end + 1] in both:
                 end += 1
             parts.append(text[start:at])
             start = at = end

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from posixpath import basename
+from posixpath import basename, dirname, join
 
 from pytest_gpushard.keys import function_of, is_under
 from pytest_gpushard.model import FileTimings, TimingTable
@@ -144,18 +144,25 @@ def _alike(root: Path, gone: Mapping[str, FileTimings], taken: Collection[str]) 
             yield [each for each in by_name[basename(old)] if _has_tests(root / each, gone[old])]
 
     found = ((old, next((c[0] for c in candidates(old) if len(c) == 1), "")) for old in gone)
-    return {old: new for old, new in found if new}
+    moves = {old: new for old, new in found if new}
+    # An edited file with few tests has moved with its folder, if the folder's other files have.
+    folders = {dirname(old): dirname(new) for old, new in moves.items()}
+    for old in gone.keys() - moves.keys() if is_shallow else ():
+        new = join(folders.get(dirname(old), dirname(old)), basename(old))
+        if new in by_name[basename(old)] and _has_tests(root / new, gone[old], fewest=1):
+            moves[old] = new
+    return moves
 
 
-def _has_tests(file: Path, timings: FileTimings) -> bool:
-    """Return whether a file and these timings share several test functions, and most of each."""
+def _has_tests(file: Path, timings: FileTimings, fewest: int = _FEWEST_SHARED_TESTS) -> bool:
+    """Return whether a file and these timings share enough test functions, and most of each."""
     known = {function_of(name).rpartition("::")[2] for name in timings.tests}
     try:
         defined = set(re.findall(r"\bdef (test\w*)\(", file.read_text("utf-8", "replace")))
     except OSError:
         return False
     shared = len(known & defined)
-    return shared >= _FEWEST_SHARED_TESTS and shared > len(known | defined) / 2
+    return shared >= fewest and shared > len(known | defined) / 2
 
 
 def _git(root: Path, *arguments: str, data: str = "") -> str:

@@ -21,7 +21,7 @@ from pytest_gpushard.model import (
     TimingTable,
 )
 from pytest_gpushard.timings.formats.native import MAX_WORKERS
-from pytest_gpushard.timings.jumps import Jumps
+from pytest_gpushard.timings.jumps import FIXTURES_OF, Jumps
 from pytest_gpushard.timings.preload import modules_to_preload
 from pytest_gpushard.timings.seconds import is_possible, rounded
 
@@ -75,7 +75,8 @@ def refresh(
     selections = {_group(each).selection for each in full}
     # Lower skipped tests' times at most once a day, so that merging twice changes nothing.
     fade_skips = bool(table.updated) and run_date > table.updated
-    jumps = Jumps(table.unconfirmed)
+    is_rerun = any(each.header.origin.attempt > 1 for each in chain.from_iterable(groups))
+    jumps = Jumps(table.unconfirmed, is_rerun=is_rerun)
     test_times = _TestTimes(recent, jumps, fade_skips)
 
     files = {}
@@ -104,7 +105,7 @@ def refresh(
         device=table.device if table.device in from_full.devices - {""} else max(from_full.devices),
         workers=min(max(median_low(from_full.workers), 1), MAX_WORKERS),
         session_seconds=OVERHEADS.settle(table.session_seconds, session),
-        unconfirmed=jumps.unconfirmed,
+        unconfirmed=jumps.of_files(files.keys() - everything.files.keys()) | jumps.unconfirmed,
         preload=modules_to_preload(table.preload, workers),
     )
 
@@ -347,7 +348,7 @@ def _setups(
         measured = samples.setups.get(scope)
         if scope in entered or (measured and scope not in known):
             before = known.get(scope, 0.0) if old else None
-            name = f"fixtures of {join_key(file, scope) if scope else file}"
+            name = FIXTURES_OF + join_key(file, scope)
             seconds = median(measured or [0.0])
             seconds = jumps.believed(name, before or 0.0, seconds, had_passed=scope in timed)
             setups[scope] = OVERHEADS.settle(before, seconds)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from coverage import CoverageData
 
 from tests.merge.test_merge import DATA
 
@@ -158,6 +159,9 @@ def test_resume_reuses_only_what_has_its_data(suite, gpushard, mishap, tests):
     suite.ran()
     assert run(suite, "--shard=1/2", workers, *options).ret == 0
     assert len(suite.ran()) == tests
+    local = CoverageData(".coverage")  # A later command may append to it.
+    local.read()
+    assert 2 in local.lines(str(suite.path / "kernels.py"))
     run(suite, "--shard=2/2", *options)
     assert merged(gpushard) == (0, 75, [])
 

@@ -70,7 +70,7 @@ def _rows_of(matrix):
 
 def _glob(workspace, pattern):
     """Return the matching files, and all files in the matching folders."""
-    found = workspace.glob(os.path.normpath(pattern))
+    found = workspace.glob(os.path.relpath(workspace / pattern, workspace))
     return {file for each in found for file in (each, *each.rglob("*")) if file.is_file()}
 
 

@@ -149,6 +149,16 @@ def test_the_merge_shows_where_a_cancelled_test_was(
     assert found["incomplete-shard"]["tests"] == ["test_a.py::test_waits"]
 
 
+def test_the_merge_names_the_test_of_a_killed_runs_worker(suite, gpushard):
+    suite.write("test_a.py", HANGS.format(prepare="pass").lstrip())
+    runs = suite.path / ".gpushard" / "runs"
+    with suite.start("--gpushard", "--gpushard-heartbeat=0.2", "-n1") as process:
+        wait_for((suite.path / "started").exists)
+        wait_for(lambda: any('"running"' in each.read_text() for each in runs.glob("*.jsonl")))
+        process.kill()
+    assert problems(gpushard)[1]["hung-test"]["tests"] == ["test_a.py::test_hangs"]
+
+
 def test_the_merge_shows_where_a_killed_run_hung(suite, gpushard):
     suite.write("test_a.py", HANGS.format(prepare="pass").lstrip())
     runs = suite.path / ".gpushard" / "runs"

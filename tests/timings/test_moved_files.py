@@ -51,6 +51,7 @@ def timed(project):
 def test_timings_follow_a_moved_folder(project, then):
     git("mv", "old", "new")
     project.write("new/unit/test_dot.py", DOT + "def test_more(): pass\n")
+    project.write("new/unit/test_add.py", ADD + "# Edited.\n")
     then()
     assert timed(project) == ["new/unit/test_add.py", "new/unit/test_dot.py"]
 

@@ -17,6 +17,7 @@ from pytest_gpushard.model import (
     Filters,
     Group,
     Header,
+    Origin,
     PlanRecord,
     Receipt,
     Selection,
@@ -98,6 +99,17 @@ def test_a_jump_counts_only_when_the_next_run_repeats_it(tmp_path, part):
     assert [table_after(seconds) for seconds in (60, 60, 2, 61)] == [usual] * 4
     assert table_after(62) == after(TimingTable(), with_a_slow(part, 62))
     assert table_after(2) == usual
+
+
+def test_a_jump_waits_through_a_re_run_and_a_run_of_other_files():
+    table = after(
+        table_of({"a.py::t": 1, "b.py::t": 1}), shard(ran("a.py::t", 60), paths=("a.py",))
+    )
+    again = shard(ran("a.py::t", 30), paths=("a.py",))
+    table = after(table, replace(again, header=replace(again.header, origin=Origin(attempt=2))))
+    table = after(table, shard(ran("b.py::t", 1), paths=("b.py",)))
+    assert times(table)["a.py::t"] == 1
+    assert times(after(table, shard(ran("a.py::t", 61), paths=("a.py",))))["a.py::t"] == 61
 
 
 def test_a_freak_among_two_passes_is_not_averaged():

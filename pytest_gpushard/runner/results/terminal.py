@@ -9,7 +9,7 @@ from typing import TextIO
 import pytest
 
 from pytest_gpushard import walltime
-from pytest_gpushard.model import DEFAULT_CONFIG, Manifest
+from pytest_gpushard.model import DEFAULT_CONFIG, Activity, Manifest
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.results.stops import running_in, stack_text
 from pytest_gpushard.support.text import duration, one_line, plural
@@ -127,7 +127,9 @@ class Heartbeat(Feature):
                     place = f" on {worker}" if worker else ""
                     line = f"gpushard: still running{place} after {duration(seconds)}: {key}"
                     print(f"\n{one_line(line)}", file=log, flush=True)
-                    if not worker:
+                    if worker:
+                        self._run.events.doing(Activity("running", key))
+                    else:
                         self._record_stack(key)
 
     def _record_stack(self, key: str) -> None:
