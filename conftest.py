@@ -47,7 +47,7 @@ def _imported_once(_gpus_are_read_only):
 @pytest.fixture(autouse=True)
 def _outside_any_job(_gpus_are_hidden, monkeypatch):
     """Hide the CI job that runs our tests from the runs that they start."""
-    for name in [name for name in os.environ if name.startswith(JOB_VARIABLES)]:
+    for name in [name for name in os.environ if name == "CI" or name.startswith(JOB_VARIABLES)]:
         monkeypatch.delenv(name)
 
 

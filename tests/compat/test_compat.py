@@ -117,7 +117,15 @@ ONLY_IN_SOME_RELEASES = [
 ]
 """The code works without these, and tests of its behaviour cover both cases."""
 
-NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_exit"}
+NOT_PRIVATE = {
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_field_defaults",
+    "_make",
+    "_exit",
+    "_current_frames",
+}
 """Documented names of the standard library."""
 
 
