@@ -5,7 +5,7 @@ import json
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from pytest_gpushard.code_coverage.reports import (
     terminal_table,
     write_report,
 )
-from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.support.files import content_digest, replacing
 
 if TYPE_CHECKING:
@@ -66,9 +66,7 @@ class Folders:
     reports: Path
 
 
-def combine(
-    archives: Sequence[Archive], required: float, folders: Folders, warn: Callable[[str], None]
-) -> Total:
+def combine(archives: Sequence[Archive], required: float, folders: Folders, warn: Warn) -> Total:
     """Return the total and write the reports, or raise ``GpushardError`` if there is no total."""
     try:
         from coverage import CoverageException

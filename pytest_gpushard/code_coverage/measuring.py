@@ -36,9 +36,10 @@ def gather(pytest_cov: compat.PytestCov, receipt: str, scope: str, root: Path) -
     data = cov.get_data()
     names, reported, sources = {}, {}, {}
     secrets = Secrets(os.environ)
+    root, folders = root.resolve(), [Path(each).resolve() for each in sys.path]
     for measured in sorted(data.measured_files()):
         path = cwd / measured  # With relative_files, it is relative.
-        name = names[measured] = _name_of(path, root.resolve())
+        name = names[measured] = _name_of(path, root, folders)
         source = _source_of(path, is_python=not data.file_tracer(measured))
         if source is None or not pytest_cov.reports_on(path):
             continue
@@ -88,9 +89,8 @@ def _options(cov: "Coverage", names: tuple[str, ...]) -> dict[str, Any]:
     return options
 
 
-def _name_of(path: Path, root: Path) -> str:
-    """Name a file from the rootdir, or else as it is imported."""
-    folders = [Path(each).resolve() for each in sys.path]
+def _name_of(path: Path, root: Path, folders: Iterable[Path]) -> str:
+    """Name a file from the rootdir, or else as it is imported from one of the folders."""
     home = max(
         (f for f in folders if path.is_relative_to(f)), key=lambda f: len(f.parts), default=None
     )

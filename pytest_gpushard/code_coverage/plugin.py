@@ -1,7 +1,6 @@
 """Leave a shard's coverage beside its receipt, and its threshold to the merge."""
 
 from collections.abc import Generator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,8 +9,7 @@ from pytest_gpushard import compat
 from pytest_gpushard.code_coverage.archive import Note, read_archive, write_archive
 from pytest_gpushard.code_coverage.measuring import add_to_data_file, gather, scope_of
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import Receipt
-from pytest_gpushard.receipts import read_receipt
+from pytest_gpushard.model import Manifest, Receipt
 from pytest_gpushard.runner.api import Feature, Run
 
 
@@ -24,14 +22,19 @@ class ShardCoverage(Feature):
         self._scope = scope_of(pytest_cov.coverage, run.config.rootpath)
         self._receipt = ""
         self._at_hand: Sequence[Receipt] = ()
+        self._resumed: list[Receipt] = []
         run.min_coverage = pytest_cov.threshold
         run.events.began.listen(self._note_beginning)
+        run.events.collected.listen(self._note_resumed)
         if run.group.num_shards > 1:
             pytest_cov.drop_threshold()
             run.seams.lacks_coverage = self._lacks_coverage
 
     def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
         self._receipt, self._at_hand = now.header.id, at_hand
+
+    def _note_resumed(self, manifest: Manifest) -> None:
+        self._resumed = [each for each in self._at_hand if each.header.id in manifest.plan.resumes]
 
     def _lacks_coverage(self, earlier: Receipt) -> str:
         try:
@@ -55,18 +58,17 @@ class ShardCoverage(Feature):
             except (GpushardError, OSError) as error:
                 run.warn(f"`gpushard merge` will miss this shard's coverage: {error}")
             else:
-                self._add_reused(path, archive.note)
+                self._add_reused(archive.note)
         return result
 
-    def _add_reused(self, path: Path, note: Note) -> None:
+    def _add_reused(self, note: Note) -> None:
         """Leave the data file as a run of all the shard's tests would."""
         from coverage import CoverageException
 
-        if not self._at_hand:
+        if not self._resumed:
             return
         try:
-            resumed = read_receipt(path, lambda message: None).resumes
-            earlier = [read_archive(each) for each in self._at_hand if each.header.id in resumed]
+            earlier = list(map(read_archive, self._resumed))
             add_to_data_file(self._pytest_cov, note, earlier, self._run.config.rootpath)
         except (GpushardError, CoverageException, OSError, ValueError) as error:
             self._run.warn(f"coverage.py's data file lacks the reused tests: {error}")

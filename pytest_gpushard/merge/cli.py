@@ -278,11 +278,11 @@ def _check_strictly(verdict: GroupVerdict, settings: Settings) -> GroupVerdict:
     table = own_table(settings)
     if not table.files or table.filters != group.selection.filters:
         limit = "that no test is gone, since there are no timings for this config and filter."
-        return replace(verdict, unproved=[*verdict.unproved, limit])
+        return verdict.with_unproved(limit)
     gone = gone_from_unchanged_files(
         verdict.receipts, table, lambda path: content_digest(settings.root / path)
     )
-    return replace(verdict, problems=[*verdict.problems, *gone])
+    return verdict.with_problems(*gone)
 
 
 def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[str]:

@@ -1,22 +1,20 @@
 """Add each group's code coverage to the verdict, and apply its threshold."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_gpushard.code_coverage.archive import Archive, has_archive, read_archive
 from pytest_gpushard.code_coverage.combining import Folders, combine
-from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import Receipt
 
 _RUN_AGAIN = "Bring every file in .gpushard/runs to the merge, or run the shard again with --cov."
 
 
-def with_coverage(
-    verdict: Verdict, root: Path, state_dir: Path, warn: Callable[[str], None]
-) -> Verdict:
+def with_coverage(verdict: Verdict, root: Path, state_dir: Path, warn: Warn) -> Verdict:
     """Combine the coverage of each group that measured it, and write its reports."""
     measured = sum(bool(_thresholds(group)) for group in verdict.groups)
     groups, names = [], set()
@@ -35,20 +33,20 @@ def _thresholds(group: GroupVerdict) -> list[float]:
     return [r.header.min_coverage for r in group.receipts if r.header.min_coverage is not None]
 
 
-def _judged(group: GroupVerdict, folders: Folders, warn: Callable[[str], None]) -> GroupVerdict:
+def _judged(group: GroupVerdict, folders: Folders, warn: Warn) -> GroupVerdict:
     if not _thresholds(group):
         return group
     if group.status and not group.is_complete:
-        return _unproved(group, "the coverage, since the run is incomplete.")
+        return group.with_unproved("the coverage, since the run is incomplete.")
     required = max(_thresholds(group))
     try:
         archives = list(_archives(group))
         total = combine(archives, required, folders, warn)
     except GpushardError as error:
         if not required:
-            return _unproved(group, f"the coverage, since {error}")
+            return group.with_unproved(f"the coverage, since {error}")
         message = f"{required:g}% of coverage is required, and the total is unknown."
-        return _failing(group, Problem("unknown-coverage", message, f"The cause: {error}"))
+        return group.with_problems(Problem("unknown-coverage", message, f"The cause: {error}"))
     group = replace(group, coverage=total)
     if partial := [each.note for each in archives if not each.note.is_whole]:
         doubt = "a worker died with its coverage data"
@@ -56,13 +54,13 @@ def _judged(group: GroupVerdict, folders: Folders, warn: Callable[[str], None]) 
         if required and not all(note.lists_unused_files for note in partial):
             fix = "Run its shard again, or name what to measure, as in --cov=PACKAGE."
             message = f"{doubt}, so the total may leave out files."
-            return _failing(group, Problem("unknown-coverage", message, fix))
-        group = _unproved(group, f"the exact coverage, since {doubt}.")
+            return group.with_problems(Problem("unknown-coverage", message, fix))
+        group = group.with_unproved(f"the exact coverage, since {doubt}.")
     if total.is_enough:
         return group
     message = f"the coverage of {total.shown}% is less than the required {required:g}%."
     fix = "Add tests, or lower the threshold."
-    return _failing(group, Problem("low-coverage", message, fix, status=Status.FAILED))
+    return group.with_problems(Problem("low-coverage", message, fix, status=Status.FAILED))
 
 
 def _archives(group: GroupVerdict) -> Iterator[Archive]:
@@ -81,11 +79,3 @@ def _receipts_that_count(group: GroupVerdict) -> Iterator[Receipt]:
         # The other shards of a queue make up for one that died before its first verdict.
         if not receipt.header.queued or receipt.attempts or has_archive(receipt):
             yield receipt
-
-
-def _unproved(group: GroupVerdict, limit: str) -> GroupVerdict:
-    return replace(group, unproved=[*group.unproved, limit])
-
-
-def _failing(group: GroupVerdict, problem: Problem) -> GroupVerdict:
-    return replace(group, problems=[*group.problems, problem])

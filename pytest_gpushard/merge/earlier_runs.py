@@ -135,4 +135,4 @@ def _with_failed_tries(group: GroupVerdict, tries: Sequence[FailedTry]) -> Group
     )
     fix = "Under repeat-new, no pass makes up for that. Fix or quarantine them in a new commit."
     problem = Problem("failed-try", message, fix, (), tuple(keys), Status.FAILED)
-    return replace(group, problems=[*group.problems, problem])
+    return group.with_problems(problem)

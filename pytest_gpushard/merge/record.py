@@ -65,11 +65,12 @@ def record_history(
         return findings
     with open_history(settings.history_path) as history:
         history.add(receipts)
-        if settings.store and any(
-            g.leaks or (find_recent_runs and g.flakes) for g in verdict.groups
-        ):
+        looks_back = any(g.leaks or (find_recent_runs and g.flakes) for g in verdict.groups)
+        if settings.store and looks_back:
             _pull_recent_runs(history, settings)
         history.prune(settings.history_runs)
+        if not looks_back and not refresh_timings:
+            return findings
         with following_moves(history, partial(moved_files, settings)):
             for each in verdict.groups:
                 if leaks := {attempt.key for attempt in each.leaks}:

@@ -72,22 +72,21 @@ def _lies_in(file: str, paths: Collection[str]) -> bool:
 
 def _seen_by_git(root: Path, gone: Collection[str]) -> dict[str, str]:
     """Return the moves in the last commits and in the index, each followed to its end."""
+    if not gone:
+        return {}
     steps: dict[str, str] = {}
     with suppress(GitError):
-        if gone:
-            steps = _renames(_git(root, "diff", *_RENAMES, "HEAD", "--"))
-            history = _git(
-                root, "rev-list", "--first-parent", "--parents", f"-n{_MAX_COMMITS}", "@"
-            )
-            # With its first parent alone, a merge shows all that its branch has moved.
-            pairs = {line.split()[0]: line.split()[:2] for line in history.splitlines()}
-            wanted = set(gone)
-            for _ in range(_MAX_MOVES_IN_A_ROW):
-                steps = _moves_of(root, wanted, pairs) | steps
-                # A file may have moved on from its new place.
-                ends = (new for old, new in steps.items() if _lies_in(old, wanted))
-                if not (wanted := missing(root, ends) - steps.keys()):
-                    break
+        steps = _renames(_git(root, "diff", *_RENAMES, "HEAD", "--"))
+        history = _git(root, "rev-list", "--first-parent", "--parents", f"-n{_MAX_COMMITS}", "@")
+        # With its first parent alone, a merge shows all that its branch has moved.
+        pairs = {line.split()[0]: line.split()[:2] for line in history.splitlines()}
+        wanted = set(gone)
+        for _ in range(_MAX_MOVES_IN_A_ROW):
+            steps = _moves_of(root, wanted, pairs) | steps
+            # A file may have moved on from its new place.
+            ends = (new for old, new in steps.items() if _lies_in(old, wanted))
+            if not (wanted := missing(root, ends) - steps.keys()):
+                break
     moves = {}
     for old in (each for each in steps if _lies_in(each, gone)):
         new = steps[old]

@@ -35,7 +35,7 @@ def with_new_skips(verdict: GroupVerdict, table: TimingTable, *, accept: bool) -
         "more than others needs its own --gpushard-config."
     )
     problem = Problem("newly-skipped", message, fix, (), tuple(reasons), Status.FAILED)
-    return replace(verdict, problems=[*verdict.problems, problem])
+    return verdict.with_problems(problem)
 
 
 def with_unknown_skips(verdict: GroupVerdict, cause: str, *, accept: bool) -> GroupVerdict:
@@ -45,10 +45,10 @@ def with_unknown_skips(verdict: GroupVerdict, cause: str, *, accept: bool) -> Gr
     )
     if accept or not may_be_most:
         limit = "that no test has begun to skip, since the timings cannot be read."
-        return replace(verdict, unproved=[*verdict.unproved, limit])
+        return verdict.with_unproved(limit)
     message = f"cannot tell whether most tests have begun to skip: {cause}"
     problem = Problem("unknown-skips", message, "Merge again, or give the merge --accept-skips.")
-    return replace(verdict, problems=[*verdict.problems, problem])
+    return verdict.with_problems(problem)
 
 
 def _newly_skipped(verdict: GroupVerdict, table: TimingTable) -> dict[str, str]:

@@ -92,6 +92,14 @@ class GroupVerdict:
     precedents: Mapping[str, Precedent] = field(default_factory=dict)
     """This maps the key of a failure to what earlier runs show about it."""
 
+    def with_problems(self, *problems: Problem) -> "GroupVerdict":
+        """Return this verdict with further problems."""
+        return replace(self, problems=[*self.problems, *problems])
+
+    def with_unproved(self, limit: str) -> "GroupVerdict":
+        """Return this verdict with one more thing that it does not prove."""
+        return replace(self, unproved=[*self.unproved, limit])
+
     @property
     def as_written(self) -> list[Receipt]:
         """Return the earlier and then the latest receipts, each with only its own attempts."""
