@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 
 SUITES = ("lightning-qubit", "localstack", "pennylane-jax", "sbi", "verilog-pcie")
 STALE_SUITES = ("localstack", "pennylane-jax")

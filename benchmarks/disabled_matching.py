@@ -8,8 +8,8 @@ from pathlib import Path
 
 from common import check_targets, print_table, run_pytest, scratch_project
 
+from pytest_gpushard.disabled.entries import Matcher
 from pytest_gpushard.disabled.formats import parse_list
-from pytest_gpushard.disabled.matcher import Matcher
 
 FILES = 500
 FUNCTIONS_PER_FILE = 10

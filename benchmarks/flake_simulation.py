@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 
 from common import check_targets, print_table, scratch_project
 
-from pytest_gpushard.disabled.triage.evidence import gather
-from pytest_gpushard.disabled.triage.rules import DAY, HOUR, Listed, Thresholds, propose
+from pytest_gpushard.disabled.triage import DAY, HOUR, Listed, Thresholds, gather, propose
 from pytest_gpushard.flaky.ranking import rank_flaky
 from pytest_gpushard.history import History, open_history
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, Group, Header, Origin, Receipt

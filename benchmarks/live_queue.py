@@ -23,13 +23,10 @@ from balance import STALE_SUITES, gpushard_owners, read_corpus, split_owners, wi
 from common import check_targets, print_table, run_gpushard, scratch_project
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.live_queue.choice import Chooser
-from pytest_gpushard.live_queue.layout import lay_out
-from pytest_gpushard.live_queue.member import Member
-from pytest_gpushard.live_queue.server import Server
+from pytest_gpushard.live_queue.choice import Chooser, lay_out
+from pytest_gpushard.live_queue.server import Member, Server
 from pytest_gpushard.model import PARALLEL, FileTimings, Manifest, PlanRecord, TimingTable
-from pytest_gpushard.runner.core.costs import Costs
-from pytest_gpushard.runner.core.units import make_units
+from pytest_gpushard.runner.core.balance import Costs, make_units
 
 SHARDS, DRAWS = 8, 21
 EVEN, UNEVEN = "together, equal", "spread, one slow"

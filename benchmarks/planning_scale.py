@@ -11,7 +11,8 @@ import sys
 import time
 
 from pytest_gpushard.model import FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 
 SIZES = (100_000, 1_000_000)
 NUM_SHARDS = 256

@@ -13,7 +13,8 @@ from balance import read_corpus
 
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 
 JOB = "linux-jammy-cuda13.0-py3.10-gcc11"
 SERIAL_FILES = ("inductor/test_flex_attention", "inductor/test_max_autotune", "test_nn")

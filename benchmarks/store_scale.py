@@ -19,7 +19,7 @@ from pytest_gpushard.model import Attempt, FileTimings, Header, Receipt, TimingT
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, open_store
 from pytest_gpushard.store.index import StoredRun
-from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings import native
 
 FILES, RUNS, SHARDS = 500, 200, 16
 MAX_SECONDS, MAX_MEGABYTES = 3, 200

@@ -23,7 +23,7 @@ from pytest_gpushard.disabled.entries import BadEntry, parse_target
 from pytest_gpushard.disabled.lists import load_entries
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
-from pytest_gpushard.matrix.pytorch.job_lists import parse_job_list
+from pytest_gpushard.matrix.pytorch import parse_job_list
 from pytest_gpushard.matrix.rows import parse_matrix, read_matrix
 from pytest_gpushard.model import Attempt, Measurement
 from pytest_gpushard.receipts import read_receipt

@@ -13,7 +13,7 @@ import pytest_gpushard
 @pytest.mark.parametrize(
     "name",
     [
-        "plugin.benchmark:GpuBenchmark",
+        "benchmarks.plugin:GpuBenchmark",
         "model:Measurement",
         "benchmarks.problems:Problem",
         "leaks:Probe",

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from pytest_gpushard.benchmarks.baselines import read_baselines
-from pytest_gpushard.clocks import records
+from pytest_gpushard.clocks.folder import parse_record, render_record
 from tests.fakes import needs_triton
 from tests.fakes.http import FakeServer
 from tests.suite import together
@@ -111,9 +111,9 @@ class TestFirstForms:
         assert subject._asdict() | baseline._asdict() == row
 
     def test_the_clock_lock_record_opens(self):
-        record = records.decode((RELEASED / "clock-lock.json").read_text(), "the record")
+        record = parse_record((RELEASED / "clock-lock.json").read_text(), "the record")
         old = released("clock-lock.json")
-        assert with_keys_of(old, json.loads(records.encode(record))) == old
+        assert with_keys_of(old, json.loads(render_record(record))) == old
 
     def test_the_kernel_diff_keeps_its_keys(self):
         """``test_kernels.py`` holds today's output against the sample."""

@@ -9,7 +9,6 @@ from dataclasses import asdict
 
 import pytest
 
-from pytest_gpushard import compat
 from pytest_gpushard.benchmarks.baselines import (
     Baseline,
     Subject,
@@ -21,6 +20,7 @@ from pytest_gpushard.benchmarks.baselines import (
 from pytest_gpushard.benchmarks.measurement import measure
 from pytest_gpushard.benchmarks.problems import Problem, parse_problems
 from pytest_gpushard.benchmarks.report import measurement_lines, objection
+from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
 from pytest_gpushard.model import REGRESSION, Attempt, ClockState, Measurement
@@ -124,7 +124,7 @@ class ClockCheck(Feature):
         run = self._run
         if run.phase_of(item) == REGRESSION and _clock(run).refusal:
             if not run.settings.allow_unlocked:
-                compat.forbid_reruns_here(item)
+                forbid_reruns_here(item)
                 pytest.fail(_clock(run).refusal, pytrace=False)
             item.user_properties.append(("gpushard_clock", "unlocked"))
 

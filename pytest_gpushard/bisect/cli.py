@@ -25,7 +25,7 @@ from pytest_gpushard.flaky.ranking import wilson_interval
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
-from pytest_gpushard.receipts.reader import NotAReceiptError
+from pytest_gpushard.receipts.format import NotAReceiptError
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import listing, one_line, plural
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from pytest_gpushard.bisect.failure import Failure
-from pytest_gpushard.bisect.plugin import Request
+from pytest_gpushard.bisect.plugin import Request, State, changes
 from pytest_gpushard.bisect.search import Search, Steps, Tally
-from pytest_gpushard.bisect.state import State, changes
 from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import devices_in, model_names

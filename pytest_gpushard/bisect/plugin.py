@@ -1,21 +1,64 @@
-"""Run one trial, in a process of its own."""
+"""Run one trial in a process of its own, and note the state that its tests leave changed."""
 
 import json
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_gpushard import compat
-from pytest_gpushard.bisect.state import State, present_state
+from pytest_gpushard.compat.python import run_exit_handlers
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.paths import FileKeys
-from pytest_gpushard.support.secrets import Secrets
+from pytest_gpushard.support.secrets import Secrets, masked_words
+
+State = Mapping[str, str]
+
+_UNSET = "unset"
+_TORCH_SWITCHES = (
+    *("get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_num_threads"),
+    *("is_grad_enabled", "is_inference_mode_enabled", "is_anomaly_enabled", "is_autocast_enabled"),
+    *("are_deterministic_algorithms_enabled", "backends.cuda.matmul.allow_tf32"),
+    *("backends.cuda.matmul.fp32_precision", "backends.cudnn.allow_tf32"),
+    *("backends.cudnn.enabled", "backends.cudnn.benchmark", "backends.cudnn.deterministic"),
+)
+"""Reading any of these leaves CUDA unstarted."""
+
+
+def present_state() -> State:
+    """Return the environment without its secrets, the working folder and torch's switches."""
+    entries = masked_words([f"{name}={value}" for name, value in os.environ.items()], os.environ)
+    state = {f"${name}": value for name, _, value in (each.partition("=") for each in entries)}
+    state.pop("$PYTEST_CURRENT_TEST", None)
+    try:
+        state["the working folder"] = os.getcwd()
+    except OSError:
+        state["the working folder"] = "deleted"
+    for name in _TORCH_SWITCHES if "torch" in sys.modules else ():
+        with suppress(Exception):  # Each release of torch has other ones.
+            value = attrgetter(name)(sys.modules["torch"])
+            state[f"torch.{name}{'()' * callable(value)}"] = str(
+                value() if callable(value) else value
+            )
+    return state
+
+
+def changes(clean: Sequence[State], polluted: Sequence[State]) -> dict[str, tuple[str, str]]:
+    """Return what is always one way without the polluters, and never that way with them."""
+    found = {}
+    for name in sorted({name for state in (*clean, *polluted) for name in state}):
+        before, after = ({state.get(name, _UNSET) for state in each} for each in (clean, polluted))
+        is_known = name.startswith("$") or _UNSET not in before | after  # Or torch was not loaded.
+        if len(before) == 1 and after and before.isdisjoint(after) and is_known:
+            found[name] = (min(before), min(after))
+    return found
+
 
 REQUEST, NOTES, LOG = "request.json", "notes.json", "log"
 """The files in a trial's folder, beside its receipt."""
@@ -51,7 +94,7 @@ def run_trial(folder_name: str) -> NoReturn:
     status = pytest.main(list(request.arguments), [_Trial(request, folder)])
     # Taking torch apart would last longer than the trial.
     expect_abrupt_exit()
-    compat.run_exit_handlers()
+    run_exit_handlers()
     os._exit(status)
 
 

@@ -18,9 +18,9 @@ from pytest_gpushard.bisect.plugin import LOG, NOTES, REQUEST, Notes, Request, r
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Cause
 from pytest_gpushard.receipts import find_receipts, read_receipt
-from pytest_gpushard.runner.launch.launcher import Launcher
-from pytest_gpushard.runner.launch.process import WorkerProcess
-from pytest_gpushard.runner.preload.project import Project, package_of
+from pytest_gpushard.runner.launcher import Launcher
+from pytest_gpushard.runner.preload.libraries import Project, package_of
+from pytest_gpushard.runner.process import WorkerProcess
 from pytest_gpushard.settings import Settings
 
 _LEAST_PATIENCE = 30.0

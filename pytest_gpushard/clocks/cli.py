@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 from pytest_gpushard.clocks.folder import lock_folder
-from pytest_gpushard.clocks.leftovers import Finding, find_records, restore_leftovers
-from pytest_gpushard.clocks.signals import signals_deferred
+from pytest_gpushard.clocks.lock import Finding, find_records, restore_leftovers, signals_deferred
 from pytest_gpushard.command import Exit, echo_json, json_option, setting_options, settings_from
 from pytest_gpushard.support.text import one_line
 

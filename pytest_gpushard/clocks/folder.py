@@ -1,26 +1,114 @@
-"""Read and write the lock folder, which all jobs on a machine share, whoever runs them.
+"""Keep leases and lock records in the lock folder, which all jobs on a machine share.
 
 Each GPU has up to four files there. ``.lease`` is locked by the job whose turn it is, and
 ``.holder`` names that job. ``.json`` is the record of a clock lock, and whoever has locked
 ``.claim`` may act on it. The kernel frees both file locks when their process dies.
+
+Record what a run is about to change on a GPU, so that the change can be undone.
+
+Any user can write a record and root may act on it, so it holds only names and numbers of a checked
+shape. It never names a program or a path.
 """
 
+import getpass
+import json
 import os
+import re
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from pytest_gpushard.clocks import records
-from pytest_gpushard.clocks.records import Record
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.gpu.device import Device, Vendor
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import decode
+from pytest_gpushard.support.decode import MISSING, DecodeError, Range, Rule, decode_as
+from pytest_gpushard.support.files import check_version, decode, parse_json
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
+
+
+VERSION = 1
+
+_UUID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,95}|")
+_FIX = "Check that GPU's clocks yourself, then delete the file."
+
+_Number = Annotated[int, Range(0, 99_999)]
+_Text = Annotated[
+    str,
+    Rule(lambda text: len(text) <= 500 and text.isprintable(), "up to 500 printable characters"),
+]
+_Tile = Annotated[
+    tuple[_Number, _Number, _Number],
+    Rule(lambda tile: tile[1] < tile[2], "a tile, its lowest MHz and a higher MHz"),
+]
+_Tiles = Annotated[tuple[_Tile, ...], Rule(lambda tiles: len(tiles) <= 64, "up to 64 tiles")]
+
+
+@dataclass(frozen=True)
+class Record:
+    """Describes the clock lock on one card, and how to restore the card."""
+
+    vendor: Vendor
+    index: _Number
+    uuid: Annotated[str, Rule(_UUID.fullmatch, "a GPU's UUID")]
+    mhz: _Number = 0
+    """The locked clock, or 0 once it is certain that the clock was not changed."""
+    enables_persistence: bool = False
+    ranges: _Tiles = ()
+    """Each Intel tile, with the lowest and the highest MHz that it was found with."""
+    owner: _Text = ""
+    token: _Text = ""
+    """Tells one lock from a later one on the same card."""
+    boot: _Text = ""
+    """The id of the boot in which the lock was made. A restart ends every lock."""
+
+    @property
+    def card(self) -> Device:
+        """Return the device that the record is about."""
+        return Device(self.vendor, self.index, self.uuid)
+
+
+def record_name(device: Device) -> str:
+    """Return the stem of a device's files, which is the same in every process."""
+    identity = device.uuid or str(device.index)
+    return f"{device.vendor}-{re.sub(r'[^0-9A-Za-z-]', '_', identity)}"
+
+
+def this_boot() -> str:
+    """Return the id of the machine's current boot, or ``""`` if it is unknown."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def render_record(record: Record) -> str:
+    """Return a record as one line of JSON."""
+    return json.dumps({"version": VERSION, **asdict(record)}) + "\n"
+
+
+def parse_record(text: str, source: object) -> Record:
+    """Return the record in ``text``, or raise ``GpushardError`` if any field is not valid."""
+    data = parse_json(text, source, _FIX)
+    if not isinstance(data, dict):
+        raise GpushardError(f"{source} is not the record of a clock lock. {_FIX}")
+    check_version(data.get("version"), VERSION, source)
+    # A stored record must have every field, including those with a default.
+    absent = {field.name: MISSING for field in fields(Record)}
+    try:
+        record = decode_as(Record, absent | data)
+    except DecodeError as error:
+        raise GpushardError(f"{source}: {error}. {_FIX}") from None
+    if record.vendor == "nvidia" and not record.uuid.startswith("GPU-"):
+        raise GpushardError(f'{source}: "uuid" names no NVIDIA GPU. {_FIX}')
+    return record
+
 
 DEFAULT_VARIABLE = "GPUSHARD_DEFAULT_LOCK_DIR"
 """Moves the folder for a whole machine. Unlike ``GPUSHARD_LOCK_DIR``, it leaves the plugin off."""
@@ -106,19 +194,19 @@ class LockFolder:
         path = self.path / f"{name}.json"
         if (text := self.read(path.name)) is None:
             return None
-        record = records.decode(text, path)
+        record = parse_record(text, path)
         # A claim is named after the file, so it would not guard a record of another GPU.
-        if records.name_of(record.card) != name:
+        if record_name(record.card) != name:
             raise GpushardError(f"{path} is the record of another GPU. Delete the file.")
         return record
 
     def write_record(self, record: Record) -> None:
         """Write a GPU's record, replacing any earlier one."""
-        self.write(f"{records.name_of(record.card)}.json", records.encode(record))
+        self.write(f"{record_name(record.card)}.json", render_record(record))
 
     def remove_record(self, record: Record) -> None:
         """Delete a GPU's record, if it exists."""
-        path = self.path / f"{records.name_of(record.card)}.json"
+        path = self.path / f"{record_name(record.card)}.json"
         with self._using(path):
             path.unlink(missing_ok=True)
 
@@ -139,3 +227,63 @@ class LockFolder:
 def _require_plain(status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
         raise OSError("it is a link, or is not a plain file")
+
+
+_PATIENCE_SECONDS = 0.2
+"""The first wait, in which a job that has just taken the lease can write its ``.holder`` file."""
+_RECHECK_SECONDS = 5.0
+
+
+class Leases:
+    """The leases that this job holds. A lease is a file lock that reserves one GPU."""
+
+    def __init__(self, folder: LockFolder, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+        self._held = ExitStack()
+
+    def take(self, devices: Sequence[Device]) -> None:
+        """Take the lease of each device, waiting as long as needed.
+
+        Every job takes them in the same order, so two jobs never wait for each other.
+        """
+        self._folder.create()
+        for name in sorted(set(map(record_name, devices))):
+            self._take(name)
+
+    def release(self) -> None:
+        """Give up every lease that was taken."""
+        self._held.close()
+
+    def _take(self, name: str) -> None:
+        seconds, told = _PATIENCE_SECONDS, ""
+        while (lock := self._folder.acquire(f"{name}.lease", seconds)) is None:
+            if (holder := self._holder_of(name)) != told:
+                self._say(f"waiting for {name}, which is held by {holder}")
+            seconds, told = _RECHECK_SECONDS, holder
+        self._held.callback(lock.release)
+        with suppress(GpushardError):  # The lease is valid even if this note is missing.
+            self._folder.write(f"{name}.holder", describe_this_job())
+
+    def _holder_of(self, name: str) -> str:
+        note = None
+        with suppress(GpushardError):
+            note = self._folder.read(f"{name}.holder")
+        return _printable(note or "another job")
+
+
+def user_name() -> str:
+    """Return the current user's name, or ``#UID`` as sudoers would write it."""
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):  # A container's user may have no name.
+        return f"#{os.getuid()}"
+
+
+def describe_this_job() -> str:
+    """Return this job's pid, user, folder and the time now, to show to other jobs."""
+    since = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+    return _printable(f"pid {os.getpid()} of {user_name()}, since {since}, in {os.getcwd()}")
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))[:300]

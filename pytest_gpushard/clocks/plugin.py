@@ -46,8 +46,7 @@ class ClockGuard(Feature):
 
     def _restore_leftovers(self) -> None:
         from pytest_gpushard.clocks.folder import lock_folder
-        from pytest_gpushard.clocks.leftovers import restore_leftovers
-        from pytest_gpushard.clocks.signals import signals_deferred
+        from pytest_gpushard.clocks.lock import restore_leftovers, signals_deferred
 
         try:
             with signals_deferred():
@@ -77,10 +76,8 @@ class ClockGuard(Feature):
 
     def _hold(self, held: ExitStack) -> int:
         """Take the leases, and lock the clocks if asked to. Return the locked MHz, or 0."""
-        from pytest_gpushard.clocks.folder import lock_folder
-        from pytest_gpushard.clocks.leases import Leases
-        from pytest_gpushard.clocks.lock import ClockLock
-        from pytest_gpushard.clocks.signals import signals_deferred
+        from pytest_gpushard.clocks.folder import Leases, lock_folder
+        from pytest_gpushard.clocks.lock import ClockLock, signals_deferred
 
         run, wanted = self._run, self._run.settings.clocks
         folder = lock_folder(run.settings, os.environ)
@@ -112,7 +109,7 @@ class ClockGuard(Feature):
 
     def _release(self) -> None:
         if self._held is not None:
-            from pytest_gpushard.clocks.signals import signals_deferred
+            from pytest_gpushard.clocks.lock import signals_deferred
 
             with signals_deferred():
                 held, self._held = self._held, None

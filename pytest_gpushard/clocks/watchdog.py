@@ -16,11 +16,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from pytest_gpushard.clocks import records
-from pytest_gpushard.clocks.folder import LockFolder
-from pytest_gpushard.clocks.records import Record
-from pytest_gpushard.clocks.setter import ClockError
-from pytest_gpushard.clocks.vendors import SETTERS
+from pytest_gpushard.clocks.folder import (
+    LockFolder,
+    Record,
+    parse_record,
+    record_name,
+    render_record,
+)
+from pytest_gpushard.clocks.vendors import SETTERS, ClockError
 from pytest_gpushard.errors import GpushardError
 
 _READY = b"ready\n"
@@ -54,7 +57,7 @@ class Watchdog:
     def watch(self, watched: Sequence[Record]) -> None:
         """Send the records of the planned locks, and wait until the watchdog is ready."""
         assert self._process.stdout
-        self._send("".join(map(records.encode, watched)) + "\n")
+        self._send("".join(map(render_record, watched)) + "\n")
         if _READY not in iter(self._process.stdout.readline, b""):
             raise ClockError(
                 f"the watchdog did not start. Check that {sys.executable} can import {__name__}."
@@ -82,7 +85,7 @@ def main() -> None:
     folder, parent = LockFolder(Path(sys.argv[1])), int(sys.argv[2])
     watched = []
     while line := sys.stdin.buffer.readline().strip():
-        watched.append(records.decode(line.decode(), "the watchdog's input"))
+        watched.append(parse_record(line.decode(), "the watchdog's input"))
     os.write(sys.stdout.fileno(), _READY)
     if not _outlive(parent):
         # A vendor's tool may still be locking a clock for the dead run. Let it finish first.
@@ -105,7 +108,7 @@ def _outlive(parent: int) -> bool:
 
 
 def _restore(folder: LockFolder, watched: Record) -> None:
-    name = records.name_of(watched.card)
+    name = record_name(watched.card)
     deadline = time.monotonic() + _CLAIM_SECONDS
     # After a failure the record stays, and the next run or `clocks status` reports it.
     with suppress(GpushardError):
@@ -121,5 +124,5 @@ def _restore(folder: LockFolder, watched: Record) -> None:
 
 def _current_record(folder: LockFolder, watched: Record) -> Record | None:
     """Return the watched lock's record as it is now, or None if it was removed or replaced."""
-    record = folder.read_record(records.name_of(watched.card))
+    record = folder.read_record(record_name(watched.card))
     return record if record and record.token == watched.token else None

@@ -2,9 +2,11 @@
 
 import argparse
 import inspect
+import io
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -262,3 +264,45 @@ def should_have_been_rewritten(modules: Mapping[str, ModuleType]) -> bool:
     marked = {name for hook in hooks for name in hook._must_rewrite} & modules.keys()
     loaders = (getattr(modules[name], "__loader__", None) for name in marked)
     return any(isinstance(loader, SourceFileLoader) for loader in loaders)
+
+
+@contextmanager
+def muted_terminal(config: pytest.Config) -> Iterator[None]:
+    """Drop what pytest's terminal reporter writes during the block."""
+    with pytest.MonkeyPatch.context() as patch:
+        if config.pluginmanager.has_plugin("terminalreporter"):
+            patch.setattr(config.get_terminal_writer(), "_file", io.StringIO())
+        yield
+
+
+def shared_inputs(item: pytest.Item, wider: Iterable["pytest.FixtureDef[Any]"]) -> list[object]:
+    """Return a test's parameters, its class, and the values of those fixtures that it may use."""
+    values: list[object] = []
+    if callspec := getattr(item, "callspec", None):
+        values += callspec.params.values()
+    if cls := getattr(item, "cls", None):
+        values += cls.__mro__
+    names = getattr(item, "fixturenames", ())
+    # Through `request`, the test can ask for any fixture. Those that it names come first.
+    for fixture in sorted(wider, key=lambda each: (each.argname not in names, each.argname)):
+        if fixture.argname in names or "request" in names:
+            values.append(fixture_value(fixture))
+    return values
+
+
+def own_modules(item: pytest.Item) -> list[ModuleType]:
+    """Return a test's module, its conftests, and the modules beside it that they import."""
+    modules = list(item.config.pluginmanager._getconftestmodules(item.path.parent))
+    if module := getattr(item, "module", None):
+        modules.insert(0, module)
+    imported = [v for each in modules for v in vars(each).values() if type(v) is ModuleType]
+    folder = str(item.path.parent)
+    return modules + [
+        m for m in imported if os.path.dirname(str(vars(m).get("__file__"))) == folder
+    ]
+
+
+def base_temp(config: pytest.Config) -> Path | None:
+    """Return the folder of this process's ``tmp_path_factory``, without creating it."""
+    factory: Any = getattr(config, "_tmp_path_factory", None)
+    return factory._basetemp if factory else None

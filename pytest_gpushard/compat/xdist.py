@@ -1,13 +1,12 @@
-"""Our uses of the private API of pytest-xdist."""
+"""Our uses of the private API of pytest-xdist, and of execnet, which starts its processes."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import pytest
-
-from pytest_gpushard.compat.execnet import starting_processes_with
 
 
 def worker_specs(config: pytest.Config) -> Sequence[Any]:
@@ -141,3 +140,23 @@ class XdistWorker:
     def point_at(self, index: int) -> None:
         """Tell xdist which item is running, since it checks each report against that."""
         self._interactor.item_index = index
+
+
+@contextmanager
+def starting_processes_with(start: Callable[[list[str]], Any]) -> Iterator[None]:
+    """Have ``start`` take the place of ``Popen`` for the processes that execnet starts.
+
+    It gets execnet's command, whose last word is a Python statement. What it returns needs the
+    ``stdin``, ``stdout``, ``wait`` and ``kill`` of a ``Popen``.
+    """
+    from execnet import gateway_base, gateway_io
+
+    def create_io(spec: Any, execmodel: Any) -> Any:
+        io = object.__new__(gateway_io.Popen2IOMaster)
+        io.popen = process = start(gateway_io.popen_args(spec))
+        gateway_base.Popen2IO.__init__(io, process.stdin, process.stdout, execmodel)
+        return io
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gateway_io, "create_io", create_io)
+        yield

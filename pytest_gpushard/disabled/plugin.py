@@ -14,10 +14,14 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import walltime
-from pytest_gpushard.disabled.entries import Entry
-from pytest_gpushard.disabled.lists import in_force, load_entries, reenabled_issues, with_moves
-from pytest_gpushard.disabled.matcher import Matcher, file_of
-from pytest_gpushard.disabled.platforms import Platform
+from pytest_gpushard.disabled.entries import Entry, Matcher, file_of
+from pytest_gpushard.disabled.lists import (
+    Platform,
+    in_force,
+    load_entries,
+    reenabled_issues,
+    with_moves,
+)
 from pytest_gpushard.model import RERUN_DISABLED, Attempt, ListedTest
 from pytest_gpushard.runner.api import Feature, Repeats, Run, SharedKey
 from pytest_gpushard.support.secrets import MASK, Secrets

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from pytest_gpushard.disabled.entries import Entry, Target, parse_target
-from pytest_gpushard.disabled.matcher import ALL_DEVICE_TYPES, Matcher
+from pytest_gpushard.disabled.entries import ALL_DEVICE_TYPES, Entry, Matcher, Target, parse_target
 from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.model import FileTimings
 

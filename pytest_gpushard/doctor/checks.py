@@ -8,13 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pytest_gpushard.benchmarks.baselines import read_baselines
-from pytest_gpushard.clocks.leftovers import leftover_records
-from pytest_gpushard.clocks.lock import can_lock
+from pytest_gpushard.clocks.lock import can_lock, leftover_records
 from pytest_gpushard.disabled.lists import read_list
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device
 from pytest_gpushard.gpu.health import CudaDriver
-from pytest_gpushard.leaks.built_in_probes import DriverProbe, MallocProbe
+from pytest_gpushard.leaks.probes import DriverProbe, MallocProbe
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.project import find_test_files
 from pytest_gpushard.sizes import size_text

@@ -9,11 +9,17 @@ import click
 
 from pytest_gpushard.command import echo_json, json_option, setting_options, settings_from, working
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.flaky.one_test import find_test, results_data, results_lines
-from pytest_gpushard.flaky.ranking import FlakyTest, rank_flaky, recent_results
+from pytest_gpushard.flaky.ranking import (
+    FlakyTest,
+    find_test,
+    rank_flaky,
+    recent_results,
+    results_data,
+    results_lines,
+)
 from pytest_gpushard.history import History
-from pytest_gpushard.history.pollution import bisect_command
-from pytest_gpushard.history.pulling import open_full_history
+from pytest_gpushard.history.failures import bisect_command
+from pytest_gpushard.history.packing import open_full_history
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.text import one_line, plural
 from pytest_gpushard.timings import moved_files

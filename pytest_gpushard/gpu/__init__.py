@@ -4,10 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
-from pytest_gpushard.gpu.amd import CUDA, HIP, ROCR, Amd, last_filter
 from pytest_gpushard.gpu.device import Backend, Device, Vendor, without
-from pytest_gpushard.gpu.intel import MASK, Intel
-from pytest_gpushard.gpu.nvidia import Nvidia, usable_at_once
+from pytest_gpushard.gpu.vendors import (
+    CUDA,
+    HIP,
+    MASK,
+    ROCR,
+    Amd,
+    Intel,
+    Nvidia,
+    last_filter,
+    usable_at_once,
+)
 from pytest_gpushard.model import UNLISTED_GPU
 from pytest_gpushard.sizes import whole_number
 

@@ -1,11 +1,12 @@
 """Read failures from the history, and tell flaky tests from broken ones."""
 
+import shlex
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpushard.history.schema import StoredText, pack_text
-from pytest_gpushard.model import LEAK_CHECK
+from pytest_gpushard.model import LEAK_CHECK, Attempt
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -111,3 +112,30 @@ def _passed_in(database: "Database", jobs: list[Job], tests: set[int]) -> dict[i
         f"AND test IN {number_list(tests)} AND outcome = 0 GROUP BY test"
     )
     return {test: bool(fresh) for test, fresh in rows}
+
+
+def fresh_positions(attempts: Sequence[Attempt]) -> set[int]:
+    """Return the positions of one receipt's attempts that no other test ran before in its process.
+
+    A skipped test does not count as having run. Only the order within each worker matters, since
+    that is all that the store keeps.
+    """
+    fresh: set[int] = set()
+    first_keys: dict[str, str] = {}
+    used: set[str] = set()
+    for position, attempt in enumerate(attempts):
+        if attempt.worker in used or attempt.outcome == "skipped":
+            continue
+        if first_keys.setdefault(attempt.worker, attempt.key) == attempt.key:
+            fresh.add(position)
+        else:
+            used.add(attempt.worker)
+    return fresh
+
+
+def bisect_command(key: str, receipt: str = "") -> str:
+    """Return the shell command that finds why a test failed. ``receipt`` is a path."""
+    arguments = [key, receipt] if receipt else [key]
+    if any(each.startswith("-") for each in arguments):
+        arguments.insert(0, "--")
+    return shlex.join(["gpushard", "bisect", *arguments])

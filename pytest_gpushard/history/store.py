@@ -3,27 +3,30 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.connection import connect, transaction
-from pytest_gpushard.history.pollution import fresh_positions
-from pytest_gpushard.history.retention import StoredReceipt, runs_of
+from pytest_gpushard.history.failures import fresh_positions
 from pytest_gpushard.history.schema import (
     OUTCOMES,
     StoredText,
+    connect,
     pack_count,
     pack_seconds,
     pack_text,
+    transaction,
     unpack_seconds,
     unpack_text,
 )
+from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Header, Receipt
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
+
 
 MAX_MESSAGE = 300
 """How many characters of a failure's message are kept."""
@@ -284,3 +287,77 @@ def listed_keys(receipt: Receipt) -> set[str]:
             if any(attempt.key[: end.start()] in entries for end in _BOUNDARY.finditer(attempt.key))
         )
     return keys
+
+
+class StoredReceipt(NamedTuple):
+    """Holds the columns of ``receipts`` that pruning reads."""
+
+    id: int
+    started: float
+    run: StoredText
+    commit_id: StoredText
+    group_name: StoredText
+    shard: int
+    num_shards: int
+
+
+def runs_of(newest_first: Iterable[StoredReceipt]) -> list[list[StoredReceipt]]:
+    """Return the receipts grouped by run, the newest run first.
+
+    Receipts without a run id are grouped by commit: each shard's latest receipt belongs to one run,
+    each shard's previous receipt to the next, and so on. Counting from the newest keeps these
+    groups the same after pruning.
+    """
+    runs: dict[Hashable, list[StoredReceipt]] = {}
+    rounds: Counter[Hashable] = Counter()
+    for receipt in newest_first:
+        run: Hashable = receipt.run
+        if not run:
+            job = (receipt.commit_id, receipt.group_name, receipt.shard, receipt.num_shards)
+            rounds[job] += 1
+            run = (receipt.commit_id, rounds[job])
+        runs.setdefault(run, []).append(receipt)
+    return list(runs.values())
+
+
+FindMoves = Callable[[Iterable[str]], Mapping[str, str]]
+"""Takes paths, and gives the new path of each that has moved."""
+
+
+@contextmanager
+def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
+    """Rename the tests for the time of a block that only reads.
+
+    Nothing is saved, since another branch of this checkout may still have the old paths.
+    """
+    ids = {key: test for test, key in history.keys_by_id().items()}
+    if not (moves := find_moves({split_key(key)[0] for key in ids})):
+        yield
+        return
+    execute = history.database.execute
+    execute("SAVEPOINT moves")
+    try:
+        execute("CREATE TEMP TABLE joined (old INTEGER PRIMARY KEY, new INTEGER)")
+        for key, test in list(ids.items()):
+            file, name = split_key(key)
+            if file in moves:
+                new_key = join_key(moves[file], name)
+                if ids.setdefault(new_key, test) == test:
+                    execute("UPDATE tests SET key = ? WHERE id = ?", [pack_text(new_key), test])
+                else:
+                    execute("INSERT INTO joined VALUES (?, ?)", [test, ids[new_key]])
+        for table in ("attempts", "leaks"):
+            execute(
+                f"UPDATE {table} SET test = (SELECT new FROM joined WHERE old = test) "
+                "WHERE test IN (SELECT old FROM joined)"
+            )
+        execute(
+            "INSERT INTO passes SELECT config, new, count FROM passes JOIN joined ON old = test "
+            "WHERE true ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count"
+        )
+        execute("DELETE FROM passes WHERE test IN (SELECT old FROM joined)")
+        execute("DELETE FROM tests WHERE id IN (SELECT old FROM joined)")
+        yield
+    finally:
+        execute("ROLLBACK TO moves")
+        execute("RELEASE moves")

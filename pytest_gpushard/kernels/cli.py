@@ -2,23 +2,112 @@
 
 import os
 import traceback
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
-from pytest_gpushard.command import Exit, echo_json, json_option, warn
+from pytest_gpushard import walltime
+from pytest_gpushard.command import (
+    Exit,
+    counting,
+    echo_json,
+    json_option,
+    setting_options,
+    settings_from,
+    warn,
+)
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.github import GitHub
 from pytest_gpushard.github.actions import summary_room, write_summary
 from pytest_gpushard.github.comments import MAX_COMMENT_BYTES, keep_comment
-from pytest_gpushard.kernels.ahead.cli import compile_command
+from pytest_gpushard.kernels.ahead.kernel_list import load_list
+from pytest_gpushard.kernels.ahead.pool import (
+    CACHED,
+    COMPILED,
+    CompilerPool,
+    likely_tests,
+    usable_cores,
+)
+from pytest_gpushard.kernels.ahead.report import pool_line, skipped
+from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, repair_if_moved
 from pytest_gpushard.kernels.diff.artifacts import fetch_latest, pack
-from pytest_gpushard.kernels.diff.comparison import compare
-from pytest_gpushard.kernels.diff.report import as_data, as_text, failure_blocks, markdown_blocks
+from pytest_gpushard.kernels.diff.comparison import (
+    as_data,
+    as_text,
+    compare,
+    failure_blocks,
+    markdown_blocks,
+)
+from pytest_gpushard.sharding.cli import path_arguments, selection_from
 from pytest_gpushard.support.files import replacing, write_text
-from pytest_gpushard.support.markdown import fit
-from pytest_gpushard.support.text import one_line, plural
+from pytest_gpushard.support.text import duration, fit, listing, one_line, plural
+
+
+@click.command("compile", context_settings={"ignore_unknown_options": True})
+@click.argument("pytest_arguments", nargs=-1, metavar="[PATHS]...", type=click.UNPROCESSED)
+@setting_options("shard", "config", "timings", "store")
+@json_option
+def compile_command(pytest_arguments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Compile the recorded Triton kernels into Triton's cache, with no GPU.
+
+    It compiles today's source for the recorded target, on all cores. Give it the PATHS that pytest
+    gets. A kernel that cannot be compiled is skipped, and the command still exits 0.
+
+    \b
+    Example:
+        gpushard kernels compile --shard 2/4
+    """
+    settings = settings_from(flags, path_arguments(pytest_arguments))
+    if settings.cache != "keep" or settings.keep_cache:
+        warn("this config gives its tests empty caches, so they will not use these kernels.")
+    environ = dict(settings.env) | os.environ
+    folder, started = cache_folder(environ), walltime.now()
+    listed = load_list(settings)
+    tests = likely_tests(listed.tests, settings, selection_from(settings, pytest_arguments))
+    # Longest first, so that all cores finish together.
+    kernels = dict(sorted(listed.needed_by(tests).items(), key=lambda each: -each[1]))
+    if not listed.tests:
+        how = "--push" if settings.store else "--update-timings"
+        warn(
+            f"no kernels are listed for config {settings.config} yet. "
+            f"Run `pytest --gpushard-compile-ahead`, then `gpushard merge {how}`."
+        )
+    repair_if_moved(folder)
+    pool = CompilerPool(settings.root, usable_cores(), environ)
+    try:
+        pool.compile(kernels)
+        for _ in zip(counting(kernels, "Compiling kernels"), pool.wait(), strict=False):
+            pass
+    finally:
+        pool.stop()
+    if pool.problem:
+        warn(f"{pool.problem} The tests will compile their kernels as usual.")
+    results = pool.results.values()
+    if as_json:
+        outcomes = Counter(each.outcome for each in results)
+        echo_json(
+            {
+                "version": 1,
+                "cache": str(folder),
+                "kernels": len(kernels),
+                "compiled": outcomes[COMPILED],
+                "cached": outcomes[CACHED],
+                "skipped": [
+                    {"module": r.module, "name": r.name, "reason": reason, "error": error}
+                    for r, reason, error in skipped(results)
+                ],
+            }
+        )
+        return
+    names = (f"{r.module}.{r.name}: {why} {error}".strip() for r, why, error in skipped(results))
+    seconds = duration(walltime.now() - started)
+    click.echo(one_line(f"{pool_line(results).capitalize()}, in {seconds}. Cache: {folder}"))
+    for line in listing(dict.fromkeys(names)):
+        click.echo(line)
+
 
 _CACHE = click.Path(path_type=Path, readable=False)
 _FILE = click.Path(dir_okay=False, path_type=Path)

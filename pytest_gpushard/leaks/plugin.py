@@ -7,13 +7,24 @@ from typing import Any
 
 import pytest
 
-from pytest_gpushard import compat
-from pytest_gpushard.compat.shared_state import base_temp, own_modules, shared_inputs
+from pytest_gpushard.compat.pytest import (
+    base_temp,
+    finish_teardown,
+    fixture_value,
+    forget_instance,
+    own_modules,
+    route_attempts,
+    run_once,
+    shared_inputs,
+    unreported,
+)
+from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
+from pytest_gpushard.history.schema import pack_text, unpack_text
+from pytest_gpushard.history.store import History
 from pytest_gpushard.leaks.leftovers import Leftover, find_holders, find_leftovers
-from pytest_gpushard.leaks.meter import Meter, Reading, built_in_probes
-from pytest_gpushard.leaks.report import failure_text, growth_lines
-from pytest_gpushard.leaks.verdict import Judge
-from pytest_gpushard.model import Attempt
+from pytest_gpushard.leaks.probes import Meter, Reading, built_in_probes
+from pytest_gpushard.leaks.verdict import Judge, failure_text, growth_lines
+from pytest_gpushard.model import Attempt, Receipt
 from pytest_gpushard.runner.api import Feature, Run, as_usage_error, forget_last_error
 from pytest_gpushard.support.snapshot import Snapshot
 
@@ -39,7 +50,7 @@ class LeakCheck(Feature):
         with as_usage_error():
             self._meter = Meter(probes, dict(run.settings.leak_threshold), run.warn)
         self._judge = Judge(self._meter)
-        compat.route_attempts(run.config, self._attempt)
+        route_attempts(run.config, self._attempt)
         # What the imports made lives as long as the run, so later collections need not visit it.
         gc.collect()
         gc.freeze()
@@ -76,7 +87,7 @@ class LeakCheck(Feature):
         self._has_garbage = not is_judged and any(report.when == "call" for report in reports)
         if is_judged and len(reports) == 3:  # Setup, call and teardown all ran.
             self._check(item, before, reports[1])
-        if (failure := compat.finish_teardown(item, nextitem)) and not reports[-1].failed:
+        if (failure := finish_teardown(item, nextitem)) and not reports[-1].failed:
             reports[-1] = failure
         if log:
             for report in reports:
@@ -98,7 +109,7 @@ class LeakCheck(Feature):
         if any(growth.verdict == "leak" for growth in finding.growth):
             call.outcome = "failed"
             call.longrepr = failure_text(finding.growth, finding.leftovers)
-            compat.forbid_reruns_here(item)
+            forbid_reruns_here(item)
         for snapshot in snapshots:
             snapshot.restore()
             self._has_garbage = True
@@ -111,8 +122,8 @@ class LeakCheck(Feature):
 
     def _run_once(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._meter.start_run()
-        reports = compat.run_once(item, item.parent, log=False)
-        compat.forget_instance(item)
+        reports = run_once(item, item.parent, log=False)
+        forget_instance(item)
         forget_last_error()
         return reports
 
@@ -126,7 +137,7 @@ class LeakCheck(Feature):
         properties = len(item.user_properties)
         run.is_confirming = True
         try:
-            with warnings.catch_warnings(record=True), compat.unreported(item):
+            with warnings.catch_warnings(record=True), unreported(item):
                 passed = _passed(self._run_once(item))
         finally:
             run.is_confirming = False
@@ -141,7 +152,7 @@ class LeakCheck(Feature):
         if module := getattr(item, "module", None):
             near[module.__name__] = module
         for fixture in self._wider_fixtures:
-            if (value := compat.fixture_value(fixture)) is not None:
+            if (value := fixture_value(fixture)) is not None:
                 near[f"fixture {fixture.argname}"] = value
         holders = find_holders([e.example for e in leftovers if e.example is not None], near)
         lines = []
@@ -172,3 +183,14 @@ class LeakSummary(Feature):
         terminalreporter.section("memory")
         for line in growth_lines(self._grown, verbose=terminalreporter.verbosity > 0):
             terminalreporter.write_line(line)
+
+
+def known_leaks(history: History, receipts: Sequence[Receipt]) -> set[str]:
+    """Return the tests that leaked in this config before the earliest of these receipts began."""
+    first = min((receipt.header for receipt in receipts), key=lambda header: header.started)
+    rows = history.database.execute(
+        "SELECT DISTINCT key FROM leaks JOIN tests ON tests.id = test "
+        "JOIN receipts ON receipts.id = receipt WHERE config = ? AND started < ?",
+        [pack_text(first.group.config), first.started],
+    )
+    return {unpack_text(key) for (key,) in rows}

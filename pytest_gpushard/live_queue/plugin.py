@@ -1,8 +1,11 @@
 """Feed the scheduler from the queue, and tell the queue which tests have their verdict."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
@@ -10,19 +13,18 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.live_queue.choice import Chooser
-from pytest_gpushard.live_queue.layout import Layout, lay_out
-from pytest_gpushard.live_queue.member import Member
-from pytest_gpushard.live_queue.naming import queue_name
-from pytest_gpushard.live_queue.server import QueueError, Server
+from pytest_gpushard.live_queue.choice import Chooser, Layout, lay_out
+from pytest_gpushard.live_queue.server import Member, QueueError, Server
 from pytest_gpushard.model import (
     PARALLEL,
     Activity,
     Attempt,
+    Header,
     Manifest,
     Phase,
     Receipt,
     SetupSeconds,
+    TimingTable,
     Unit,
 )
 from pytest_gpushard.receipts.reuse import earlier_attempts
@@ -259,3 +261,28 @@ def _places_in(manifest: Manifest, layout: Layout) -> list[int]:
     # An id such as case0 may stand for another value on each machine.
     values = {int(test): tuple(digests) for test, digests in layout.values.items()}
     return match_items(manifest._replace(keys=layout.keys, values=values), manifest)
+
+
+def queue_name(
+    server: Server, header: Header, timings: TimingTable, sources: Mapping[str, str]
+) -> str:
+    """Return the name for this run. ``sources`` are the digests of the project's files.
+
+    The timings stand for the plan, whose own digest may depend on the collected tests. Those stay
+    out of the name, so that a shard with other tests is noticed and refused.
+    """
+    origin = header.origin
+    # Outside CI only the code tells one run from the next. In CI each job may generate files.
+    code = [] if origin.run else sorted(sources.items())
+    # A runner that has lost its GPU would drain the others' queue by skipping every test.
+    machine = header.platform, bool(header.device)
+    plan = {path: file.tests or file.totals for path, file in timings.files.items()}
+    run = _digest([origin.run, origin.commit, code, asdict(header.group), machine, plan])
+    # The second command of each job divides the suite anew, even if it is the same command.
+    command = header.id if header.execution else _digest(header.options_without_seed)
+    commands = server.enlist(f"{run}:commands:{header.shard}:{header.execution}", command)
+    return f"{run}:{commands.index(command)}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -9,7 +9,8 @@ from statistics import mean
 
 from pytest_gpushard.keys import Globs, join_key
 from pytest_gpushard.model import TimingTable
-from pytest_gpushard.sharding.planner import Inventory, Plan, make_plan
+from pytest_gpushard.sharding.inventory import Inventory
+from pytest_gpushard.sharding.plan import Plan, make_plan
 from pytest_gpushard.support.longest_first import longest_first
 
 _NO_REAL_GAIN = 1.02

@@ -1,14 +1,19 @@
 """Define ``gpushard merge``, which verifies the receipts, reports on them and records them."""
 
+import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import click
 
+from pytest_gpushard import walltime
+from pytest_gpushard.benchmarks.baselines import new_baselines, update_baselines
 from pytest_gpushard.command import (
     counting,
     echo_json,
@@ -19,21 +24,17 @@ from pytest_gpushard.command import (
     working,
 )
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.leaks.report import growth_lines
+from pytest_gpushard.keys import Globs
+from pytest_gpushard.leaks.verdict import growth_lines
 from pytest_gpushard.matrix.rows import read_matrix
 from pytest_gpushard.merge.code_coverage import with_coverage
 from pytest_gpushard.merge.earlier_runs import against_failed_tries, against_last_passes, own_table
-from pytest_gpushard.merge.export import (
-    export_baselines,
-    export_html,
-    export_junit,
-    export_pytorch_results,
-    export_results,
-)
 from pytest_gpushard.merge.precedents import with_precedents
 from pytest_gpushard.merge.push import push_run
 from pytest_gpushard.merge.record import HistoryFindings, record_history
-from pytest_gpushard.merge.reports.github import annotations, publish
+from pytest_gpushard.merge.reports.markdown import annotations, publish
+from pytest_gpushard.merge.reports.page import Background, render_page
+from pytest_gpushard.merge.reports.results import pytorch_records, results_data
 from pytest_gpushard.merge.reports.terminal import headline, verdict_data, verdict_lines
 from pytest_gpushard.merge.verify import (
     GroupVerdict,
@@ -46,13 +47,14 @@ from pytest_gpushard.merge.verify import (
 )
 from pytest_gpushard.merge.verify.expected import against_matrix, jobs_of
 from pytest_gpushard.merge.verify.lost_tests import gone_from_unchanged_files
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Origin, Receipt
+from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Attempt, Origin, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
+from pytest_gpushard.receipts.format import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.receipts.inputs import file_digests
-from pytest_gpushard.receipts.reader import HeadlessReceiptError, NotAReceiptError
+from pytest_gpushard.receipts.junit import write_junit
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
-from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.files import content_digest, write_text
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.text import listing, one_line, plural
 from pytest_gpushard.timings import load_table
@@ -302,3 +304,58 @@ def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[s
                 continue
             unseen += unseen_tests(each.receipts, table, each.group.selection)
     return list(dict.fromkeys(unseen))
+
+
+def export_junit(path: Path, verdict: Verdict) -> None:
+    """Write one JUnit report for all groups, including the problems that fail the merge."""
+    problems = [*verdict.problems, *(each for group in verdict.groups for each in group.problems)]
+    write_junit(
+        path,
+        [group.receipts for group in verdict.groups],
+        [
+            (each.kind, f"{each.message} {each.cure}")
+            for each in problems
+            if each.status and each.kind != "not-run"
+        ],
+        earlier=[receipt for group in verdict.groups for receipt in group.earlier],
+    )
+
+
+def export_html(
+    path: Path, verdict: Verdict, findings: HistoryFindings, settings_for: Callable[[str], Settings]
+) -> None:
+    """Write the HTML report."""
+    groups = [each.group for each in verdict.groups]
+    background = Background(
+        today=datetime.fromtimestamp(walltime.now(), timezone.utc).date(),
+        new_leaks=findings.new_leaks,
+        recent_runs=findings.recent_runs,
+        together={group: Globs(settings_for(group.config).together) for group in groups},
+    )
+    write_text(path, render_page(verdict, background))
+
+
+def export_results(path: Path, verdict: Verdict) -> None:
+    """Write the benchmark results as JSON."""
+    write_text(path, json.dumps(results_data(verdict), indent=2) + "\n")
+
+
+def export_pytorch_results(path: Path, verdict: Verdict) -> None:
+    """Write the benchmark results as PyTorch's benchmark records."""
+    write_text(path, json.dumps(pytorch_records(verdict, os.environ), indent=2) + "\n")
+
+
+def export_baselines(settings_for: Callable[[str], Settings], verdict: Verdict) -> list[str]:
+    """Save the benchmark results as each config's baselines, and return notes for the user."""
+    by_config: defaultdict[str, list[Attempt]] = defaultdict(list)
+    for each in verdict.groups:
+        if each.group.mode == "normal":
+            by_config[each.group.config] += (a for r in each.receipts for a in r.attempts)
+    notes = []
+    for config, attempts in by_config.items():
+        if fresh := new_baselines(attempts):
+            path = update_baselines(settings_for(config), fresh)
+            notes.append(f"{os.path.relpath(path)}: {plural(len(fresh), 'baseline')} written.")
+    return notes or [
+        "No baseline written: no run of the normal mode measured anything with gpu_benchmark."
+    ]

@@ -7,7 +7,7 @@ from functools import cache
 from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history import open_history
-from pytest_gpushard.history.pulling import stored_receipts
+from pytest_gpushard.history.packing import stored_receipts
 from pytest_gpushard.history.store import FailedTry
 from pytest_gpushard.merge.record import stored_tables
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict

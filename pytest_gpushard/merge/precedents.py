@@ -9,7 +9,7 @@ from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.ranking import short_commit
-from pytest_gpushard.history.pulling import stored_receipts
+from pytest_gpushard.history.packing import stored_receipts
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge.causes import Precedent, essence, without_numbers
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict

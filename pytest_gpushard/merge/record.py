@@ -10,18 +10,17 @@ from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.ranking import RunResult, recent_runs
 from pytest_gpushard.history import History, open_history
-from pytest_gpushard.history.moves import following_moves
-from pytest_gpushard.history.pulling import pull_runs
+from pytest_gpushard.history.packing import pull_runs
+from pytest_gpushard.history.store import following_moves
 from pytest_gpushard.kernels.ahead.kernel_list import has_compilations, list_path, update_list
-from pytest_gpushard.leaks.known import known_leaks
+from pytest_gpushard.leaks.plugin import known_leaks
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Group, Receipt, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store
 from pytest_gpushard.support.files import can_write, decode, parse_json
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.timings import moved_files
-from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings import moved_files, native
 from pytest_gpushard.timings.update import committed_tables, tables_in, target_path, update_timings
 
 _RECENT_RUNS = 10

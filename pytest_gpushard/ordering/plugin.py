@@ -3,8 +3,7 @@
 import os
 
 from pytest_gpushard.ordering.changes import find_changes
-from pytest_gpushard.ordering.failures import recently_failed_files
-from pytest_gpushard.ordering.suspects import Suspects
+from pytest_gpushard.ordering.suspects import Suspects, recently_failed_files
 from pytest_gpushard.runner.api import Run, SharedKey
 
 _SUSPECTS = SharedKey[Suspects]("suspects")

@@ -26,9 +26,9 @@ def watch_ending(config: pytest.Config) -> Generator[None, int, int]:
 
 
 def _in_worker(config: pytest.Config) -> Generator[None, int, int]:
-    from pytest_gpushard import compat
-    from pytest_gpushard.runner.core.messages import Finished
-    from pytest_gpushard.runner.worker.channel import send
+    from pytest_gpushard.compat.python import run_exit_handlers
+    from pytest_gpushard.runner.channel import send
+    from pytest_gpushard.runner.core.protocol import Finished
 
     watcher = _StopWatcher(config, lambda stop: send(config, stop))
     try:
@@ -42,7 +42,7 @@ def _in_worker(config: pytest.Config) -> Generator[None, int, int]:
         send(config, Finished())
         if (run := config.stash.get(RUN, None)) and run.is_poisoned:
             # Its replacement waits for this process, and a dead context has nothing to tidy.
-            compat.run_exit_handlers()
+            run_exit_handlers()
             os._exit(0)
 
 
@@ -80,7 +80,7 @@ class _StopWatcher:
     def note(self, error: BaseException) -> None:
         """Report an exception, unless an earlier one has been reported."""
         if not self._has_stopped:
-            from pytest_gpushard.runner.results.stops import stop_for
+            from pytest_gpushard.runner.ending import stop_for
 
             self._has_stopped = True
             self._on_stop(stop_for(error))

@@ -11,28 +11,26 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard import compat, walltime
+from pytest_gpushard import walltime
 from pytest_gpushard.benchmarks.plugin import ClockCheck, RegressionSummary
 from pytest_gpushard.clocks.plugin import ClockGuard
+from pytest_gpushard.compat.coverage import PytestCov
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.plugin import FlakySummary, NewTests
-from pytest_gpushard.kernels.plugin.caches import kernel_caches
+from pytest_gpushard.kernels.plugin import kernel_caches
 from pytest_gpushard.model import CONFIRMING, LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.plugin.fixtures import RUN, START_NOTE
 from pytest_gpushard.plugin.startup import mark_as_outer_run, runs_tests
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig, as_usage_error
-from pytest_gpushard.runner.attempts.allowed_failures import AllowedFailures
-from pytest_gpushard.runner.attempts.observer import AttemptObserver
-from pytest_gpushard.runner.attempts.review import ReportReview
-from pytest_gpushard.runner.attempts.subtest_letters import SubtestLetters
+from pytest_gpushard.runner.attempts import AttemptObserver
 from pytest_gpushard.runner.collection.phases import PhaseSorter, warn_of_idle_globs
 from pytest_gpushard.runner.collection.sequence import Collection
-from pytest_gpushard.runner.collection.used_files import UsedFiles
-from pytest_gpushard.runner.results.completion import CompletionCheck
-from pytest_gpushard.runner.results.receipt import ReceiptKeeper
-from pytest_gpushard.runner.results.stops import interrupt_on_sigterm
-from pytest_gpushard.runner.results.terminal import Heartbeat, Terminal
-from pytest_gpushard.runner.worker.devices import device_features
+from pytest_gpushard.runner.devices import device_features
+from pytest_gpushard.runner.ending import CompletionCheck, interrupt_on_sigterm
+from pytest_gpushard.runner.reads import UsedFiles
+from pytest_gpushard.runner.receipt import ReceiptKeeper
+from pytest_gpushard.runner.review import AllowedFailures, ReportReview, SubtestLetters
+from pytest_gpushard.runner.terminal import Heartbeat, Terminal
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sharding.plugin import PlanGuard, PlannedOwnership
 
@@ -64,7 +62,7 @@ def _default_paths(config: pytest.Config, settings: Settings) -> list[str]:
 
 
 def _in_worker(run: Run, worker: WorkerConfig) -> list[Feature]:
-    from pytest_gpushard.runner.worker.loop import WorkerLoop
+    from pytest_gpushard.runner.worker import WorkerLoop
 
     return [WorkerLoop(run, worker), *device_features(run), *_where_tests_run(run)]
 
@@ -90,7 +88,7 @@ def _in_main_process(run: Run) -> list[Feature]:
         features += _around_the_tests(run)
     if not run.is_distributed:
         return [*features, *_where_tests_run(run)]
-    from pytest_gpushard.runner.controller.plugin import GpushardScheduling
+    from pytest_gpushard.runner.controller import GpushardScheduling
 
     return [*features, UsedFiles(run), GpushardScheduling(run)]
 
@@ -117,7 +115,7 @@ def _around_the_tests(run: Run) -> list[Feature]:
         from pytest_gpushard.rerun.plugin import Confirmation
 
         features += [Confirmation(run)]
-    if settings.shard and not settings.replay and (pytest_cov := compat.PytestCov.of(config)):
+    if settings.shard and not settings.replay and (pytest_cov := PytestCov.of(config)):
         from pytest_gpushard.code_coverage.plugin import ShardCoverage
 
         features += [ShardCoverage(run, pytest_cov)]
@@ -141,7 +139,7 @@ def _around_the_tests(run: Run) -> list[Feature]:
     if caches := kernel_caches(config, settings):
         run.seams.phase_environments.append(caches.environment)
     if settings.compile_ahead:
-        from pytest_gpushard.kernels.plugin.ahead import compile_ahead
+        from pytest_gpushard.kernels.plugin import compile_ahead
 
         features += [compile_ahead(config, settings).join(run)]
     if settings.timeout and not run.is_distributed:
@@ -175,7 +173,7 @@ def _where_tests_run(run: Run) -> list[Feature]:
 
         features += [NightlyRepeats(run)]
     if run.settings.mode == RERUN_DISABLED or _repeats_new_tests(run):
-        from pytest_gpushard.runner.attempts.repeater import Repeater
+        from pytest_gpushard.runner.repeater import Repeater
 
         features += [Repeater(run, observer)]
     if run.settings.mode == LEAK_CHECK:
@@ -183,7 +181,7 @@ def _where_tests_run(run: Run) -> list[Feature]:
 
         features += [LeakCheck(run)]
     if run.settings.compile_ahead and runs_tests(run.config.option):
-        from pytest_gpushard.kernels.plugin.ahead import CompilationRecorder
+        from pytest_gpushard.kernels.plugin import CompilationRecorder
 
         features += [CompilationRecorder(run)]
     if _orders_files(run):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pytest_gpushard.benchmarks.plugin import GpuBenchmark
     from pytest_gpushard.benchmarks.problems import Problem
     from pytest_gpushard.runner.api import Run
-    from pytest_gpushard.runner.results.receipt import StartNote
+    from pytest_gpushard.runner.receipt import StartNote
 
 RUN: pytest.StashKey[Run] = pytest.StashKey()
 START_NOTE: pytest.StashKey[StartNote] = pytest.StashKey()

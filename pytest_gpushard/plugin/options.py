@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard import compat
+from pytest_gpushard.compat.pytest import has_option, read_setup
 from pytest_gpushard.settings import Settings
 
 _SHARD, _NUM_SHARDS = "--shard", "--num-shards"
@@ -44,7 +44,7 @@ def reading_arguments(
     """Rewrite ``--shard`` while the first conftests load, and undo that if one declares it."""
     typed = list(args)
     rest, short = _take_short_forms(with_files_read(typed))
-    if _SHARD in short and not compat.has_option(parser, _SHARD):
+    if _SHARD in short and not has_option(parser, _SHARD):
         rest.insert(end_of_options(rest), f"--gpushard-shard={_joined(short)}")
         args[:] = rest
         # Until now pytest took "1/2" for a path, which would hide the testpaths' conftests.
@@ -52,9 +52,9 @@ def reading_arguments(
         config.known_args_namespace.file_or_dir = known.file_or_dir
         config.known_args_namespace.gpushard_shard = known.gpushard_shard
     yield
-    if _SHARD in short and compat.has_option(parser, _SHARD):
+    if _SHARD in short and has_option(parser, _SHARD):
         args[:] = typed
-    elif short.keys() == {_NUM_SHARDS} and not compat.has_option(parser, _NUM_SHARDS):
+    elif short.keys() == {_NUM_SHARDS} and not has_option(parser, _NUM_SHARDS):
         raise pytest.UsageError("gpushard: --num-shards needs --shard I, this job's number.")
     elif len(short) == 2 and not _joined(short).endswith(f"/{short[_NUM_SHARDS]}"):
         raise pytest.UsageError(
@@ -110,7 +110,7 @@ def _check_rootdir(config: pytest.Config, args: Sequence[str]) -> None:
     for flag, value in pairwise(args):
         if flag in flags and _exists(config, value):
             known, cwd = config.known_args_namespace, config.invocation_params.dir
-            intended, _, _ = compat.read_setup(
+            intended, _, _ = read_setup(
                 cwd, known.file_or_dir, known.inifilename, known.rootdir, known.override_ini
             )
             if intended != config.rootpath:

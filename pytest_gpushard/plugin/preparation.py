@@ -7,14 +7,14 @@ from argparse import Namespace
 import pytest
 
 from pytest_gpushard import skip_assertion_rewriting
-from pytest_gpushard.kernels.plugin.caches import kernel_caches
+from pytest_gpushard.kernels.plugin import kernel_caches
 from pytest_gpushard.model import CONFIRMING, RERUN_DISABLED
 from pytest_gpushard.plugin.fixtures import START_NOTE
 from pytest_gpushard.plugin.options import end_of_options
 from pytest_gpushard.plugin.startup import OUTER_RUN, runs_tests
 from pytest_gpushard.runner.api import as_usage_error
 from pytest_gpushard.runner.reads import watch_reads
-from pytest_gpushard.runner.results.receipt import StartNote
+from pytest_gpushard.runner.receipt import StartNote
 from pytest_gpushard.settings import Settings
 
 _IN_PROCESS = ("usepdb", "trace", "setuponly", "setupplan", "setupshow", "showfixtures")
@@ -42,14 +42,14 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
             if known.numprocesses and runs_tests(known):
                 _prepare_controller(config, settings)
         if settings.compile_ahead and runs_tests(known):
-            from pytest_gpushard.kernels.plugin.ahead import compile_ahead
+            from pytest_gpushard.kernels.plugin import compile_ahead
 
             compile_ahead(config, settings)
 
 
 def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     """Do what must precede a worker's first conftest. It does not have the run's settings yet."""
-    from pytest_gpushard.runner.worker.imports import ImportReporter
+    from pytest_gpushard.runner.channel import ImportReporter
 
     skip_assertion_rewriting()  # A forked worker has not run the package's __init__.
     # As pytest-cov starts, it would erase the data of the workers that have ended.
@@ -58,8 +58,8 @@ def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
 
 
 def _prepare_controller(config: pytest.Config, settings: Settings) -> None:
-    from pytest_gpushard.runner.controller.libraries import UnusedLibraries
-    from pytest_gpushard.runner.launch.launcher import Launcher
+    from pytest_gpushard.runner.controller import UnusedLibraries
+    from pytest_gpushard.runner.launcher import Launcher
 
     launcher = Launcher.of(config, settings)
     launcher.start_early()

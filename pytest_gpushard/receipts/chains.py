@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.model import Attempt, FileRecord, Header, Receipt
-from pytest_gpushard.receipts.reader import find_receipts, read_receipt
+from pytest_gpushard.receipts.format import find_receipts, read_receipt
 
 
 def receipts_at_hand(folder: Path, is_wanted: Callable[[Header], bool]) -> list[Receipt]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_gpushard import compat
+from pytest_gpushard.compat.pytest import declared_options
 from pytest_gpushard.support.secrets import masked_words
 
 _OUTPUT_GROUPS = {"terminal reporting", "logging"}
@@ -81,7 +81,7 @@ def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, fromfile_prefix_chars="@"
     )
-    for group, action in compat.declared_options(config):
+    for group, action in declared_options(config):
         with suppress(argparse.ArgumentError):
             flags, nargs = action.option_strings, action.nargs
             copy = parser.add_argument(*flags, action=RecordOption, nargs=nargs, dest=action.dest)

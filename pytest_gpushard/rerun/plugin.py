@@ -4,13 +4,14 @@ import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import pytest
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.history.pollution import bisect_command
+from pytest_gpushard.history.failures import bisect_command
+from pytest_gpushard.keys import normalize_key
 from pytest_gpushard.model import Activity, Attempt, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.chains import chain_of, receipts_at_hand
@@ -18,7 +19,6 @@ from pytest_gpushard.receipts.command_line import command_words, sort_options, w
 from pytest_gpushard.receipts.order import Suspect, order_suspects
 from pytest_gpushard.receipts.reuse import Reusable, earlier_attempts, other_code
 from pytest_gpushard.rerun.confirm import Command, confirm
-from pytest_gpushard.rerun.replay import worker_sequence
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
@@ -245,3 +245,36 @@ def _skips(item: pytest.Item) -> bool:
     """Return whether a mark surely skips this test. A condition given as text is not evaluated."""
     conditions = (each for mark in item.iter_markers("skipif") for each in mark.args)
     return bool(item.get_closest_marker("skip")) or any(each is True for each in conditions)
+
+
+def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> list[str]:
+    """Return the keys of the tests that one worker ran, in order.
+
+    The list ends at the test ``until``. Without it, the list ends at the first failure, or at the
+    worker's last test if none failed.
+    """
+    workers = list(dict.fromkeys(attempt.worker for attempt in receipt.attempts))
+    if not workers:
+        raise GpushardError(f"{receipt.source} records no test. Name another receipt.")
+    if worker is not None and worker not in workers:
+        known = ", ".join(filter(None, workers)) or "none: it ran without xdist"
+        raise GpushardError(f"{receipt.source} has no worker {worker}. Its workers are {known}.")
+    attempts = [each for each in receipt.attempts if worker in (None, each.worker)]
+
+    if until is None:
+        # Prefer a failure that failed the job to one that was retried or allowed.
+        failures = [a for a in attempts if a.fails_the_job] or [a for a in attempts if a.failed]
+        until = failures[0].key if failures else None
+    if until is not None:
+        tries = [each for each in attempts if each.key == normalize_key(until)]
+        if not tries:
+            raise GpushardError(f"{receipt.source} has no attempt of {until}. Check the test's id.")
+        last = next((each for each in tries if each.failed), tries[0])
+        attempts = [a for a in attempts[: attempts.index(last) + 1] if a.worker == last.worker]
+    elif worker is None and len(workers) > 1:
+        raise GpushardError(
+            f"no test failed in {receipt.source}. Name one with --gpushard-replay-until, or one "
+            f"of {', '.join(workers)} with --gpushard-replay-worker."
+        )
+    # Consecutive attempts of one test are retries, so list that test once.
+    return [key for key, _ in groupby(attempt.key for attempt in attempts)]

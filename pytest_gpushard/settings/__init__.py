@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_gpushard.settings import kinds
-from pytest_gpushard.settings.base import Setting, SettingsBase
+from pytest_gpushard.settings.kinds import Setting, SettingsBase
 
 
 class Settings(SettingsBase):

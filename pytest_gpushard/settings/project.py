@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from pytest_gpushard import compat
+from pytest_gpushard.compat.pytest import read_setup
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.table import read_toml
@@ -51,7 +51,7 @@ def find_project(cwd: Path, paths: Sequence[str] = ()) -> Project:
     parser.add_argument("--rootdir")
     parser.add_argument("-o", "--override-ini", action="append")
     known = _parse(parser, added)
-    root, file, options = compat.read_setup(
+    root, file, options = read_setup(
         cwd, paths, known.config_file, known.rootdir, known.override_ini, _options
     )
     testpaths, addopts, python_files = (

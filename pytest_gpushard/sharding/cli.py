@@ -18,7 +18,8 @@ from pytest_gpushard.model import Selection
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.kinds import MAX_SHARDS
 from pytest_gpushard.settings.project import find_project
-from pytest_gpushard.sharding.planner import Inventory, Plan, inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import Inventory, inventory_from_timings
+from pytest_gpushard.sharding.plan import Plan, make_plan
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.text import duration, one_line, plural
 from pytest_gpushard.timings import load_table

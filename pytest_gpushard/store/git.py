@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from pytest_gpushard.store.backend import INDEX_FILE, MAX_FILE_BYTES, OWN_FILE, Change
+from pytest_gpushard.store.backends import INDEX_FILE, MAX_FILE_BYTES, OWN_FILE, Change
 from pytest_gpushard.support.files import check_size
 from pytest_gpushard.support.git import GitError, run_git
 

@@ -15,9 +15,8 @@ from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import FileTimings
 from pytest_gpushard.support.text import duration, plural
 from pytest_gpushard.timings import load_table
-from pytest_gpushard.timings.formats import pytorch
-from pytest_gpushard.timings.formats.native import MAX_WORKERS
-from pytest_gpushard.timings.importer import Export, import_timings
+from pytest_gpushard.timings.importer import Export, Lookup, import_timings, job_from
+from pytest_gpushard.timings.native import MAX_WORKERS
 
 
 @click.group()
@@ -75,7 +74,7 @@ def import_(
     implied = os.environ.get("TEST_CONFIG")
     if implied and "config" not in settings.values and any(each.is_pytorch for each in exports):
         settings = settings_from({**flags, "config": implied})
-    lookup = pytorch.Lookup(job or pytorch.job_from(os.environ), settings.config, prefix)
+    lookup = Lookup(job or job_from(os.environ), settings.config, prefix)
     summary = import_timings(settings, exports, lookup, workers, warn)
     if as_json:
         echo_json({**asdict(summary), "path": str(summary.path)})

@@ -1,20 +1,274 @@
-"""Import the durations that other tools recorded into a timings file."""
+"""Import the durations that other tools recorded, from JUnit XML and from PyTorch's files.
 
+Read PyTorch's ``test-times.json`` and ``test-class-times.json``.
+
+They hold the summed time of each file or class, in one table for each job and config.
+"""
+
+import difflib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
+from xml.parsers import expat
 
 from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.keys import join_key, normalize_key
 from pytest_gpushard.model import FileTimings, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import parse_json, read_text
-from pytest_gpushard.timings.formats import junit, native, pytest_split, pytorch
-from pytest_gpushard.timings.seconds import DurationFilter, rounded
+from pytest_gpushard.timings import native, pytest_split
+from pytest_gpushard.timings.native import DurationFilter, rounded
+from pytest_gpushard.timings.pytest_split import without_xdist_group
 from pytest_gpushard.timings.update import editing, target_path
+
+MAX_DEPTH = 100
+"""The most levels of elements, and the most parts of a dotted class name."""
+
+_JUNIT_FIX = "Give the report that `pytest --junitxml` wrote."
+_WHOLE_FILE = ("collection skipped", "collection failure")
+_CUT_OFF = {
+    expat.errors.codes[message]
+    for message in (
+        expat.errors.XML_ERROR_NO_ELEMENTS,
+        expat.errors.XML_ERROR_UNCLOSED_TOKEN,
+        expat.errors.XML_ERROR_UNCLOSED_CDATA_SECTION,
+    )
+}
+
+
+class Case(NamedTuple):
+    """Holds one run of one test."""
+
+    file: str
+    name: str
+    seconds: float
+    completed: bool
+    """False for a skip or a failure, whose time says little about the test."""
+
+
+@dataclass(slots=True)
+class _Element:
+    """Holds the attributes of one ``<testcase>`` element."""
+
+    classname: str
+    name: str
+    file: str
+    time: str
+    completed: bool = True
+    is_test: bool = True
+
+
+def read_junit(text: str, source: object, root: Path, warn: Warn) -> list[Case]:
+    """Return the report's tests. The files under ``root`` tell module names from class names."""
+    duration_filter = DurationFilter(source)
+    places: dict[tuple[str, str], tuple[str, Sequence[str]] | None] = {}
+    cases, unplaced = [], []
+    for element in _Parser(source).parse(text):
+        hints = (element.classname, element.file)
+        if hints not in places:
+            places[hints] = _place(*hints, root)
+        if (place := places[hints]) is None:
+            unplaced.append(element.classname or element.name)
+            continue
+        file, classes = place
+        name = "::".join([*classes, without_xdist_group(element.name)])
+        seconds = _number(element.time)
+        if duration_filter.accepts(seconds, join_key(file, name)):
+            cases.append(Case(file, name, seconds, element.completed))
+    duration_filter.report(warn)
+    if unplaced:
+        problem = (
+            f"{source}: no file under {root} matches {len(unplaced):,} of its tests (first: "
+            f"{unplaced[0]!r:.200}). Import in the checkout that the report was made in."
+        )
+        if not cases:
+            raise GpushardError(problem)
+        warn(problem)
+    return cases
+
+
+class _Parser:
+    """Collects a report's test cases, without keeping their output in memory."""
+
+    def __init__(self, source: object) -> None:
+        self._source = source
+        self._open: list[str] = []
+        self._cases: list[_Element] = []
+
+    def parse(self, text: str) -> list[_Element]:
+        """Return the elements that are tests, leaving out files that were not collected."""
+        parser = expat.ParserCreate()
+        parser.StartDoctypeDeclHandler = self._doctype
+        parser.StartElementHandler = self._start
+        parser.EndElementHandler = lambda tag: self._open.pop()
+        try:
+            parser.Parse(text, True)
+        except expat.ExpatError as error:
+            problem = "it is truncated" if error.code in _CUT_OFF else "bad XML"
+            raise GpushardError(
+                f"{self._source}, line {error.lineno}: {problem} "
+                f"({expat.ErrorString(error.code)}). {_JUNIT_FIX}"
+            ) from None
+        return [case for case in self._cases if case.is_test and case.name]
+
+    def _doctype(self, name: str, system: object, public: object, declares: int) -> None:
+        self._check_root(name)
+        if declares:
+            raise GpushardError(
+                f"{self._source} declares XML entities or defaults, which can grow without "
+                f"bound and are refused. {_JUNIT_FIX}"
+            )
+
+    def _check_root(self, tag: str) -> None:
+        if tag not in ("testsuites", "testsuite"):
+            kind = "HTML" if tag.lower() == "html" else f"XML of the kind {tag!r:.40}"
+            raise GpushardError(f"{self._source} is {kind}, not a JUnit report. {_JUNIT_FIX}")
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        if not self._open:
+            self._check_root(tag)
+        elif len(self._open) >= MAX_DEPTH:
+            raise GpushardError(f"{self._source} is nested over {MAX_DEPTH} deep. {_JUNIT_FIX}")
+        elif tag == "testcase":
+            classname, name, file, time = (
+                attributes.get(each, "") for each in ("classname", "name", "file", "time")
+            )
+            self._cases.append(_Element(classname, name, file, time))
+        elif tag in ("skipped", "failure", "error") and self._open[-1] == "testcase":
+            case = self._cases[-1]
+            # pytest reports an expected failure as skipped, although the test ran.
+            case.completed = attributes.get("type") == "pytest.xfail"
+            case.is_test = attributes.get("message") not in _WHOLE_FILE
+        self._open.append(tag)
+
+
+def _number(text: str) -> object:
+    """Return ``text`` as a float, or unchanged so that a warning can quote it."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _place(classname: str, file: str, root: Path) -> tuple[str, Sequence[str]] | None:
+    """Return the file and classes that a name like ``tests.test_dot.TestDot`` means, or None."""
+    file = normalize_key(file)
+    parts = classname.replace("\\", ".").replace("/", ".").split(".")
+    if len(parts) > MAX_DEPTH:
+        return None
+    dotted, module = ".".join(["", *parts, ""]), file.removesuffix(".py").replace("/", ".")
+    if file and f".{module}." in dotted:
+        return file, dotted.partition(f".{module}.")[2].split(".")[:-1]
+    # For an inherited test, `file` names the base class's file, so search the checkout first.
+    # The second search skips the word that --junit-prefix puts in front.
+    if found := _search(root, "", parts) or _search(root, "", parts[1:]):
+        return found
+    return (file, parts) if file and classname.isidentifier() else None
+
+
+def _search(root: Path, folder: str, parts: Sequence[str]) -> tuple[str, Sequence[str]] | None:
+    """Find the file that a dotted name starts with, and return it with the remaining parts.
+
+    Names of folders and files may hold dots too, so every split that exists on disk is tried.
+    """
+    for length in range(1, len(parts) + 1):
+        name, rest = ".".join(parts[:length]), parts[length:]
+        if not name.strip("."):
+            continue
+        path = folder + name
+        if os.path.isdir(root / path) and (found := _search(root, f"{path}/", rest)):
+            return found
+        if os.path.isfile(root / f"{path}.py"):
+            return f"{path}.py", rest
+    return None
+
+
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Says which job's and config's table to read, and which folder its paths start from."""
+
+    job: str = DEFAULT
+    config: str = DEFAULT
+    prefix: str = "test/"
+
+
+@dataclass
+class Sums:
+    """Holds the summed seconds of each file, and of each class by file."""
+
+    files: dict[str, float] = field(default_factory=dict)
+    classes: dict[str, Mapping[str, float]] = field(default_factory=dict)
+
+
+def is_pytorch(document: object) -> bool:
+    """Return whether the document is nested as PyTorch's are: job, then config, then table."""
+    if not isinstance(document, dict) or not any(document.values()):
+        return False
+    return all(
+        isinstance(job, dict) and all(isinstance(table, dict) for table in job.values())
+        for job in document.values()
+    )
+
+
+def job_from(environ: Mapping[str, str]) -> str:
+    """Return the job's name from the environment, derived as PyTorch's test runner does it."""
+    job = re.split(r" / test(?:-osdc)? \(", environ.get("JOB_NAME", ""))[0]
+    return job or environ.get("BUILD_ENVIRONMENT") or DEFAULT
+
+
+def read_pytorch(document: Mapping[str, Any], source: object, lookup: Lookup, warn: Warn) -> Sums:
+    """Return the sums in the table that ``lookup`` selects."""
+    sums, duration_filter = Sums(), DurationFilter(source)
+    folder = normalize_key(lookup.prefix).rstrip("/")
+    for name, value in _choose(document, source, lookup, warn).items():
+        file = normalize_key(f"{folder or '.'}/{name}.py")
+        if isinstance(value, dict):
+            sums.classes[file] = duration_filter.sift(value, file)
+        elif duration_filter.accepts(value, file):
+            sums.files[file] = value
+    duration_filter.report(warn)
+    return sums
+
+
+def _choose(
+    document: Mapping[str, Any], source: object, lookup: Lookup, warn: Warn
+) -> dict[str, Any]:
+    """Return the wanted table, else the default job's for that config, else the default one.
+
+    As in PyTorch, tables are never mixed.
+    """
+    wanted = (lookup.job, lookup.config)
+    for job, config in (wanted, (DEFAULT, lookup.config), (DEFAULT, DEFAULT)):
+        table: dict[str, Any] | None = document.get(job, {}).get(config)
+        if table is None:
+            continue
+        if (job, config) != wanted:
+            warn(
+                f"{_absent(source, lookup)}, so job {job!r}, config {config!r} stands in. "
+                f"{_hint(document, lookup)}"
+            )
+        return table
+    raise GpushardError(f"{_absent(source, lookup)}, and no default. {_hint(document, lookup)}")
+
+
+def _absent(source: object, lookup: Lookup) -> str:
+    return f"{source} has no times for job {lookup.job!r}, config {lookup.config!r}"
+
+
+def _hint(document: Mapping[str, Any], lookup: Lookup) -> str:
+    if lookup.job in document:
+        return f"Choose a --config from: {', '.join(map(repr, sorted(document[lookup.job])))}."
+    nearest = difflib.get_close_matches(lookup.job, document, n=1, cutoff=0)
+    return f"The nearest --job is {nearest[0]!r}."
+
 
 _FIX = "Give a pytest-split .test_durations, a JUnit report or PyTorch's test-times.json."
 
@@ -41,7 +295,7 @@ class Export:
     @property
     def is_pytorch(self) -> bool:
         """Return whether this is one of PyTorch's files of test times."""
-        return pytorch.is_pytorch(self.document)
+        return is_pytorch(self.document)
 
 
 @dataclass(frozen=True)
@@ -57,7 +311,7 @@ class ImportSummary:
 def import_timings(
     settings: Settings,
     exports: Sequence[Export],
-    lookup: pytorch.Lookup,
+    lookup: Lookup,
     workers: int | None,
     warn: Warn,
 ) -> ImportSummary:
@@ -82,15 +336,15 @@ def import_timings(
 
 
 def _gather(
-    exports: Sequence[Export], root: Path, lookup: pytorch.Lookup, warn: Warn
-) -> tuple[list[junit.Case], pytorch.Sums]:
+    exports: Sequence[Export], root: Path, lookup: Lookup, warn: Warn
+) -> tuple[list[Case], Sums]:
     """Return the times of single tests, and the sums of files and classes, from all exports."""
-    cases, sums = [], pytorch.Sums()
+    cases, sums = [], Sums()
     for export in exports:
         if export.xml:
-            cases += junit.read(export.xml, export.path, root, warn)
+            cases += read_junit(export.xml, export.path, root, warn)
         elif export.is_pytorch:
-            found = pytorch.read(export.document, export.path, lookup, warn)
+            found = read_pytorch(export.document, export.path, lookup, warn)
             sums.files |= found.files
             sums.classes |= found.classes
         else:
@@ -98,19 +352,19 @@ def _gather(
             table = pytest_split.read(export.document, export.path, duration_filter)
             duration_filter.report(warn)
             cases += (
-                junit.Case(file, name, seconds, completed=True)
+                Case(file, name, seconds, completed=True)
                 for file, timings in table.files.items()
                 for name, seconds in timings.tests.items()
             )
     return cases, sums
 
 
-def with_cases(table: TimingTable, cases: Iterable[junit.Case]) -> TimingTable:
+def with_cases(table: TimingTable, cases: Iterable[Case]) -> TimingTable:
     """Return the table with each test set to the median of its completed runs.
 
     The time of a skip or a failure is used only for a test that has no other time.
     """
-    runs: dict[str, dict[str, list[junit.Case]]] = defaultdict(lambda: defaultdict(list))
+    runs: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         runs[case.file][case.name].append(case)
     files = dict(table.files)
@@ -125,7 +379,7 @@ def with_cases(table: TimingTable, cases: Iterable[junit.Case]) -> TimingTable:
     return replace(table, files=files)
 
 
-def with_sums(table: TimingTable, sums: pytorch.Sums, warn: Warn) -> TimingTable:
+def with_sums(table: TimingTable, sums: Sums, warn: Warn) -> TimingTable:
     """Return the table with the sums of files and classes added.
 
     A file that has a time for each test gets no sum, because its tests would count twice.

@@ -1,7 +1,13 @@
-"""Compute one config's new timings from its old ones and from receipts. This does no I/O."""
+"""Compute one config's new timings from its old ones and from receipts. This does no I/O.
+
+Hold back a time that has jumped until a second run confirms it.
+
+The waiting times are kept in the table, because a CI job with a committed timings file has no
+history to take a median of.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -19,11 +25,47 @@ from pytest_gpushard.model import (
     Group,
     Receipt,
     TimingTable,
+    WorkerRecord,
 )
-from pytest_gpushard.timings.formats.native import MAX_WORKERS
-from pytest_gpushard.timings.jumps import FIXTURES_OF, Jumps
-from pytest_gpushard.timings.preload import modules_to_preload
-from pytest_gpushard.timings.seconds import is_possible, rounded
+from pytest_gpushard.timings.native import MAX_WORKERS, is_possible, rounded
+
+FIXTURES_OF = "fixtures of "
+_FACTOR = 3
+_LEAST_SECONDS = 0.5
+
+
+class Jumps:
+    """Tells a freak, such as a cold download, from a lasting change."""
+
+    def __init__(self, earlier: Mapping[str, float], *, is_rerun: bool) -> None:
+        self._earlier = earlier
+        self._is_rerun = is_rerun
+        self.unconfirmed: dict[str, float] = {}
+
+    def believed(self, name: str, old: float, new: float, *, had_passed: bool) -> float:
+        """Return ``new``, or ``old`` if ``new`` is far above it for the first time.
+
+        Unless a test ``had_passed``, ``old`` comes from an import or a skip, and proves nothing.
+        """
+        if not had_passed and name not in self._earlier:
+            return new
+        if new <= max(_FACTOR * old, old + _LEAST_SECONDS):
+            return new
+        exact = round(new, 6)
+        # The very same time is the same measurement, merged again. A re-run may hold it too.
+        if self._earlier.get(name, exact) != exact and not self._is_rerun:
+            return new
+        self.unconfirmed[name] = exact
+        return old
+
+    def of_files(self, files: Container[str]) -> dict[str, float]:
+        """Return the earlier waiting times of these files' tests and fixtures."""
+        return {
+            name: seconds
+            for name, seconds in self._earlier.items()
+            if split_key(name.removeprefix(FIXTURES_OF))[0] in files
+        }
+
 
 _ROUNDING_SLACK = 0.001
 """How far below zero rounding can take a test's time once its fixtures are subtracted."""
@@ -355,3 +397,11 @@ def _setups(
         elif scope in known:
             setups[scope] = known[scope]
     return {scope: seconds for scope, seconds in setups.items() if seconds}
+
+
+def modules_to_preload(old: tuple[str, ...], workers: Sequence[WorkerRecord]) -> tuple[str, ...]:
+    """Return the libraries that suited the workers, or ``old`` if that says the same."""
+    used = {name for worker in workers for name in worker.libraries}
+    if not workers or used == set(old):
+        return old
+    return tuple(sorted(used))

@@ -10,9 +10,9 @@ from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import parse_json, read_text
-from pytest_gpushard.timings.formats import native, pytest_split
+from pytest_gpushard.timings import native, pytest_split
 from pytest_gpushard.timings.moves import find_moves, follow_moves, missing
-from pytest_gpushard.timings.seconds import DurationFilter
+from pytest_gpushard.timings.native import DurationFilter
 
 
 class LoadedTable(NamedTuple):
@@ -62,7 +62,7 @@ def _from_store(settings: Settings, warn: Warn) -> Path | None:
     if not settings.store or settings.timings:
         return None
     if settings.from_store is None:
-        from pytest_gpushard.store.pinning import pinned_timings
+        from pytest_gpushard.store.access import pinned_timings
 
         warnings: list[str] = []
         try:

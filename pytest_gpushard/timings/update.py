@@ -18,10 +18,10 @@ from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG, FileTimings, Receipt, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import locked, replacing
-from pytest_gpushard.timings.formats import native, pytest_split
+from pytest_gpushard.timings import native, pytest_split
 from pytest_gpushard.timings.moves import follow_all_moves
+from pytest_gpushard.timings.native import DurationFilter
 from pytest_gpushard.timings.refresh import refresh
-from pytest_gpushard.timings.seconds import DurationFilter
 from pytest_gpushard.timings.table import read_document
 
 

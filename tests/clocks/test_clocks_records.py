@@ -11,13 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.clocks import records
-from pytest_gpushard.clocks.folder import LockFolder
-from pytest_gpushard.clocks.leases import Leases
-from pytest_gpushard.clocks.leftovers import leftover_records
-from pytest_gpushard.clocks.lock import ClockLock, can_lock, choose_clock
-from pytest_gpushard.clocks.setter import ClockError
-from pytest_gpushard.clocks.signals import signals_deferred
+from pytest_gpushard.clocks.folder import Leases, LockFolder, parse_record, render_record
+from pytest_gpushard.clocks.lock import (
+    ClockLock,
+    can_lock,
+    choose_clock,
+    leftover_records,
+    signals_deferred,
+)
+from pytest_gpushard.clocks.vendors import ClockError
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device, visible_devices
 from pytest_gpushard.settings.loader import load_settings
@@ -63,7 +65,7 @@ def test_no_step_to_choose_is_a_refusal(wanted, steps):
 
 
 def test_the_sample_is_what_we_write_and_fits_the_schema():
-    written = json.loads(records.encode(records.decode(json.dumps(SAMPLE), "sample")))
+    written = json.loads(render_record(parse_record(json.dumps(SAMPLE), "sample")))
     assert written == SAMPLE
     jsonschema.validate(written, json.loads((DATA / "schemas/clock-lock.schema.json").read_text()))
 
@@ -74,7 +76,7 @@ def test_the_sample_is_what_we_write_and_fits_the_schema():
 )
 def test_any_value_gives_a_harmless_record_or_a_message(key, value):
     try:
-        record = records.decode(json.dumps(SAMPLE | {key: value}), "the file")
+        record = parse_record(json.dumps(SAMPLE | {key: value}), "the file")
     except GpushardError as error:
         message = str(error)
     else:

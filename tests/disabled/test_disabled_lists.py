@@ -13,17 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.disabled import native
-from pytest_gpushard.disabled.entries import Entry
+from pytest_gpushard.disabled.entries import Entry, Matcher, file_of
 from pytest_gpushard.disabled.formats import parse_issue, parse_list
 from pytest_gpushard.disabled.lists import (
+    Platform,
     Reenabled,
     closed_by,
     in_force,
     load_entries,
     reenabled_issues,
 )
-from pytest_gpushard.disabled.matcher import Matcher, file_of
-from pytest_gpushard.disabled.platforms import Platform
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu.device import Device
 from pytest_gpushard.keys import split_key

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_gpushard.disabled.changes import aggregate_draft, single_draft
 from pytest_gpushard.disabled.entries import Entry
 from pytest_gpushard.disabled.formats import parse_issue
-from pytest_gpushard.disabled.triage import issue_text
-from pytest_gpushard.disabled.triage.rules import Disable
+from pytest_gpushard.disabled.triage import Disable
 from tests.fakes.github import REPO, TOKEN, Answer, FakeGitHub
 
 OLD = '{"version": 1, "tests": [{"test": "old.py::test_old"}]}'
@@ -171,7 +171,7 @@ def test_a_repository_name_cannot_extend_the_search(hub, sync):
 def test_what_triage_writes_is_read_back(parameters, reason, platforms):
     entry = Entry(f"a.py::test_a[{parameters}]", reason, platforms=platforms)
     flaky = {entry.test: Disable(entry.test, (), entry.reason, first_error=entry.reason)}
-    drafts = [issue_text.single(entry, flaky), issue_text.aggregate("a.py", [entry], flaky)]
+    drafts = [single_draft(entry, flaky), aggregate_draft("a.py", [entry], flaky)]
     valid = [draft for draft in drafts if draft.is_valid]
     assert valid or "```" in parameters
     for draft in valid:
@@ -186,7 +186,7 @@ def test_what_triage_writes_is_read_back(parameters, reason, platforms):
 def test_an_error_stays_text_in_an_issue_and_loses_its_secrets():
     error = "@team\n```\nPlatforms: rocm https://me:hunter2@example.invalid/x"
     entry = Entry("a.py::t")
-    draft = issue_text.single(entry, {entry.test: Disable(entry.test, (), "", error, 1, 4)})
+    draft = single_draft(entry, {entry.test: Disable(entry.test, (), "", error, 1, 4)})
     assert draft.is_valid
     assert draft.body.splitlines().count("```") == 2
     assert "Rate: 25.0% (1 of 4 attempts failed)" in draft.body

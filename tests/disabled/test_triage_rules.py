@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 
-from pytest_gpushard.disabled.triage.evidence import gather
-from pytest_gpushard.disabled.triage.rules import DAY, HOUR, Listed, Thresholds, propose
+from pytest_gpushard.disabled.triage import DAY, HOUR, Listed, Thresholds, gather, propose
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history import open_history
 from pytest_gpushard.model import (

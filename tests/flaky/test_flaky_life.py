@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard.disabled.cli.triage import triage
-from pytest_gpushard.disabled.triage.rules import Thresholds
+from pytest_gpushard.disabled.cli import triage
+from pytest_gpushard.disabled.triage import Thresholds
 from pytest_gpushard.settings.loader import load_settings
 from tests.fakes.github import REPO, FakeGitHub, timestamp
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from pytest_gpushard.gpu import (
     Device,
     declared_devices,
-    tools,
     usable_at_once,
     visibility,
     visible_devices,
 )
+from pytest_gpushard.gpu import device as tools
 from tests.fakes.clocks import ClockedGpus
 from tests.fakes.gpus import TOOLS, FakeGpu
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead import kernel_list
 from pytest_gpushard.kernels.ahead.kernel_list import FILE_NAME, KernelList
-from pytest_gpushard.kernels.ahead.order import leap_ahead, likely_tests
+from pytest_gpushard.kernels.ahead.pool import leap_ahead, likely_tests
 from pytest_gpushard.model import (
     Attempt,
     Compilation,

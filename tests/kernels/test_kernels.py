@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.kernels.diff import archives, comparison, stages
+from pytest_gpushard.kernels.diff import archives, comparison
 from pytest_gpushard.kernels.diff.comparison import pair_up
-from pytest_gpushard.kernels.diff.variants import Variant
+from pytest_gpushard.kernels.diff.variants import Variant, bare_assembly
 from tests.fakes.artifacts import zipped
 from tests.fakes.github import REPO, Answer, FakeGitHub
 
@@ -121,9 +121,9 @@ def test_code_counts_and_its_place_does_not(diff, suffix, factor):
 
 
 def test_stripping_keeps_what_is_not_a_place():
-    assert ".vgpr_count: 4" in stages.assembly(AMDGCN, "amdgcn")
+    assert ".vgpr_count: 4" in bare_assembly(AMDGCN, "amdgcn")
     other_call = "{ // callseq 1\nst.param.b32 [param2], 7;\ncall f, (a);\n} // callseq 1"
-    assert other_call in stages.assembly(PTX + other_call, "ptx")
+    assert other_call in bare_assembly(PTX + other_call, "ptx")
 
 
 def test_each_variant_is_paired_with_its_own_block_size(diff):

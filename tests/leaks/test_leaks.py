@@ -15,8 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard import walltime
-from pytest_gpushard.leaks.built_in_probes import PinnedProbe, TorchProbe
-from pytest_gpushard.leaks.meter import Meter
+from pytest_gpushard.leaks.probes import Meter, PinnedProbe, TorchProbe
 from pytest_gpushard.leaks.verdict import Judge
 from pytest_gpushard.sizes import parse_size, size_text
 from pytest_gpushard.support.gc_pause import collector_paused

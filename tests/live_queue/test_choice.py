@@ -3,8 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.live_queue.choice import Chooser, Open
-from pytest_gpushard.live_queue.layout import Layout, lay_out
+from pytest_gpushard.live_queue.choice import Chooser, Layout, Open, lay_out
 from pytest_gpushard.model import PARALLEL, SERIAL, Manifest, PlanRecord, Unit
 
 

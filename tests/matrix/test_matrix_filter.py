@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.matrix.pytorch.filters import NIGHTLY_CRON, Rules, filter_rows
+from pytest_gpushard.matrix.pytorch import NIGHTLY_CRON, Rules, filter_rows
 from pytest_gpushard.matrix.trigger import Trigger, trigger_of
 from tests.fakes.github import REPO, FakeGitHub
 from tests.fakes.http import FakeServer

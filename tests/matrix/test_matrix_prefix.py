@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_gpushard.matrix.pytorch.experiments import Run, enabled_experiments, parse_rollout
+from pytest_gpushard.matrix.pytorch import Run, enabled_experiments, parse_rollout
 from tests.fakes.github import REPO, FakeGitHub
 
 SETTINGS = """```

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.history.packing import pack_receipts
-from pytest_gpushard.history.pulling import receipt_token
+from pytest_gpushard.history.packing import pack_receipts, receipt_token
 from pytest_gpushard.merge.causes import Failed, by_cause
 from pytest_gpushard.merge.precedents import with_precedents
 from pytest_gpushard.merge.verify import verify

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.support.markdown import code, fit
+from pytest_gpushard.support.text import code, fit
 from tests.fakes.github import REPO, Answer, FakeGitHub
 
 HOSTILE = """

@@ -11,13 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.merge.reports.html import Background, render_page
-from pytest_gpushard.merge.reports.html.findings import split_at_error
-from pytest_gpushard.merge.reports.html.forecast import forecasts
-from pytest_gpushard.merge.reports.html.page import MOST_ROWS
-from pytest_gpushard.merge.reports.html.search import search_rows
-from pytest_gpushard.merge.reports.html.timeline import timeline_of
-from pytest_gpushard.merge.reports.html.worker_times import worker_times
+from pytest_gpushard.merge.reports.findings import split_at_error
+from pytest_gpushard.merge.reports.page import (
+    MOST_ROWS,
+    Background,
+    forecasts,
+    render_page,
+    search_rows,
+)
+from pytest_gpushard.merge.reports.timeline import timeline_of, worker_times
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import (
     Attempt,

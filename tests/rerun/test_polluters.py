@@ -135,7 +135,7 @@ def test_maxfail_does_not_part_a_polluter_from_its_victim(suite, next_attempt):
 
 
 def test_a_job_that_was_cancelled_in_a_hang_runs_everything(suite, next_attempt, monkeypatch):
-    monkeypatch.setattr("pytest_gpushard.runner.results.receipt._LEAST_HANG_SECONDS", 0.1)
+    monkeypatch.setattr("pytest_gpushard.runner.receipt._LEAST_HANG_SECONDS", 0.1)
     suite.write("test_x.py", POLLUTED.format("time.sleep(0.2); raise KeyboardInterrupt"))
     for _ in range(2):
         next_attempt()

@@ -242,7 +242,7 @@ def test_a_worker_that_reads_no_commands_does_not_block_the_controller(suite):
 
 
 def test_a_worker_that_hangs_in_its_last_clean_up_is_killed(suite, monkeypatch):
-    monkeypatch.setattr("pytest_gpushard.runner.core.deadlines._LEAST_SECONDS", 1)
+    monkeypatch.setattr("pytest_gpushard.runner.core.faults._LEAST_SECONDS", 1)
     suite.files(1, 1)
     suite.conftest(
         "def pytest_unconfigure(config): time.sleep(600 * hasattr(config, 'workerinput'))"

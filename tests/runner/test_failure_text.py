@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from pytest_gpushard.runner.attempts.failures import MAX_DETAILS, failure_message, failure_text
+from pytest_gpushard.runner.failures import MAX_DETAILS, failure_message, failure_text
 
 NUMPY_ARRAYS = """
 Not equal to tolerance rtol=0.001, atol=0

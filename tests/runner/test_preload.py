@@ -12,10 +12,10 @@ from importlib.util import find_spec
 import pytest
 
 from pytest_gpushard import walltime
-from pytest_gpushard.runner.launch.parent import WarmParent
-from pytest_gpushard.runner.launch.process import WorkerProcess
-from pytest_gpushard.runner.preload.messages import Setup
-from pytest_gpushard.runner.preload.project import Project
+from pytest_gpushard.runner.launcher import WarmParent
+from pytest_gpushard.runner.preload.libraries import Project
+from pytest_gpushard.runner.preload.parent import Setup
+from pytest_gpushard.runner.process import WorkerProcess
 from tests.suite import is_running, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")

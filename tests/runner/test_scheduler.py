@@ -16,13 +16,13 @@ from pytest_gpushard.model import (
     PlanRecord,
     TimingTable,
 )
-from pytest_gpushard.runner.core import actions, inputs, messages
-from pytest_gpushard.runner.core.costs import Costs
+from pytest_gpushard.runner.core import protocol
+from pytest_gpushard.runner.core.balance import Costs
 from pytest_gpushard.runner.core.scheduler import Scheduler, SchedulerConfig
 
 TIMEOUT = 1000.0
-KILLED = inputs.ProcessEnd("was killed by SIGSEGV")
-CLEAN = inputs.ProcessEnd("exited with status 0", is_clean=True)
+KILLED = protocol.ProcessEnd("was killed by SIGSEGV")
+CLEAN = protocol.ProcessEnd("exited with status 0", is_clean=True)
 IN_TESTS = ("crash", "hang", "poisoned", "oom", "failed")
 ELSEWHERE = ("crash-starting", "crash-idle", "crash-leaving")
 
@@ -41,12 +41,12 @@ class FakeWorker:
         self.ran = []
 
     def say(self, message):
-        self.news.append(inputs.Received(self.name, message))
+        self.news.append(protocol.Received(self.name, message))
 
     def die(self):
         if self.state != "dead":
             self.state = "dead"
-            self.news.append(inputs.Crashed(self.name, KILLED))
+            self.news.append(protocol.Crashed(self.name, KILLED))
 
     def obey(self):
         _, command, arguments = self.commands.popleft()
@@ -63,7 +63,7 @@ class FakeWorker:
             whole = [unit for unit in arguments["units"] if set(unit) <= free]
             returned = sorted(item for unit in whole for item in unit)
             self.queue = deque(item for item in self.queue if item not in returned)
-            self.say(messages.TestsReturned(returned, self.next))
+            self.say(protocol.TestsReturned(returned, self.next))
 
     @property
     def can_work(self):
@@ -82,8 +82,8 @@ class FakeWorker:
         if self.state == "starting":
             if happens("crash-starting"):
                 return self.die()
-            self.say(messages.Collected(self.world.manifest))
-            self.news.append(inputs.Ready(self.name))
+            self.say(protocol.Collected(self.world.manifest))
+            self.news.append(protocol.Ready(self.name))
             self.state = "idle"
         elif self.state in ("deciding", "ending"):
             self._decide_next()
@@ -92,7 +92,7 @@ class FakeWorker:
         elif self.is_stopping:
             if happens("crash-leaving"):
                 return self.die()
-            self.say(messages.Finished())
+            self.say(protocol.Finished())
             self.state = "finished"
         elif self.ran and happens("crash-idle"):
             self.die()
@@ -108,7 +108,7 @@ class FakeWorker:
     def _decide_next(self):
         if not self._knows_next:
             self.has_asked = True
-            self.say(messages.AsksForNext(self.running))
+            self.say(protocol.AsksForNext(self.running))
         elif self.state == "deciding" and self.is_stopping:
             self.state = "idle"
         else:
@@ -122,8 +122,8 @@ class FakeWorker:
         self.state = state
         self.ran.append(self.running)
         self.world.note_start(self)
-        key, rule = self.world.manifest.keys[self.running], messages.RetryRule(reruns=1)
-        self.say(messages.Started(self.running, key, (key, 0, key), rule, TIMEOUT))
+        key, rule = self.world.manifest.keys[self.running], protocol.RetryRule(reruns=1)
+        self.say(protocol.Started(self.running, key, (key, 0, key), rule, TIMEOUT))
 
     def _end_test(self):
         fault = next((each for each in IN_TESTS if self.world.happens(each)), "")
@@ -136,10 +136,10 @@ class FakeWorker:
         else:
             if fault == "poisoned":
                 self.is_stopping = True
-                self.say(messages.Retiring())
+                self.say(protocol.Retiring())
             cause = fault if fault in ("poisoned", "oom") else ""
             attempt = Attempt("", "failed" if fault else "passed", elapsed=1.0, cause=cause)
-            self.say(messages.Ended(self.running, attempt, [], has_failed_report=bool(fault)))
+            self.say(protocol.Ended(self.running, attempt, [], has_failed_report=bool(fault)))
             self.state = "idle"
 
 
@@ -186,17 +186,17 @@ class World:
         # As in the controller, a tick comes after all the messages that were sent before it.
         if not any(worker.news for worker in self.workers.values()):
             living = [name for name, each in self.workers.items() if each.state != "dead"]
-            self._inputs.append(inputs.Tick(living, self.now))
+            self._inputs.append(protocol.Tick(living, self.now))
 
     def _hear(self, worker):
         event = worker.news.popleft()
         self._inputs.append(event)
         self._drain()
         scheduler = self.scheduler
-        if isinstance(event, inputs.Ready) and (
+        if isinstance(event, protocol.Ready) and (
             scheduler.has_begun or scheduler.all_have_collected
         ):
-            self._inputs.append(inputs.Begin())
+            self._inputs.append(protocol.Begin())
 
     def _exit(self, event):
         self.released.remove(event)
@@ -208,7 +208,7 @@ class World:
         name = f"gw{len(self.launched)}"
         self.workers[name] = FakeWorker(name, slot, self)
         self.launched.append(self.workers[name])
-        self._inputs.append(inputs.Launched(name, slot))
+        self._inputs.append(protocol.Launched(name, slot))
 
     def _drain(self):
         while self._inputs:
@@ -218,26 +218,26 @@ class World:
     def _perform(self, action):
         assert not self.finishes
         match action:
-            case actions.Start():
+            case protocol.Start():
                 self._launch(action.slot)
-            case actions.Send():
+            case protocol.Send():
                 self.workers[action.worker].commands.append(action)
-            case actions.Kill():
+            case protocol.Kill():
                 self.workers[action.worker].die()
-            case actions.Release():
+            case protocol.Release():
                 self.workers[action.worker].news.clear()
                 self.workers[action.worker].state = "dead"
                 end = None if action.has_crashed else CLEAN
-                self.released.append(inputs.Exited(action.worker, end))
-            case actions.Publish():
+                self.released.append(protocol.Exited(action.worker, end))
+            case protocol.Publish():
                 self._publish(action)
-            case actions.Fail():
+            case protocol.Fail():
                 self.failures.append(action.message)
-            case actions.EnterPhase():
+            case protocol.EnterPhase():
                 assert not self.workers
                 assert action.phase > self.phase or self.source
                 self.phase = action.phase
-            case actions.Finish():
+            case protocol.Finish():
                 assert not self.workers
                 self.finishes += 1
 
@@ -249,8 +249,8 @@ class World:
         if decision == "settled":
             self.verdicts[action.test] += 1
             if self.verdicts.total() == self.stop_after:
-                self._inputs.append(inputs.Stopping())
-        self._inputs.append(inputs.Published(action.worker, decision))
+                self._inputs.append(protocol.Stopping())
+        self._inputs.append(protocol.Published(action.worker, decision))
 
 
 @st.composite
@@ -362,21 +362,21 @@ def test_the_example_in_the_schedulers_docstring():
         return [getattr(action, "command", type(action).__name__) for action in taken]
 
     def collects(name):
-        collected = inputs.Received(name, messages.Collected(manifest))
-        return inputs.Launched(name, 0), collected, inputs.Ready(name)
+        collected = protocol.Received(name, protocol.Collected(manifest))
+        return protocol.Launched(name, 0), collected, protocol.Ready(name)
 
     def starts(name, item):
-        started = messages.Started(item, "", ("", 0, ""), messages.RetryRule(), 0.0)
-        return inputs.Received(name, started)
+        started = protocol.Started(item, "", ("", 0, ""), protocol.RetryRule(), 0.0)
+        return protocol.Received(name, started)
 
-    assert after(*collects("gw0"), inputs.Begin()) == ["AnnounceTests", "queue"]
+    assert after(*collects("gw0"), protocol.Begin()) == ["AnnounceTests", "queue"]
     assert after(starts("gw0", 0)) == ["AnnounceStart"]
-    assert after(inputs.Crashed("gw0", KILLED)) == ["Publish", "Release"]
-    assert after(inputs.Published("gw0", "settled")) == []
-    assert after(inputs.Exited("gw0")) == ["Start"]
-    assert after(*collects("gw1"), inputs.Tick(["gw1"], 0.0)) == ["queue"]
-    ended = inputs.Received("gw1", messages.Ended(1, Attempt("", "passed"), []))
+    assert after(protocol.Crashed("gw0", KILLED)) == ["Publish", "Release"]
+    assert after(protocol.Published("gw0", "settled")) == []
+    assert after(protocol.Exited("gw0")) == ["Start"]
+    assert after(*collects("gw1"), protocol.Tick(["gw1"], 0.0)) == ["queue"]
+    ended = protocol.Received("gw1", protocol.Ended(1, Attempt("", "passed"), []))
     assert after(starts("gw1", 1), ended) == ["AnnounceStart", "Publish"]
-    assert after(inputs.Published("gw1", "settled")) == ["shutdown"]
-    assert after(inputs.Received("gw1", messages.Finished())) == ["Release"]
-    assert after(inputs.Exited("gw1", CLEAN)) == ["Finish"]
+    assert after(protocol.Published("gw1", "settled")) == ["shutdown"]
+    assert after(protocol.Received("gw1", protocol.Finished())) == ["Release"]
+    assert after(protocol.Exited("gw1", CLEAN)) == ["Finish"]

@@ -10,8 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from pytest_gpushard.runner.preload.project import package_of
-from pytest_gpushard.runner.preload.vouched import VOUCHED
+from pytest_gpushard.runner.preload.libraries import VOUCHED, package_of
 
 MISSING = sorted(name for name in set(map(package_of, VOUCHED)) if not find_spec(name))
 pytestmark = pytest.mark.skipif(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard.runner.launch.devices import memory_fraction
+from pytest_gpushard.runner.devices import memory_fraction
 from tests.fakes.clocks import ClockedGpus
 from tests.fakes.gpus import FakeGpu
 

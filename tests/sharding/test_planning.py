@@ -14,7 +14,8 @@ import pytest
 
 from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.model import CollectedTest, FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_tests, inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_tests, inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 from pytest_gpushard.timings.estimates import Estimator
 
 

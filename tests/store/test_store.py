@@ -17,9 +17,10 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.store import bucket, folder
+from pytest_gpushard.store import backends
 from pytest_gpushard.store import git as git_store
 from pytest_gpushard.store.access import Addition, open_store
+from pytest_gpushard.store.backends import Folder
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.git import git_output
 from tests.fakes.git_server import git_server
@@ -407,7 +408,7 @@ def test_a_file_that_is_too_large_is_refused(project, tmp_path, monkeypatch, kin
         pytest.importorskip("fsspec")
     place = {"git": "git", "folder": tmp_path / "store", "fsspec": (tmp_path / "store").as_uri()}
     assert add(Settings(project.suite.path, {"store": place[kind]}), 1)
-    for module in (git_store, folder, bucket):
+    for module in (git_store, backends):
         monkeypatch.setattr(module, "MAX_FILE_BYTES", 10)
     with pytest.raises(GpushardError, match="more than the limit"):
         index_of(project, place[kind])
@@ -476,7 +477,7 @@ def add(settings, started, keep=200):
 def test_a_killed_push_damages_nothing_and_old_files_go(tmp_path, monkeypatch):
     settings = Settings(tmp_path, {"store": tmp_path / "store"})
     add(settings, 1)
-    write = folder.Folder._write
+    write = Folder._write
 
     def die_before_the_index(self, name, data):
         if "index" in name:
@@ -484,7 +485,7 @@ def test_a_killed_push_damages_nothing_and_old_files_go(tmp_path, monkeypatch):
         write(self, name, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder.Folder, "_write", die_before_the_index)
+        patch.setattr(Folder, "_write", die_before_the_index)
         with pytest.raises(KeyboardInterrupt):
             add(settings, 2)
     (tmp_path / "store" / "notes.txt").write_text("Not ours")

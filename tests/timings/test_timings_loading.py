@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import MAX_SECONDS, FileTimings, Filters, TimingTable
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.timings import load_table
-from pytest_gpushard.timings.formats import native
-from pytest_gpushard.timings.seconds import DurationFilter, rounded
+from pytest_gpushard.timings import load_table, native
+from pytest_gpushard.timings.native import DurationFilter, rounded
 
 DATA = Path(__file__).parents[2] / "data"
 SAMPLE = DATA / "samples" / "timings.json"

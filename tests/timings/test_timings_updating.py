@@ -25,8 +25,7 @@ from pytest_gpushard.model import (
     WorkerRecord,
 )
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.timings import load_table
-from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings import load_table, native
 from pytest_gpushard.timings.refresh import refresh
 from pytest_gpushard.timings.update import UpdateSummary, update_timings
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_gpushard.kernels.ahead.messages import CACHED, COMPILED, Result
+from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Result
 from pytest_gpushard.model import Attempt, Receipt
 from pytest_gpushard.support.text import duration, plural
 

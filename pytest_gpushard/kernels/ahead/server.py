@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.kernels.ahead.messages import CACHED, COMPILED, Importing, Job, Result, lost
-from pytest_gpushard.kernels.ahead.triton import NotCoveredError, check_version
+from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Importing, Job, Result, lost
+from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError, check_version
 from pytest_gpushard.model import Recipe
 
 if TYPE_CHECKING:
-    from pytest_gpushard.kernels.ahead.triton.builder import Builder
+    from pytest_gpushard.kernels.ahead.triton_compiler import Builder
 
 _IMPORT_SECONDS = 120
 
@@ -127,7 +127,7 @@ def main(socket: str, root: str, scratch: str, processes: str) -> None:
             client.send(str(error))
             client.recv()
             return
-        from pytest_gpushard.kernels.ahead.triton.builder import Builder
+        from pytest_gpushard.kernels.ahead.triton_compiler import Builder
 
         sys.path.append(root)
         _Server(client, Builder(Path(root), Path(scratch)), int(processes)).serve()

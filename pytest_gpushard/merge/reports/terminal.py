@@ -12,7 +12,7 @@ from pytest_gpushard.benchmarks.report import measurement_lines
 from pytest_gpushard.flaky.detection import flake_line
 from pytest_gpushard.kernels.ahead.report import CompileTally
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.leaks.report import by_size
+from pytest_gpushard.leaks.verdict import by_size
 from pytest_gpushard.merge.causes import Failed, FailureCause
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_gpushard.history.pollution import bisect_command
+from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.merge.verify.groups import Chosen, order_of
 from pytest_gpushard.merge.verify.problems import Problem, Status, name_shards
 from pytest_gpushard.model import EVERY_VARIABLE, Receipt

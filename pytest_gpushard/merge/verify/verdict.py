@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pytest_gpushard.code_coverage.combining import Total
-from pytest_gpushard.flaky.detection import Flake, find_flakes
-from pytest_gpushard.flaky.pollution import find_polluted
+from pytest_gpushard.flaky.detection import Flake, find_flakes, find_polluted
 from pytest_gpushard.merge.causes import Failed, FailureCause, Precedent, as_attempt, by_cause
 from pytest_gpushard.merge.verify.checks import coverage_of, find_problems
 from pytest_gpushard.merge.verify.groups import Chosen, by_group, of_one_run

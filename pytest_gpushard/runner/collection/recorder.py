@@ -10,7 +10,7 @@ import pytest
 from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import CollectedTest, FileRecord, FileStatus
 from pytest_gpushard.runner.api import Feature, Run
-from pytest_gpushard.runner.attempts.failures import failure_text, skip_reason
+from pytest_gpushard.runner.failures import failure_text, skip_reason
 
 
 class _File:

@@ -17,16 +17,16 @@ from collections.abc import Generator, Mapping, Sequence
 
 import pytest
 
-from pytest_gpushard import compat, walltime
+from pytest_gpushard import walltime
+from pytest_gpushard.compat.pytest import collect_in_full_under_last_failed
 from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.model import CollectedTest, Manifest
 from pytest_gpushard.runner.api import Feature, Reuse, Run, ShardOwnership
-from pytest_gpushard.runner.collection.bound_tests import BoundTests
 from pytest_gpushard.runner.collection.foreign_files import ForeignFiles
-from pytest_gpushard.runner.collection.priorities import sort_by_priority
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder, SetWatcher
-from pytest_gpushard.runner.collection.used_files import UsedFiles
+from pytest_gpushard.runner.collection.ties import BoundTests, sort_by_priority
 from pytest_gpushard.runner.fingerprints import Fingerprints
+from pytest_gpushard.runner.reads import UsedFiles
 
 
 class Collection(Feature):
@@ -54,7 +54,7 @@ class Collection(Feature):
     def pytest_sessionstart(self) -> None:
         # Otherwise each machine's own --lf cache would decide what its plan is made from.
         if self._run.group.num_shards > 1:
-            compat.collect_in_full_under_last_failed(self._run.config)
+            collect_in_full_under_last_failed(self._run.config)
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # After -k and -m, and before --lf's wrapper.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:

@@ -1,12 +1,99 @@
-"""Assign units to workers before the start, and choose what an idle worker takes over."""
+"""Group tests into units, estimate their cost, and spread them over the workers."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpushard.model import SetupSeconds, Unit
+from pytest_gpushard.keys import Globs, class_of, function_of, join_key, split_key
+from pytest_gpushard.model import Attempt, Manifest, SetupSeconds, TimingTable, Unit
 from pytest_gpushard.support.longest_first import longest_first
+from pytest_gpushard.support.ties import connected
+from pytest_gpushard.timings.estimates import Estimator
+
+
+def make_units(
+    manifest: Manifest, seconds: Mapping[int, float], dist: str, together: Globs
+) -> list[Unit]:
+    """Return the units for the tests in ``seconds``. Tests that share any tie are in one unit."""
+    uncut = {join_key(file.path, name) for file in manifest.files for name in file.uncut}
+    ties = {
+        test: _ties(manifest.keys[test], manifest.groups.get(test, ()), dist, together, uncut)
+        for test in seconds
+    }
+    # Nothing tells the results of two tests with one id apart, unless one worker has them all.
+    counts = Counter(manifest.keys[test] for test in seconds)
+    for test, own in ties.items():
+        if counts[key := manifest.keys[test]] > 1:
+            own.append(("id", key))
+    return [
+        Unit(
+            tuple(tests),
+            _scope_of(manifest, tests[0]),
+            sum(seconds[test] for test in tests),
+            manifest.priorities.get(split_key(manifest.keys[tests[0]])[0], 0),
+        )
+        for tests in connected(ties)
+    ]
+
+
+def _scope_of(manifest: Manifest, test: int) -> str:
+    return manifest.scopes.get(test) or split_key(manifest.keys[test])[0]
+
+
+def _ties(
+    key: str, groups: Iterable[str], dist: str, together: Globs, uncut: set[str]
+) -> list[Hashable]:
+    ties: list[Hashable] = [("group", name) for name in groups]
+    if dist == "loadfile":
+        ties.append(("scope", split_key(key)[0]))
+    elif dist == "loadscope":
+        ties.append(("scope", class_of(key)))
+    if unit := together.unit_of(key):
+        ties.append(("together", unit))
+    if uncut and function_of(key) in uncut:
+        ties.append(("set", function_of(key)))
+    return ties
+
+
+class Costs:
+    """Estimates in the timings' seconds, which may pass slower or faster than on this machine."""
+
+    def __init__(self, table: TimingTable) -> None:
+        self._files = table.files
+        self._estimator = Estimator(table)
+        self._expected = self._actual = 0.0
+        self._recorded_session, self._session = table.session_seconds, 0.0
+        self._setups: dict[str, float] = {}
+
+    def test(self, key: str) -> float:
+        """Return the expected seconds of a test."""
+        return self._estimator.seconds(*split_key(key))
+
+    def setup(self, scope: str) -> float:
+        """Return the expected seconds for setting up the shared fixtures of a unit's scope."""
+        if not (file := split_key(scope)[0]):  # It spans files.
+            return self.scaled(self._session) or self._recorded_session
+        if file in self._setups:
+            return self.scaled(self._setups[file])
+        if file in self._files:
+            return self._files[file].setups.get("", 0.0)
+        return self.scaled(sum(self._setups.values()) / len(self._setups)) if self._setups else 0.0
+
+    def scaled(self, real_seconds: float) -> float:
+        """Convert seconds on this machine into the timings' seconds."""
+        return real_seconds * (self._expected / self._actual if self._actual > 0 else 1.0)
+
+    def learn(self, attempt: Attempt) -> None:
+        """Correct the estimates with an attempt that has just ended."""
+        self._expected += self.test(attempt.key)
+        self._actual += attempt.own_seconds
+        file = split_key(attempt.key)[0]
+        shared = attempt.shared or {}
+        self._setups[file] = max(self._setups.get(file, 0.0), shared.get("module", 0.0))
+        self._session = max(self._session, shared.get("session", 0.0))
+
 
 _GOOD_ENOUGH = 1.01
 _CUTS_PER_WORKER = 8

@@ -34,12 +34,11 @@ from itertools import accumulate
 
 from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.model import PARALLEL, SERIAL, Attempt, Manifest, Phase, Stop, Unit, WorkSource
-from pytest_gpushard.runner.core import actions, deadlines, faults, inputs, messages
-from pytest_gpushard.runner.core.balance import assign, take_over
-from pytest_gpushard.runner.core.costs import Costs
-from pytest_gpushard.runner.core.retries import Retries, RetryDecision
+from pytest_gpushard.runner.core import faults, protocol
+from pytest_gpushard.runner.core.balance import Costs, assign, make_units, take_over
+from pytest_gpushard.runner.core.faults import EXIT_SECONDS, Retries, overdue
+from pytest_gpushard.runner.core.protocol import RetryDecision
 from pytest_gpushard.runner.core.state import Slot, Worker
-from pytest_gpushard.runner.core.units import make_units
 from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import duration
 
@@ -86,7 +85,7 @@ class Scheduler:
         self._later_phases: dict[Phase, list[int]] = {}
         self._crashes = 0
         self._now = 0.0
-        self._actions: list[actions.Action] = []
+        self._actions: list[protocol.Action] = []
 
     @property
     def all_have_collected(self) -> bool:
@@ -106,43 +105,43 @@ class Scheduler:
         worker = self.workers.get(name)
         return worker is not None and worker.state != "gone" and not worker.overdue
 
-    def handle(self, event: inputs.Input, now: float) -> list[actions.Action]:
+    def handle(self, event: protocol.Input, now: float) -> list[protocol.Action]:
         """Take one input, and return what the controller must do."""
         self._now, self._actions = now, []
         match event:
-            case inputs.Received() if self.listens_to(event.worker):
+            case protocol.Received() if self.listens_to(event.worker):
                 self._on_message(self.workers[event.worker], event.message)
-                if isinstance(event.message, messages.AsksForNext | messages.TestsReturned):
+                if isinstance(event.message, protocol.AsksForNext | protocol.TestsReturned):
                     self._advance()
-            case inputs.Published():
+            case protocol.Published():
                 self._on_published(self.workers[event.worker], event.decision)
                 self._advance()
-            case inputs.Tick():
+            case protocol.Tick():
                 self._kill_overdue_workers(event)
                 if self._source and (revoked := self._source.pop_revoked()):
                     self._give_up(revoked)
                 self._advance()
-            case inputs.Launched():
+            case protocol.Launched():
                 slot = self.slots[event.slot]
                 slot.is_launching = False
                 slot.worker = self.workers[event.worker] = Worker(event.worker, slot, now)
-            case inputs.Ready() if event.worker in self.workers:
+            case protocol.Ready() if event.worker in self.workers:
                 self._on_ready(self.workers[event.worker])
-            case inputs.Begin():
+            case protocol.Begin():
                 self._begin()
                 self._advance()
-            case inputs.SessionEnded() if event.worker in self.workers:
+            case protocol.SessionEnded() if event.worker in self.workers:
                 self.workers[event.worker].has_ended_session = True
                 self.workers[event.worker].begin("", now)
-            case inputs.Crashed():
+            case protocol.Crashed():
                 self._on_crash(self.workers[event.worker], event)
-            case inputs.GaveUp():
+            case protocol.GaveUp():
                 self.workers[event.worker].may_crash = True
                 self._release(self.workers[event.worker], has_crashed=False)
-            case inputs.Exited():
+            case protocol.Exited():
                 self._on_exit(self.workers.pop(event.worker), event)
                 self._advance()
-            case inputs.Stopping():
+            case protocol.Stopping():
                 self.is_stopping = True
         return self._actions
 
@@ -181,7 +180,7 @@ class Scheduler:
             for slot in self.slots:
                 if self._needs_new_worker(slot):
                     slot.is_launching = True
-                    self._actions.append(actions.Start(slot.number))
+                    self._actions.append(protocol.Start(slot.number))
                 elif self.has_begun and slot.worker and slot.worker.state == "ready":
                     slot.worker.state = "working"
                     self._send_tests(slot.worker, list(slot.queue))
@@ -214,31 +213,31 @@ class Scheduler:
                 return  # The next tick asks again.
         if self.is_stopping or not self._later_phases:
             self.is_finished = True
-            self._actions.append(actions.Finish())
+            self._actions.append(protocol.Finish())
             return
         # The parallel phase comes again only if a source has more tests for it.
         phase = self._phase = min(self._later_phases)
         self.slots = list(map(Slot, range(self._config.slots if phase == PARALLEL else 1)))
         self._fill_queues(self._later_phases.pop(phase))
-        self._actions.append(actions.EnterPhase(phase))
+        self._actions.append(protocol.EnterPhase(phase))
         self._advance()
 
     def _dismiss(self, worker: Worker) -> None:
         """Shut down a worker that is not needed. One that is still importing is simply killed."""
         if worker.state == "starting":
             worker.may_crash = True
-            self._actions.append(actions.Kill(worker.name))
+            self._actions.append(protocol.Kill(worker.name))
         else:
             self._command(worker, "shutdown")
         worker.slot.is_closed = True
         worker.leave(self._now)
 
-    def _kill_overdue_workers(self, tick: inputs.Tick) -> None:
+    def _kill_overdue_workers(self, tick: protocol.Tick) -> None:
         timeouts = self._config.timeout, self._config.start_timeout
         for worker in (self.workers[name] for name in tick.living if self.listens_to(name)):
-            worker.overdue = deadlines.overdue(worker, tick.queued_at, *timeouts)
+            worker.overdue = overdue(worker, tick.queued_at, *timeouts)
             if worker.overdue:
-                self._actions.append(actions.Kill(worker.name, dump_stacks=True))
+                self._actions.append(protocol.Kill(worker.name, dump_stacks=True))
 
     # Sharing out tests
 
@@ -330,7 +329,7 @@ class Scheduler:
             worker.begin("", self._now)
 
     def _command(self, worker: Worker, name: str, **arguments: object) -> None:
-        self._actions.append(actions.Send(worker.name, name, arguments))
+        self._actions.append(protocol.Send(worker.name, name, arguments))
 
     # Claiming tests from a source
 
@@ -380,52 +379,52 @@ class Scheduler:
         else:
             worker.align(match_items(self._manifest, worker.manifest))
 
-    def _on_message(self, worker: Worker, message: messages.Message) -> None:
+    def _on_message(self, worker: Worker, message: protocol.Message) -> None:
         now = self._now
         match message:
-            case messages.Started():
+            case protocol.Started():
                 self._on_started(worker, message)
-            case messages.Ended():
+            case protocol.Ended():
                 self._costs.learn(message.attempt)
                 worker.awaits_answer = message.awaits_answer
                 attempt = message.attempt._replace(key=self._last_key(worker))
                 self._publish(worker, attempt, message.reports, message.has_failed_report)
-            case messages.AsksForNext() if worker.state == "working" and not worker.has_last_test:
+            case protocol.AsksForNext() if worker.state == "working" and not worker.has_last_test:
                 worker.asks_after, worker.asked_at = worker.test_of(message.item), now
-            case messages.Abandoned():
+            case protocol.Abandoned():
                 self._on_published(worker, "settled")
-            case messages.Progressed():
+            case protocol.Progressed():
                 worker.begin("test", now, message.timeout)
-            case messages.InSharedFixture():
+            case protocol.InSharedFixture():
                 worker.in_shared_fixture = message.step
-            case messages.Failing():
+            case protocol.Failing():
                 worker.failure = worker.failure or message.text
                 worker.may_retry &= message.may_retry
-            case messages.TearingDown():
+            case protocol.TearingDown():
                 worker.begin("teardown", now, message.timeout)
-            case messages.TornDown():
+            case protocol.TornDown():
                 worker.begin("", now)
-            case messages.TeardownFailed():
+            case protocol.TeardownFailed():
                 attempt = message.attempt._replace(key=self._last_key(worker))
                 self._publish_teardown_error(worker, attempt, message.report)
-            case messages.Retiring():
+            case protocol.Retiring():
                 worker.may_crash = True
                 worker.leave(now)
-            case messages.TestsReturned() if worker.thief:
+            case protocol.TestsReturned() if worker.thief:
                 thief, worker.thief = worker.thief, None
                 if message.next_item is not None:
                     worker.next_test = worker.test_of(message.next_item)
                 self._move([worker.test_of(item) for item in message.items], worker.slot, thief)
-            case messages.Collected():
+            case protocol.Collected():
                 worker.manifest = message.manifest
                 if not self._has_manifest:
                     self._manifest, self._has_manifest = message.manifest, True
                     if self._source:
                         self._join(self._source)
-                    self._actions.append(actions.AnnounceTests(self._manifest))
+                    self._actions.append(protocol.AnnounceTests(self._manifest))
             case Stop():
                 self._stop(worker, message)
-            case messages.Finished():
+            case protocol.Finished():
                 if worker.state != "leaving":
                     self._abort(
                         f"worker {worker.name} ended its session before it was told to. "
@@ -433,7 +432,7 @@ class Scheduler:
                     )
                 self._release(worker, has_crashed=False)
 
-    def _on_started(self, worker: Worker, started: messages.Started) -> None:
+    def _on_started(self, worker: Worker, started: protocol.Started) -> None:
         assert worker.manifest
         worker.slot.false_starts = 0
         worker.begin("test", self._now, started.timeout)
@@ -443,7 +442,7 @@ class Scheduler:
             nodeid = started.nodeid.replace(split_key(own_key)[1], split_key(key)[1])
             started = started._replace(nodeid=nodeid)
         worker.last_test = started
-        self._actions.append(actions.AnnounceStart(worker.name, key, started))
+        self._actions.append(protocol.AnnounceStart(worker.name, key, started))
 
     def _publish(
         self,
@@ -464,9 +463,9 @@ class Scheduler:
                     worker, test, attempt, has_failed_report=has_failed_report
                 )
             if fault := self._retries.note(test, attempt, decision, started.retry):
-                self._actions.append(actions.Fail(fault))
+                self._actions.append(protocol.Fail(fault))
         self._actions.append(
-            actions.Publish(worker.name, test, started, attempt, reports, decision, reruns_used)
+            protocol.Publish(worker.name, test, started, attempt, reports, decision, reruns_used)
         )
 
     def _publish_teardown_error(
@@ -474,7 +473,7 @@ class Scheduler:
     ) -> None:
         assert worker.last_test
         self._actions.append(
-            actions.PublishTeardownError(worker.name, worker.last_test, attempt, report)
+            protocol.PublishTeardownError(worker.name, worker.last_test, attempt, report)
         )
 
     def _on_published(self, worker: Worker, decision: RetryDecision) -> None:
@@ -505,7 +504,7 @@ class Scheduler:
 
     # How workers end
 
-    def _on_crash(self, worker: Worker, crash: inputs.Crashed) -> None:
+    def _on_crash(self, worker: Worker, crash: protocol.Crashed) -> None:
         if crash.traceback:
             reason = crash.traceback.strip().rpartition("\n")[2]
             self._stop(worker, Stop("error", reason, details=crash.traceback))
@@ -519,7 +518,7 @@ class Scheduler:
                 self._abort(f"more workers crashed than --max-worker-restart={limit} allows.")
         self._release(worker, has_crashed=True)
 
-    def _blame(self, worker: Worker, end: inputs.ProcessEnd) -> None:
+    def _blame(self, worker: Worker, end: protocol.ProcessEnd) -> None:
         """Fail the test that a dead worker was running, or the run if it was running none."""
         if worker.activity:
             attempt = faults.attempt_for_death(worker, self._last_key(worker), end, self._now)
@@ -535,11 +534,11 @@ class Scheduler:
             self._publish(worker, attempt, None, has_failed_report=True)
         elif worker.last_test:
             message = faults.crash_outside_tests(worker, end, "between tests")
-            self._actions.append(actions.Fail(message, end.stacks))
+            self._actions.append(protocol.Fail(message, end.stacks))
         else:
             self._note_false_start(worker, end)
 
-    def _note_false_start(self, worker: Worker, end: inputs.ProcessEnd) -> None:
+    def _note_false_start(self, worker: Worker, end: protocol.ProcessEnd) -> None:
         worker.slot.false_starts += 1
         how = f"{worker.name} {worker.overdue or end.description}"
         if worker.overdue or worker.slot.false_starts >= _MAX_FALSE_STARTS:
@@ -550,30 +549,30 @@ class Scheduler:
             )
         elif worker.slot.false_starts == 1:
             message = f"worker {how} before its first test, and is replaced."
-            self._actions.append(actions.Warn(message))
+            self._actions.append(protocol.Warn(message))
 
     def _release(self, worker: Worker, *, has_crashed: bool) -> None:
         worker.state, worker.thief, worker.asks_after = "gone", None, None
         # After a clean exit, a server that one of its fixtures started may serve other workers.
         kill_children = has_crashed or worker.may_crash
-        self._actions.append(actions.Release(worker.name, has_crashed, kill_children))
+        self._actions.append(protocol.Release(worker.name, has_crashed, kill_children))
 
-    def _on_exit(self, worker: Worker, event: inputs.Exited) -> None:
+    def _on_exit(self, worker: Worker, event: protocol.Exited) -> None:
         worker.slot.worker = None
         if event.was_killed:
             message = (
                 f"worker {worker.name} did not exit after its pytest had finished, and was killed "
-                f"after {duration(deadlines.EXIT_SECONDS)}. "
+                f"after {duration(EXIT_SECONDS)}. "
                 "Look for a thread that a test left running."
             )
-            self._actions.append(actions.Warn(message))
+            self._actions.append(protocol.Warn(message))
         elif event.end:
             self._fail_if_unclean(worker, event.end, "as Python exited")
 
-    def _fail_if_unclean(self, worker: Worker, end: inputs.ProcessEnd, when: str) -> None:
+    def _fail_if_unclean(self, worker: Worker, end: protocol.ProcessEnd, when: str) -> None:
         if not end.is_clean and not worker.may_crash:
             message = faults.crash_outside_tests(worker, end, when)
-            self._actions.append(actions.Fail(message, end.stacks))
+            self._actions.append(protocol.Fail(message, end.stacks))
 
     def _stop(self, worker: Worker, stop: Stop) -> None:
         """Stop the run for the reason that cut a worker's pytest short."""
@@ -582,10 +581,10 @@ class Scheduler:
         worker.may_crash = True
         self.stopped_by = self.stopped_by or (worker.name, stop)
         self.is_stopping = True
-        self._actions.append(actions.StopRun())
+        self._actions.append(protocol.StopRun())
 
     def _abort(self, message: str, details: str = "") -> None:
         """Fail the run and stop it, unless it is stopping already."""
         if not self.is_stopping:
             self.is_stopping = True
-            self._actions += [actions.Fail(message, details), actions.StopRun()]
+            self._actions += [protocol.Fail(message, details), protocol.StopRun()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_gpushard.model import FixtureStep, Manifest, Unit
-from pytest_gpushard.runner.core.messages import Started
+from pytest_gpushard.runner.core.protocol import Started
 
 Activity = Literal["", "test", "teardown"]
 

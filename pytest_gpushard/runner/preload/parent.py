@@ -12,24 +12,71 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
-from pytest_gpushard import compat
+from pytest_gpushard.compat.pytest import rewriting_asserts
 from pytest_gpushard.runner import supervisor
-from pytest_gpushard.runner.preload.conditions import PublicNames
-from pytest_gpushard.runner.preload.environment import change_variables, present_variables
-from pytest_gpushard.runner.preload.hidden import HiddenModules
-from pytest_gpushard.runner.preload.messages import Fork, Import, Imported, Refusal, Setup
-from pytest_gpushard.runner.preload.project import package_of
+from pytest_gpushard.runner.preload.conditions import (
+    PublicNames,
+    change_variables,
+    present_variables,
+)
+from pytest_gpushard.runner.preload.libraries import Project, package_of
 from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
-from pytest_gpushard.runner.preload.random_state import reseed
-from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library
-from pytest_gpushard.runner.preload.watch import ImportWatch
+from pytest_gpushard.runner.preload.recorder import ImportRecorder, Library, reseed
+from pytest_gpushard.runner.preload.watch import HiddenModules, ImportWatch, Refusal
 from pytest_gpushard.support import audit
 from pytest_gpushard.support.text import duration
+
+
+class Setup(NamedTuple):
+    """The first thing that a parent is told."""
+
+    project: Project
+    rewritten: Sequence[str]
+    """The packages whose asserts pytest rewrites."""
+    plugins: Sequence[str]
+    """The modules that every worker needs. They are imported first, and never hidden."""
+    import_timeout: float
+    controller: int
+    """The controller's process id."""
+
+
+class Import(NamedTuple):
+    """Asks for some modules to be preloaded. The answer is ``Imported``."""
+
+    modules: Sequence[str]
+
+
+class Imported(NamedTuple):
+    """The modules are preloaded, except those that are refused."""
+
+    refusals: Sequence[Refusal]
+    read: Set[str]
+    """The environment variables that the imports so far have asked for."""
+    environment: Mapping[str, str]
+    """The parent's environment, with what the imports so far have set."""
+
+
+class Fork(NamedTuple):
+    """Asks for a worker. The answer is its supervisor's process id.
+
+    Four file descriptors follow it: the worker's three standard streams, and a pipe that its
+    supervisor keeps open.
+    """
+
+    statement: str
+    """What the worker must run."""
+    environment: Mapping[str, str]
+    folder: str
+    """The working folder."""
+    status_file: Path
+    refusal_file: Path
+    """Where the worker writes a ``Refusal``, if a preloaded module turns out not to suit it."""
 
 
 def serve(descriptor: int) -> str:
@@ -54,7 +101,7 @@ class _Parent:
         finalise_at_exit()
 
     def serve(self) -> str:
-        with compat.rewriting_asserts(self._setup.rewritten):
+        with rewriting_asserts(self._setup.rewritten):
             for plugin in self._setup.plugins:
                 importlib.import_module(plugin)
             while True:

@@ -10,7 +10,7 @@ import os
 import stat
 from contextlib import suppress
 
-from pytest_gpushard.runner.preload.project import is_standard, package_of
+from pytest_gpushard.runner.preload.libraries import is_standard, package_of
 
 _ONLY_RELEASE = (
     *("_pytest", "execnet", "multiprocessing", "socket", "subprocess"),

@@ -1,40 +1,124 @@
 """Import a library in the warm parent, and record what a worker must repeat or check."""
 
 import gc
+import logging
+import multiprocessing
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
+import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import pytest
 
-from pytest_gpushard import compat
-from pytest_gpushard.runner.preload import environment
+from pytest_gpushard.compat.python import noting_import_statements, surround_imports
+from pytest_gpushard.gpu.health import CudaDriver
 from pytest_gpushard.runner.preload.conditions import (
+    WORKER_VARIABLES,
     Namespace,
     Patch,
     PublicNames,
+    change_variables,
     is_made_up,
+    noting_reads,
     noting_searches,
+    present_variables,
 )
-from pytest_gpushard.runner.preload.hazards import Hazards
-from pytest_gpushard.runner.preload.project import (
+from pytest_gpushard.runner.preload.libraries import (
     Project,
     home_of,
     is_standard,
     namespace_of,
     package_of,
 )
-from pytest_gpushard.runner.preload.random_state import draws_since, watching_generators
+
+_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+_SHAREABLE_FILES = ("/dev/null", "/dev/urandom", "/dev/nvidiactl", "/dev/nvidia-caps/")
+
+
+class Hazards:
+    """Compares this process with its state when the object was made."""
+
+    def __init__(self) -> None:
+        self._open_files = _open_files()
+        self._folder = os.getcwd()
+        self._root_logger = _root_logger()
+
+    def left_behind(self) -> str:
+        """Return the rest of a sentence about a finished import, such as "starts CUDA", or ""."""
+        # A child cannot use CUDA once its parent has.
+        if CudaDriver().is_started():
+            return "starts CUDA"
+        # The suite could no longer choose one.
+        if multiprocessing.get_start_method(allow_none=True):
+            return "fixes the start method of multiprocessing"
+        if os.getcwd() != self._folder:
+            return "changes the working folder"
+        # logging.basicConfig does nothing once pytest has added its handlers.
+        if _root_logger() != self._root_logger:
+            return "configures the root logger"
+        # A worker that dies with a multiprocessing lock would block the others for ever.
+        if re.search(rb" rw-s .* /dev/shm/(sem\.|psm_|pym-)", Path("/proc/self/maps").read_bytes()):
+            return "makes a lock or memory that workers would share"
+        if _has_unsafe_threads():
+            return "starts a thread"
+        # Workers would share the file's position, or the connection.
+        for _, target in sorted(_open_files() - self._open_files):
+            if (
+                not target.startswith(_SHAREABLE_FILES)
+                and not target[len("/dev/nvidia") :].isdigit()
+            ):
+                return f"opens {target}"
+        return ""
+
+
+def _root_logger() -> tuple[int, list[logging.Handler]]:
+    return logging.root.level, list(logging.root.handlers)
+
+
+def _open_files() -> set[tuple[str, str]]:
+    files = set()
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            files.add((number, os.readlink(f"/proc/self/fd/{number}")))
+    return files
+
+
+def _has_unsafe_threads() -> bool:
+    """Return whether threads outlive a fork. A child would wait for them, or for their locks."""
+    if not _other_threads():
+        return False
+    # OpenBLAS stops its threads before each fork, and starts them again when it needs them.
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    for _ in range(10):
+        if not _other_threads():
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def _other_threads() -> list[str]:
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if int(task.name) != os.getpid():
+                names.append((task / "comm").read_text(errors="replace").strip())
+    return [name for name in names if name not in _FORK_SAFE_THREADS]
+
 
 _ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 """Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
@@ -106,7 +190,7 @@ class ImportRecorder:
         """Import a module, with all that it needs. ``names`` has those of earlier imports."""
         library = self._library = Library(name)
         known, path, hazards = dict(sys.modules), list(sys.path), Hazards()
-        variables = environment.present_variables()
+        variables = present_variables()
         random_state = random.getstate()
         self._importing.append(name)
         try:
@@ -121,7 +205,7 @@ class ImportRecorder:
         if (draws := draws_since(random_state)) is None:
             self._refuse("seeds the random module")
         library.draws = draws
-        library.variables = variables, environment.present_variables()
+        library.variables = variables, present_variables()
         library.path = [entry for entry in sys.path if entry not in path]
         patches = list(names.patches())
         library.patches = [x for x in patches if callable(x.before) and x.after is not None]
@@ -166,9 +250,9 @@ class ImportRecorder:
 
         with ExitStack() as stack:
             enter = stack.enter_context
-            if _ASK_NVML.keys().isdisjoint(environment.present_variables()):
-                environment.change_variables({}, _ASK_NVML)
-                stack.callback(environment.change_variables, _ASK_NVML, {})
+            if _ASK_NVML.keys().isdisjoint(present_variables()):
+                change_variables({}, _ASK_NVML)
+                stack.callback(change_variables, _ASK_NVML, {})
             enter(warnings.catch_warnings())
             warnings.resetwarnings()
             warnings.simplefilter("always")
@@ -177,10 +261,10 @@ class ImportRecorder:
             enter(_keeping_output(library.streams[0], "stdout", 1))
             enter(_keeping_output(library.streams[1], "stderr", 2))
             enter(watching_generators())
-            enter(environment.noting_reads(self._note_read))
+            enter(noting_reads(self._note_read))
             library.sought = enter(noting_searches())
-            enter(compat.noting_import_statements(self._note_statement))
-            stack.callback(compat.surround_imports(self._around))
+            enter(noting_import_statements(self._note_statement))
+            stack.callback(surround_imports(self._around))
             ours = warnings.filters[0]
             yield
             library.filters = list(takewhile(lambda each: each is not ours, warnings.filters))
@@ -212,7 +296,7 @@ class ImportRecorder:
         needs[self._importing[-1]].update([module], (home_of(namespace.get(n)) for n in names))
 
     def _note_read(self, variable: str) -> None:
-        if variable in environment.WORKER_VARIABLES:
+        if variable in WORKER_VARIABLES:
             self._refuse(f"reads {variable}")
         self._library.read.add(variable)
 
@@ -235,3 +319,50 @@ def _keeping_output(stream: Stream, name: str, descriptor: int) -> Iterator[None
         os.close(usual)
         file.seek(0)
         stream.printed = file.read()
+
+
+_MAX_DRAWS = 2000
+_unseeded: "WeakSet[random.Random]" = WeakSet()
+
+
+@contextmanager
+def watching_generators() -> Iterator[None]:
+    """Note the ``random.Random`` objects that a library makes without a seed."""
+    seed = random.Random.seed
+
+    def noting(self: random.Random, a: Any = None, version: int = 2) -> None:
+        if isinstance(self, Hashable):
+            (_unseeded.add if a is None else _unseeded.discard)(self)
+        seed(self, a, version)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(random.Random, "seed", noting)
+        yield
+
+
+def draws_since(state: tuple[Any, ...]) -> int | None:
+    """Return how many 32-bit numbers ``random`` has given since then. None if it was seeded."""
+    generator, now = random.Random(0), random.getstate()
+    generator.setstate(state)
+    for draws in range(_MAX_DRAWS):
+        if generator.getstate() == now:
+            return draws
+        generator.getrandbits(32)
+    return None
+
+
+def reseed() -> None:
+    """Seed the libraries' generators in a new worker.
+
+    Python seeds the ``random`` module's own generator after each fork.
+    """
+    while _unseeded:
+        _unseeded.pop().seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        generator = getattr(numpy_random, "get_bit_generator", lambda: None)()
+        if getattr(generator, "seed_seq", True) is not None:  # numpy.random.seed(n) clears it.
+            numpy_random.seed()
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    # torch draws a seed of 53 bits or more, and people choose small ones.
+    if generator and generator.initial_seed() >= 1 << 32:
+        generator.seed()

@@ -1,1 +1,0 @@
-"""Define the ``gpushard disabled`` commands."""

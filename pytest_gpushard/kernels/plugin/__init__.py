@@ -1,1 +1,0 @@
-"""The parts of the kernel features that run inside pytest."""

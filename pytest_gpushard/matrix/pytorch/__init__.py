@@ -1,1 +1,0 @@
-"""Apply PyTorch's rules for filtering a job matrix and choosing its runners."""

@@ -1,0 +1,786 @@
+"""Define the immutable values that the other packages exchange.
+
+Describe what a run's results depend on. Every value is a digest, so none gives a secret away.
+
+Field names are keys of the stored receipt.
+
+Describe what one pytest run planned, collected and ran.
+
+Field names are the keys of the stored receipt, so renaming a field changes the format.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from typing import Literal, NamedTuple, Protocol
+
+from pytest_gpushard.keys import is_under, join_key
+
+DEFAULT_CONFIG = "default"
+LEAK_CHECK = "mem-leak-check"
+RERUN_DISABLED = "rerun-disabled-tests"
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Holds the options that select tests within files, which only collection can apply."""
+
+    keyword: str = ""
+    markexpr: str = ""
+    deselect: tuple[str, ...] = ()
+    node_ids: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        """Return the filters as they would be typed, or ``""`` if there are none."""
+        words = []
+        if self.keyword:
+            words.append(f"-k {self.keyword!r}")
+        if self.markexpr:
+            words.append(f"-m {self.markexpr!r}")
+        words += [f"--deselect={key}" for key in self.deselect]
+        return " ".join([*words, *self.node_ids])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Holds a run's path arguments, ignores and filters. Paths are written as in test keys."""
+
+    paths: tuple[str, ...] = (".",)
+    ignore: tuple[str, ...] = ()
+    ignore_globs: tuple[str, ...] = ()
+    filters: Filters = Filters()
+
+    def covers(self, file: str) -> bool:
+        """Return whether pytest would visit this file, judging by its path alone."""
+        if file in self.paths:
+            return True
+        return (
+            any(is_under(file, path) for path in self.paths)
+            and not any(is_under(file, path) for path in self.ignore)
+            and not any(
+                fnmatch(file, glob) or fnmatch(file, glob + "/*") for glob in self.ignore_globs
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    """Identifies the receipts that together must cover one selection."""
+
+    config: str = DEFAULT_CONFIG
+    mode: str = "normal"
+    tags: tuple[tuple[str, str], ...] = ()
+    selection: Selection = Selection()
+    num_shards: int = 1
+    partial: bool = False
+    """pytest's cache chose among the tests (``--lf``, ``--sw``), so some are absent by design."""
+
+    @property
+    def whole(self) -> "Group":
+        """Return the group of a full run with the same selection."""
+        return replace(self, partial=False)
+
+    def describe(self) -> str:
+        """Return a short name that tells this group from the others in a merge."""
+        words = [self.config]
+        if self.mode != "normal":
+            words.append(self.mode)
+        words += [f"{name}={value}" for name, value in self.tags]
+        words += [path for path in self.selection.paths if path != "."]
+        words += [f"--ignore={path}" for path in self.selection.ignore]
+        words += [f"--ignore-glob={glob}" for glob in self.selection.ignore_globs]
+        words.append(self.selection.filters.describe())
+        if self.partial:
+            words.append("(last failed)")
+        return " ".join(filter(None, words))
+
+
+EVERY_VARIABLE = "*"
+"""Stands for all variables, once the suite has copied them or handed them to another process."""
+
+
+class Inputs(NamedTuple):
+    """Holds what a run found as it started, whether or not its tests went on to use it."""
+
+    command: str = ""
+    """The options and settings that can change a verdict."""
+    python: str = ""
+    gpus: int = 0
+    """How many there were. The header has their model."""
+    packages: Mapping[str, str] = {}
+    variables: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}
+    """The files that the earlier receipts at hand have read, as they are now."""
+
+
+class Reads(NamedTuple):
+    """Lists what the suite has read. A file that does not exist has an empty digest."""
+
+    digests: Mapping[str, str]
+    """The project's source files that it imported."""
+    files: Mapping[str, str] = {}
+    """The other files that it opened. A folder that it listed ends in a slash."""
+    variables: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, order=True)
+class Recipe:
+    """Says how to compile one kernel again. It names the source, and holds none of it."""
+
+    module: str
+    name: str
+    """The function's qualified name."""
+    target: str
+    """The GPU's architecture, such as ``sm90`` or ``gfx942``."""
+    details: str
+    """The specialization, as JSON that only the compiler's own code reads."""
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """Records that a test needed a kernel, or waited for a launcher to be built."""
+
+    kernel: str = ""
+    """A digest that tells kernels apart. It is empty for a launcher."""
+    seconds: float = 0.0
+    cached: bool = False
+    recipe: Recipe | None = None
+    """It is given only the first time that a process needs the kernel."""
+    obstacle: str = ""
+    """Why the kernel can have no recipe."""
+
+
+Comparison = Literal["new", "same", "slower", "faster"]
+
+
+class ClockState(NamedTuple):
+    """Says whether the clocks were locked for the regression phase."""
+
+    mhz: int = 0
+    """The locked clock, or 0 when unlocked."""
+    refusal: str = ""
+    """Why the clocks could not be locked, and the fix."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Summarizes the timed calls of one function."""
+
+    median: float
+    """Seconds for one call."""
+    spread: float
+    """The interquartile range over the median."""
+    samples: int
+    timer: str = "host"
+    """``host``, or the library whose device events were used."""
+    device: str = "cpu"
+    """The device's model."""
+    driver: str = ""
+    observed_mhz: int = 0
+    retaken: int = 0
+    """Samples that throttling or a wrong clock spoiled, and that were taken again."""
+    spoiled: str = ""
+    """Why the figure cannot be trusted, when too few good samples could be had."""
+
+
+@dataclass(frozen=True)
+class Measurement(Timing):
+    """Adds a name, rates and a baseline to a timing. ``gpu_benchmark`` returns one."""
+
+    name: str = ""
+    """Tells the measurements of one test apart."""
+    locked_mhz: int = 0
+    bytes: float | None = None
+    flops: float | None = None
+    problem: Mapping[str, str] = field(default_factory=dict)
+    baseline: float | None = None
+    comparison: Comparison = "new"
+
+    @property
+    def clock(self) -> str:
+        """Return the clock as a baseline names it: ``1280 MHz`` or ``unlocked``."""
+        return f"{self.locked_mhz} MHz" if self.locked_mhz else "unlocked"
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        """Return the bandwidth, or None if the bytes or the time are unknown."""
+        return self.bytes / self.median if self.bytes and self.median else None
+
+    @property
+    def flops_per_second(self) -> float | None:
+        """Return the rate of operations, or None if the flops or the time are unknown."""
+        return self.flops / self.median if self.flops and self.median else None
+
+
+Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
+Cause = Literal["", "crash", "timeout", "poisoned", "suspected", "oom", "teardown"]
+"""What made a failure special. ``suspected``: it met a dead context that an earlier test may have
+left. ``oom``: out of GPU memory beside other tests. ``teardown``: a shared fixture failed to end,
+after the verdict on its worker's last test."""
+GrowthVerdict = Literal["leak", "once", "unconfirmed"]
+FileStatus = Literal["collected", "foreign", "skipped", "error"]
+StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
+
+UNLISTED_GPU = "unlisted GPU"
+"""The device of a run in which a variable names a GPU, and no vendor's tool lists one."""
+
+CONFIRMING = "GPUSHARD_CONFIRMING"
+"""This variable is set for a replay that another run starts. It names its receipt's folder."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Names the commit and CI run that a receipt belongs to. Unknown parts are empty."""
+
+    commit: str = ""
+    branch: str = ""
+    run: str = ""
+    attempt: int = 1
+
+
+@dataclass(frozen=True)
+class Header:
+    """Holds what is known about a run before collection."""
+
+    id: str
+    started: float
+    shard: int = 1
+    group: Group = Group()
+    origin: Origin = Origin()
+    workers: int = 1
+    device: str = ""
+    platform: str = ""
+    """The operating system and Python version, such as ``linux py3.12``."""
+    job: str = ""
+    """Tells the CI jobs of one attempt apart."""
+    command: tuple[str, ...] | None = None
+    """pytest's arguments, with secrets masked. Receipts of release 0.1.0 have none."""
+    options: tuple[tuple[str, ...], ...] = ()
+    """The options among them that may change what a test does, each as its words."""
+    execution: str = ""
+    """Is the same for all commands of one CI job, and changes when that job is re-run."""
+    step: str = ""
+    """A digest of the variables, packages and options, to tell a CI job's commands apart."""
+    root: str = ""
+    """pytest's rootdir."""
+    cwd: str = ""
+    starting: bool = False
+    """True in a placeholder that says only that the run began, until the real receipt exists."""
+    queued: bool = False
+    """The run took its tests from a queue. Its files then list all shards' tests as ``owned``."""
+    min_coverage: float | None = None
+    """The percentage that the merge must require, or 0. None if the run leaves no coverage data."""
+
+    @property
+    def options_without_seed(self) -> list[tuple[str, ...]]:
+        """Return the options that a re-run shares. It often has another random seed."""
+        return [each for each in self.options if not "".join(each).startswith("--randomly-seed")]
+
+
+class PlanRecord(NamedTuple):
+    """Describes this shard's part of the plan."""
+
+    digest: str
+    expected_seconds: float | None = None
+    """None when no test had a recorded time."""
+    timed: int = 0
+    """How many of the shard's tests had a recorded time."""
+    device: str = ""
+    """The GPU that the timings were recorded on, if any."""
+    timings: str = ""
+    """The ``timings`` setting, from the rootdir, if it was given."""
+    startup_seconds: float = 0.0
+    """The time until the first test that any shard would pay: conftests, imports, workers."""
+    resumes: tuple[str, ...] = ()
+    """The ids of the earlier receipts that this run builds on, oldest first."""
+    queue: str = ""
+    """The id of the queue that the run joined. A server that loses a queue gives it a new one."""
+    imports_all: bool = False
+    """Whether ``foreign`` files were imported too. Release 0.1.0 left them unimported."""
+
+
+class FileRecord(NamedTuple):
+    """Describes one test file. A ``foreign`` file has only tests of other shards."""
+
+    path: str
+    status: FileStatus = "collected"
+    owned: tuple[str, ...] = ()
+    """Names of the tests that this shard must run. A name can repeat."""
+    others: tuple[str, ...] = ()
+    """Names of the tests that it saw and left to other shards."""
+    import_seconds: float = 0.0
+    """Only release 0.1.0 kept this apart from the start-up time."""
+    alone: tuple[str, ...] = ()
+    uncut: tuple[str, ...] = ()
+    message: str = ""
+    """Why the file was skipped or could not be collected."""
+    left_out: tuple[str, ...] = ()
+    """Names of the tests that ``--lf``, ``--sw`` or a plugin took away from the selection."""
+    values: Mapping[str, tuple[str, ...]] = {}
+    """By name, digests of the parameter values in functions that are split between shards."""
+    groups: Mapping[str, tuple[str, ...]] = {}
+    """By group, the names of the owned tests that a mark binds to other tests."""
+    reused: tuple[str, ...] = ()
+    """Names of the owned tests that do not run, since a resumed receipt has their results."""
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Describes a memory counter that a test left higher."""
+
+    probe: str
+    device: str
+    sizes: tuple[int, ...]
+    """Bytes gained in each confirming run of a leak, else in the first run."""
+    verdict: GrowthVerdict
+
+    @property
+    def size(self) -> int:
+        """Return the fewest bytes that a run of the test gained."""
+        return min(self.sizes, default=0)
+
+
+class Attempt(NamedTuple):
+    """Records one run of one test. It is a tuple because a merge holds millions."""
+
+    key: str
+    outcome: Outcome
+    started: float = 0.0
+    elapsed: float = 0.0
+    """Seconds from the start of set-up to the end of teardown."""
+    shared: Mapping[str, float] | None = None
+    """The part of ``elapsed`` spent on ``session``, ``module`` and ``class`` fixtures."""
+    worker: str = ""
+    final: bool = True
+    """False when another attempt follows, so that this one is not the test's verdict."""
+    number: int = 1
+    """Counts this test's attempts within the run."""
+    message: str = ""
+    """One line on a failure, or the reason for a skip."""
+    details: str = ""
+    """A failure's traceback and captured output."""
+    line: int = 0
+    """Where in the test's file it failed, when known."""
+    phase: str = "parallel"
+    cause: Cause = ""
+    excused: bool = False
+    """A failure that cannot fail the job: the test is quarantined, or this is a nightly rerun."""
+    growth: tuple[Growth, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+    properties: tuple[tuple[str, str], ...] = ()
+    """What the test gave to ``record_property``."""
+    stdout: str = ""
+    """Captured output and logs, where ``junit_logging`` asks for them."""
+    stderr: str = ""
+    by_mark: bool = False
+    """A ``skip`` or ``skipif`` mark skipped it, so what ran before it made no difference."""
+    values: tuple[str, ...] = ()
+    """Digests of the parameter values, if the test did not pass and its id does not show them."""
+    broke_fixture: bool = False
+    """Its teardown failed, perhaps in a shared fixture that only other tests use."""
+    repeat: bool = False
+    """It is one of the tries that ``repeat-new`` asks for, of which none may fail."""
+    compilations: tuple[Compilation, ...] = ()
+    """The kernels that it needed, if ``compile-ahead`` was on."""
+    listed: bool = False
+    """A disabled list skipped it."""
+    variables: tuple[str, ...] = ()
+    """The variables of the job, such as ``GITHUB_RUN_ATTEMPT``, that the test asked for."""
+
+    @property
+    def failed(self) -> bool:
+        """Return whether the attempt ended in a failure or an error."""
+        return self.outcome in ("failed", "error")
+
+    @property
+    def passed(self) -> bool:
+        """Return whether the attempt passed, even if it was expected to fail."""
+        return self.outcome in ("passed", "xpassed")
+
+    @property
+    def leaked(self) -> bool:
+        """Return whether the leak check confirmed a leak."""
+        return bool(self.growth) and self.growth[0].verdict == "leak"
+
+    @property
+    def fails_the_job(self) -> bool:
+        """Return whether this is the test's last attempt and a failure that is not allowed."""
+        return self.final and self.failed and not self.excused
+
+    @property
+    def counts_against_its_test(self) -> bool:
+        """Return whether this is a failure of the test itself that only a pass makes up for."""
+        return self.failed and not self.excused and self.cause != "teardown"
+
+    @property
+    def is_failed_try(self) -> bool:
+        """Return whether a new test failed by its own fault, which no later pass makes up for."""
+        return self.repeat and self.fails_the_job and not self.is_victim
+
+    @property
+    def is_victim(self) -> bool:
+        """Return whether other tests caused the failure, so that it says nothing of this one."""
+        return self.cause in ("oom", "teardown") or (self.cause == "suspected" and not self.final)
+
+    @property
+    def own_seconds(self) -> float:
+        """Return the elapsed seconds without those of shared fixtures."""
+        return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTest:
+    """Describes one entry of the disabled lists, as a shard found it."""
+
+    test: str
+    matched: bool = False
+    """Whether it names a test that this shard collected."""
+    applies: bool = False
+    """Whether it is in force on this machine."""
+    action: str = "skip"
+    reason: str = ""
+    issue: str = ""
+    added: str = ""
+
+
+class WorkerRecord(NamedTuple):
+    """Describes one worker process, from the moment that it was asked for until it was gone."""
+
+    name: str
+    launched: float
+    ended: float
+    ready: float | None = None
+    """When it had collected its tests. None if it never got that far."""
+    import_seconds: float = 0.0
+    """The part of the time until ``ready`` that it spent importing, or waiting for imports."""
+    phase: str = "parallel"
+    forked: bool = False
+    """Whether it was forked from a warm parent."""
+    libraries: Mapping[str, float] = {}
+    """The modules that a warm parent can import for it, with the seconds that they took here."""
+    hash_seed: int | None = None
+    """Its ``PYTHONHASHSEED``, which decides the order of a set. None if that is unknown."""
+
+
+class Activity(NamedTuple):
+    """Says what a run is doing, so that its receipt can tell what it died of.
+
+    - ``testing``: it has tests to run.
+    - ``trying``: it runs the tries of a new test, in the main process.
+    - ``idle``: it holds no test of its queue.
+    - ``running``: it is in this test as it is cancelled, or at a heartbeat.
+    - ``stuck``: it is cancelled in a test that has run far longer than usual.
+    - ``replayed``: the test has passed after the tests that it had failed after.
+    - ``crashed``: it met a fatal signal, ``os._exit`` or C's ``exit``.
+    - ``exiting``: Python shuts down.
+    - ``exited``: that went well.
+    """
+
+    doing: Literal[
+        "testing",
+        "trying",
+        "idle",
+        "running",
+        "stuck",
+        "crashed",
+        "exiting",
+        "exited",
+        "replayed",
+    ]
+    test: str = ""
+    stack: tuple[str, ...] = ()
+    """Where a running test is, with the innermost call first."""
+
+
+class Closing(NamedTuple):
+    """Says why and when a run stopped. A run that was killed has no such record."""
+
+    reason: StopReason
+    exit_status: int
+    finished: float
+    message: str = ""
+    """What stopped or failed the run, where no test is to blame."""
+
+    @property
+    def is_success(self) -> bool:
+        """Return whether pytest exited with 0, or with 5 because it had no tests."""
+        return self.exit_status in (0, 5)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Holds all the records of one pytest run."""
+
+    header: Header
+    plan: PlanRecord | None = None
+    files: Sequence[FileRecord] = ()
+    attempts: Sequence[Attempt] = ()
+    closing: Closing | None = None
+    source: str = ""
+    """Where it was read from, for messages."""
+    listed: Sequence[ListedTest] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """Digests of the project's source files that the run imported."""
+    workers: Sequence[WorkerRecord] = ()
+    faults: Sequence[str] = ()
+    """What failed the run, where no test is to blame. A killed run has them too."""
+    inputs: Inputs | None = None
+    """None in a receipt of release 0.1.0, whose results are never reused."""
+    opened: Mapping[str, str] = field(default_factory=dict)
+    """Digests of the other files that the suite opened."""
+    variables: Collection[str] = ()
+    """The names of the variables that the suite read."""
+    replayed: Collection[str] = ()
+    """The tests that passed in a replay of the process in which they had failed."""
+    running: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The last known stack of each test that was cancelled, or that outlasted a heartbeat."""
+    stuck: Sequence[str] = ()
+    """The tests that seemed to hang when the run was cancelled."""
+    is_idle: bool = False
+    """The run of a queue had a verdict for every test that it had claimed."""
+    unjoined: "Receipt | None" = None
+    """Set when ``attempts`` also holds the reused results of earlier receipts."""
+
+    @property
+    def as_written(self) -> "Receipt":
+        """Return the receipt with only the attempts that its own run made."""
+        return self.unjoined or self
+
+    @property
+    def resumes(self) -> tuple[str, ...]:
+        """Return the ids of the earlier receipts that this one builds on."""
+        return self.plan.resumes if self.plan else ()
+
+    @property
+    def reused(self) -> list[str]:
+        """Return the keys of the tests whose results lie in those receipts."""
+        return [join_key(file.path, name) for file in self.files for name in file.reused]
+
+    @property
+    def imported_files(self) -> list[str]:
+        """Return the test files that the run imported, or tried to, in order."""
+        imports_all = self.plan is not None and self.plan.imports_all
+        return [file.path for file in self.files if imports_all or file.status != "foreign"]
+
+    @property
+    def lists_all_files(self) -> bool:
+        """Return whether ``files`` is whole. With no record after it, it may be cut off."""
+        return bool(self.plan and (self.closing or self.attempts))
+
+    @property
+    def has_failure(self) -> bool:
+        """Return whether a test failed the job, or a file could not be collected."""
+        return any(attempt.fails_the_job for attempt in self.attempts) or any(
+            file.status == "error" for file in self.files
+        )
+
+    @property
+    def has_tests_left(self) -> bool:
+        """Return whether the run still had tests to run where its receipt ends."""
+        if self.header.queued:
+            return not self.is_idle
+        own = self.as_written
+        to_run = sum(len(file.owned) - len(file.reused) for file in own.files)
+        return sum(attempt.final for attempt in own.attempts) < to_run
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        """Return the digests of all files that the run imported or opened."""
+        return {**self.opened, **self.sources}
+
+    @property
+    def seconds(self) -> float:
+        """Return the wall time from the start of the run to its last record."""
+        if self.closing:
+            return self.closing.finished - self.header.started
+        ends = (attempt.started + attempt.elapsed for attempt in self.attempts)
+        return max([self.header.started, *ends]) - self.header.started
+
+
+FixtureStep = Literal["", "setup", "teardown"]
+"""The step that a fixture wider than a function is in. "" means that none is running."""
+
+
+class Phase(NamedTuple):
+    """Names a part of a run that has its own workers. Phases sort in running order."""
+
+    rank: int
+    name: str
+    gpus: int = 0
+    """How many devices its tests see, where that is fewer than there are."""
+
+
+PARALLEL = Phase(0, "parallel")
+SERIAL = Phase(1, "serial")
+REGRESSION = Phase(2, "regression")
+
+
+class Manifest(NamedTuple):
+    """Lists the tests that one process collected for this shard, and how they must run."""
+
+    plan: PlanRecord
+    files: Sequence[FileRecord]
+    keys: Sequence[str]
+    """The tests to run, in the order of pytest's items."""
+    phases: Mapping[int, Phase] = {}
+    """By index in ``keys``, the phase of each test that may not run in parallel."""
+    groups: Mapping[int, tuple[str, ...]] = {}
+    """By index in ``keys``, the groups whose tests must run in one process."""
+    allowed_failures: Mapping[int, str] = {}
+    """By index in ``keys``, why a test cannot fail the job."""
+    listed: Sequence[ListedTest] = ()
+    values: Mapping[int, tuple[str, ...]] = {}
+    """By index in ``keys``, digests of the parameter values that a test's id does not show."""
+    collection_note: str = ""
+    """A line for the header that says why other shards' tests were collected."""
+    resume_note: str = ""
+    """A line for the header that says what a resumed run reuses."""
+    keeps_order: bool = False
+    """Whether each worker must run its tests in the order of ``keys``."""
+    scopes: Mapping[int, str] = {}
+    """By index in ``keys``, a name for the parameters of a test's shared fixtures."""
+    priorities: Mapping[str, int] = {}
+    """By file, its priority where that is not 0. ``keys`` are already in that order."""
+    owners: Sequence[int] = ()
+    """With a queue, ``keys`` are all shards' tests, and this is the planned shard of each."""
+
+    @property
+    def others_have_tests(self) -> bool:
+        """Return whether collection left any file or test to another shard."""
+        return any(file.status == "foreign" or file.others for file in self.files)
+
+
+class CollectedTest(NamedTuple):
+    """Describes a collected test to the planner."""
+
+    file: str
+    name: str
+    alone: bool = False
+    """Whether it must run while no other test does."""
+    uncut: bool = False
+    """Whether its function is parametrized over a set, and so must stay on one shard."""
+
+
+class Stop(NamedTuple):
+    """Says what ended a pytest process early."""
+
+    kind: Literal["usage", "exit", "interrupt", "error"]
+    reason: str
+    status: int | None = None
+    """The code that ``pytest.exit`` was given."""
+    details: str = ""
+
+    def describe(self) -> str:
+        """Return the reason as a receipt stores it."""
+        if self.kind == "exit":
+            return f"pytest.exit: {self.reason}"
+        return self.reason
+
+
+MAX_SECONDS = 7 * 24 * 3600.0
+"""No test takes a week. A longer duration comes from a broken clock."""
+
+
+def is_possible(seconds: float) -> bool:
+    """Return whether a duration is from zero to a week. NaN is not."""
+    return 0 <= seconds <= MAX_SECONDS
+
+
+@dataclass(frozen=True, slots=True)
+class FileTimings:
+    """Holds one test file's timings. A *scope* is a class's name, or ``""`` for the file."""
+
+    tests: Mapping[str, float] = field(default_factory=dict)
+    """Each test's own seconds by name, without imports and shared fixtures."""
+    import_seconds: float = 0.0
+    """Every shard pays it. Only release 0.1.0 kept it apart from the start-up time."""
+    setups: Mapping[str, float] = field(default_factory=dict)
+    """Seconds of shared fixtures by scope. Every process that enters the scope pays them."""
+    totals: Mapping[str, float] = field(default_factory=dict)
+    """Seconds by scope, for tests known only as a sum. They add to ``tests`` and each other."""
+    alone: frozenset[str] = frozenset()
+    """Names of the tests that overlap no other test."""
+    uncut: frozenset[str] = frozenset()
+    """Functions and scopes that stay on one shard, such as a function parametrized over a set."""
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By group, the tests that are bound to tests of other files."""
+    digest: str = ""
+    """A digest of the file when its tests were listed. It does not affect a plan."""
+    passed: frozenset[str] = frozenset()
+    """Names of the tests that have passed, and not skipped since. It does not affect a plan."""
+    moved_from: tuple[str, ...] = ()
+    """The file's earlier paths, which list entries and the history may still use."""
+
+
+@dataclass(frozen=True)
+class TimingTable:
+    """Holds the timings of one config."""
+
+    files: Mapping[str, FileTimings] = field(default_factory=dict)
+    workers: int = 1
+    """How many tests ran side by side on a shard."""
+    session_seconds: float = 0.0
+    """Seconds of session and package fixtures, which every shard pays."""
+    filters: Filters = Filters()
+    """The filters that the table was recorded under."""
+    startup_seconds: float = 0.0
+    """Seconds to load conftests, import test files and start workers. Every shard pays them."""
+    device: str = ""
+    """The GPU that it was recorded on, if any. It does not affect a plan."""
+    unconfirmed: Mapping[str, float] = field(default_factory=dict)
+    """Times that jumped in the last run, and wait for a second one. They do not affect a plan."""
+    updated: str = ""
+    """The ISO date of the last change, where known. It does not affect a plan."""
+    preload: tuple[str, ...] = ()
+    """The slow modules that workers import, in order. They do not affect a plan."""
+
+
+SetupSeconds = Callable[[str], float]
+"""Gives the expected seconds for setting up the shared fixtures of a unit's scope."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """Tests that must run on one worker, in this order."""
+
+    tests: tuple[int, ...]
+    """Places in the manifest."""
+    scope: str
+    """Its file, or else the parameters of its shared fixtures. Entering one costs a set-up."""
+    seconds: float
+    priority: int = 0
+    """Units with a higher one are spread over the workers before the others."""
+
+
+class WorkSource(Protocol):
+    """The seam through which the scheduler gets its tests a few at a time, instead of all at once.
+
+    Tests are places in the manifest. With one worker and a serial test, the calls go like this::
+
+        join(...)                      once the worker has collected
+        claim()             [0, 1]
+        claim()             []         the worker is shut down
+        claim_any_phase()   [2]        a worker starts for the serial phase
+        claim()             []         it is shut down
+        claim_any_phase()   []         asked again, for as long as ``may_have_more`` is true
+    """
+
+    def join(
+        self, manifest: Manifest, units: Mapping[Phase, Sequence[Unit]], setup: SetupSeconds
+    ) -> Manifest:
+        """Take every collected test. Return the manifest, in which tests may have swapped ids."""
+
+    def claim(self) -> Sequence[int]:
+        """Return tests for one idle worker, from the phase that is under way."""
+
+    def claim_any_phase(self) -> Sequence[int]:
+        """Return the first tests of the phase that should come next. No worker is running."""
+
+    def may_have_more(self) -> bool:
+        """Return whether tests may still turn up, although the last claim found none."""
+
+    def pop_revoked(self) -> Collection[int]:
+        """Return the claimed tests that have gone to someone else since the last call."""
+
+    def unfinished(self) -> list[str]:
+        """Return the keys of the claimed tests that still need a verdict from this run."""

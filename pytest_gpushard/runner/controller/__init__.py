@@ -1,1 +1,0 @@
-"""Carry out the scheduler's actions in xdist's controller process."""

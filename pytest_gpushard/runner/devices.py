@@ -1,0 +1,253 @@
+"""Share out the visible GPUs among the workers, and apply each worker's share."""
+
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import pytest
+
+from pytest_gpushard.compat.xdist import worker_specs
+from pytest_gpushard.gpu import (
+    Device,
+    choosing_variables,
+    devices_in,
+    usable_at_once,
+    visibility,
+)
+from pytest_gpushard.gpu.health import is_missing_device
+from pytest_gpushard.model import PARALLEL, Phase
+from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.support.text import plural
+
+MEMORY_FRACTION = "GPUSHARD_MEMORY_FRACTION"
+_NARROWING = "_GPUSHARD_NARROWING"
+_CONTEXT_GIB = 0.85
+"""What each process takes outside any allocator."""
+_SHARES = pytest.StashKey[list[list[Device]]]()
+
+
+class Narrowing(NamedTuple):
+    """The variables that choose a worker's devices, before and after we set them.
+
+    None stands for an unset variable. A worker needs both to notice that its suite has made another
+    choice, and then to take our choice back.
+    """
+
+    before: dict[str, str | None]
+    after: dict[str, str | None]
+
+    @classmethod
+    def receive(cls) -> "Narrowing | None":
+        """Take this out of a worker's environment, so that a nested run does not inherit it."""
+        text = os.environ.pop(_NARROWING, None)
+        return cls(*json.loads(text)) if text else None
+
+
+def device_environment(run: Run, phase: Phase, slot: int, slots: int) -> dict[str, str]:
+    """Return the variables that give one worker its devices, and its share of their memory."""
+    is_pinned = bool(_pins(run)[slot])
+    if phase.gpus and not is_pinned:
+        return _narrow_to(usable_at_once(run.devices)[: phase.gpus])
+    if phase != PARALLEL or slots == 1 or not run.devices:
+        return {}
+    environment: dict[str, str] = {}
+    if not is_pinned and run.settings.devices == "spread" and len(run.devices) > 1:
+        environment |= _narrow_to(_shares(run)[slot])
+    if run.settings.memory_share:
+        environment |= _memory_limits(_shares(run)[slot], _shares(run))
+    return environment
+
+
+def _pins(run: Run) -> list[dict[str, str]]:
+    """Return, for each slot, the variables with which the user's xdist spec chooses its devices.
+
+    They come from ``--tx popen//env:NAME=VALUE``, or from ``pytest_xdist_setupnodes``.
+    """
+    names = choosing_variables(run.devices)
+    return [
+        {name: spec.env[name] for name in names if name in spec.env}
+        for spec in worker_specs(run.config)
+    ]
+
+
+def _shares(run: Run) -> list[list[Device]]:
+    """Return the devices of each parallel slot. An unpinned slot gets the least used GPU."""
+    if _SHARES not in run.config.stash:
+        pins = _pins(run)
+        shares = {slot: devices_in(os.environ | pin) for slot, pin in enumerate(pins) if pin}
+        users = Counter(_identity(device) for share in shares.values() for device in share)
+        for slot in range(len(pins)):
+            if slot not in shares:
+                shares[slot] = list(run.devices)
+                if run.settings.devices == "spread":
+                    shares[slot] = [min(run.devices, key=lambda each: users[_identity(each)])]
+                users.update(map(_identity, shares[slot]))
+        run.config.stash[_SHARES] = [shares[slot] for slot in range(len(pins))]
+    return run.config.stash[_SHARES]
+
+
+def _identity(device: Device) -> Hashable:
+    """Return what identifies a device, however a variable names it."""
+    return device.index, device.uuid, device.tiles
+
+
+def _narrow_to(devices: Sequence[Device]) -> dict[str, str]:
+    changes = visibility(devices, os.environ)
+    before = {name: os.environ.get(name) for name in choosing_variables(devices)}
+    return changes | {_NARROWING: json.dumps(Narrowing(before, {**before, **changes}))}
+
+
+def _memory_limits(own: Sequence[Device], shares: Sequence[Sequence[Device]]) -> dict[str, str]:
+    users = Counter(_identity(device) for share in shares for device in share)
+    sharers = max((users[_identity(device)] for device in own), default=0)
+    if sharers <= 1:
+        return {}
+    fraction = memory_fraction(min(device.memory_bytes for device in own), sharers)
+    return {
+        MEMORY_FRACTION: str(fraction),
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": str(fraction),
+        "CUPY_GPU_MEMORY_LIMIT": f"{fraction:.0%}",
+    }
+
+
+def memory_fraction(memory_bytes: int, sharers: int) -> float:
+    """Return each worker's even share of a GPU's memory, after their CUDA contexts."""
+    gib = memory_bytes / (1 << 30)
+    usable = (gib - _CONTEXT_GIB * sharers) / gib if gib else 0.9
+    return max(round(usable / sharers, 2), 0.01)
+
+
+_FIX = 'Set devices = "all" (--gpushard-devices=all) to leave the choice to the suite.'
+
+
+def device_features(run: Run) -> list[Feature]:
+    """Return the features that a worker needs for its GPUs."""
+    features = [MemoryShare(), GpuCountCheck(run)]
+    if narrowing := Narrowing.receive():
+        features.append(OwnChoiceWatch(run, narrowing))
+    return features
+
+
+class OwnChoiceWatch(Feature):
+    """Notices a suite that chooses a GPU itself, in a worker that we have already given one.
+
+    A suite that sets a visibility variable gets what it set: our other variables are taken back,
+    since AMD's would override it or be applied on top. A suite that asks for a GPU by an index
+    that the worker lacks fails, and is told why.
+    """
+
+    def __init__(self, run: Run, narrowing: Narrowing) -> None:
+        self._run = run
+        self._narrowing = narrowing
+        self._is_in_force = True
+        self._has_run_a_test = False
+        self._look()  # The first conftests have been imported.
+
+    # Each hook comes before the suite's own, which may start CUDA and so fix the choice.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        self._look()
+
+    def pytest_collectstart(self) -> None:
+        self._look()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self._look()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self) -> None:
+        # A later test's fixture may patch a variable for that test alone, which is no choice
+        # for the worker. If the change lasts, the next test's set-up finds it.
+        if not self._has_run_a_test:
+            self._look()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self.pytest_fixture_setup()
+        self._has_run_a_test = True
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[object]) -> None:
+        if call.excinfo:
+            self._explain(call.excinfo.value)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._explain(excinfo.value)
+
+    def _look(self) -> None:
+        if not self._is_in_force:
+            return
+        before, after = self._narrowing
+        chosen = [name for name, value in after.items() if os.environ.get(name) != value]
+        if not chosen:
+            return
+        self._is_in_force = False
+        for name, value in before.items():
+            if name in chosen:
+                continue
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._run.warn(
+            f"the suite sets {' and '.join(chosen)} after gpushard has given each worker its GPU. "
+            "The suite's value stands, but it could count only that GPU, so all workers may now "
+            f"be on the same one. {_FIX}"
+        )
+
+    def _explain(self, error: BaseException) -> None:
+        if self._is_in_force and is_missing_device(error):
+            self._run.warn(
+                "the suite asked for a GPU that its worker cannot see. gpushard gives each "
+                "parallel worker one GPU, which has index 0 whatever the worker's number. "
+                f"{_FIX} Mark a test that needs several GPUs with gpus(n)."
+            )
+
+
+class GpuCountCheck(Feature):
+    """Warns when the user's choice for a worker leaves a ``gpus(n)`` test with too few."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @pytest.hookimpl(trylast=True)  # After the skip marks, and the fixtures that may choose.
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item not in self._run.rules.phases or (mark := item.get_closest_marker("gpus")) is None:
+            return
+        (wanted,) = *mark.args, *mark.kwargs.values()
+        if self._count < wanted:
+            self._run.warn(
+                f"a test marked gpus({wanted}) runs with {plural(self._count, 'GPU')}, since the "
+                "suite or an xdist spec has chosen its worker's devices. Leave that choice to "
+                "gpushard, or run such tests in a step of their own with -n 0."
+            )
+
+    @cached_property
+    def _count(self) -> int:
+        return len(devices_in(os.environ))
+
+
+class MemoryShare(Feature):
+    """Applies a worker's share to torch, once the tests have imported it.
+
+    That starts CUDA, so it waits for the test's fixtures, which may yet choose a device.
+    """
+
+    def __init__(self) -> None:
+        self._fraction = float(os.environ.get(MEMORY_FRACTION, 0))
+
+    @pytest.hookimpl(tryfirst=True)  # Before the test itself allocates.
+    def pytest_runtest_call(self) -> None:
+        if not self._fraction or (torch := sys.modules.get("torch")) is None:
+            return
+        fraction, self._fraction = self._fraction, 0.0
+        for backend in (getattr(torch, name, None) for name in ("cuda", "xpu")):
+            limit = getattr(backend, "set_per_process_memory_fraction", None)
+            if backend and limit and backend.is_available():
+                for device in range(backend.device_count()):
+                    limit(fraction, device)

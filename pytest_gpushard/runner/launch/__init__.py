@@ -1,1 +1,0 @@
-"""Start and kill worker processes, and give each its GPUs."""

@@ -1,0 +1,328 @@
+"""Start, watch and kill the worker processes, and turn what they do into scheduler inputs."""
+
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pytest
+
+from pytest_gpushard import walltime
+from pytest_gpushard.compat.rerunfailures import end_rerun_connections_with_workers
+from pytest_gpushard.compat.xdist import (
+    XdistController,
+    disconnect,
+    send_command,
+    session_status,
+    worker_specs,
+)
+from pytest_gpushard.model import PARALLEL, Manifest, Phase, Stop, WorkerRecord
+from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
+from pytest_gpushard.runner.core import protocol
+from pytest_gpushard.runner.core.faults import EXIT_SECONDS
+from pytest_gpushard.runner.core.protocol import ImportTimes
+from pytest_gpushard.runner.core.scheduler import Scheduler
+from pytest_gpushard.runner.devices import device_environment
+from pytest_gpushard.runner.ending import running_in
+from pytest_gpushard.runner.launcher import Launcher
+from pytest_gpushard.runner.process import WorkerProcess
+
+_TICK_SECONDS = 0.1
+_GRACE_SECONDS = 1.0
+"""How long an interrupted worker has to tear its fixtures down."""
+
+
+@dataclass
+class _Connection:
+    """A worker's process, and xdist's object for talking to it."""
+
+    slot: int
+    process: WorkerProcess
+    record: WorkerRecord
+    began_importing: float | None = None
+    node: Any = None
+    is_released: bool = False
+    unread: list[bytes] = field(default_factory=list)
+    """The messages that came after the run was stopped."""
+    outbox: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    """Commands are sent from this thread, because a hung worker does not read its pipe."""
+
+    @property
+    def has_finished(self) -> bool:
+        return session_status(self.node) is not None or self.process.status is not None
+
+    def stacks_when_interrupted(self) -> str:
+        """Return where an interrupt found the worker. One that has ignored it dies of this."""
+        for message in map(pickle.loads, self.unread):
+            if isinstance(message, Stop):
+                return message.details
+        self.process.dump_stacks()
+        return self.process.stacks()
+
+    def describe_end(self) -> protocol.ProcessEnd:
+        description = self.process.describe_exit()
+        # A suite may leave through os._exit, with the status of its pytest.
+        is_clean = self.process.status in (0, session_status(self.node) or 0)
+        return protocol.ProcessEnd(description, is_clean, self.process.stacks())
+
+
+class Pool(Feature):
+    """The worker processes of a run. It calls ``report`` with each input, in the main thread."""
+
+    def __init__(
+        self, run: Run, scheduler: Scheduler, report: Callable[[protocol.Input], None]
+    ) -> None:
+        self._run = run
+        self._scheduler = scheduler
+        self._report = report
+        self._connections: dict[str, _Connection] = {}
+        self._first_names: dict[int, str] = {}
+        self._slots_to_fill = list(range(len(scheduler.slots)))
+        self._closed = threading.Event()
+        self._main_thread = threading.current_thread()
+        self._launcher = Launcher.of(run.config, run.settings)
+        self._launcher.warn = run.warn
+        self._used_libraries: dict[str, None] = {}
+        run.events.collected.listen(self._note_phases)
+        run.config.add_cleanup(self._stop_all)
+
+    def node_of(self, worker: str) -> Any:
+        """Return xdist's object for a worker."""
+        return self._connections[worker].node
+
+    def start(self, slot: int) -> None:
+        """Start a worker for a slot."""
+        self._slots_to_fill = [slot]
+        self.xdist.start_worker(slot)
+
+    def send(self, action: protocol.Send) -> None:
+        """Send a command. If the worker has just died it is dropped, and the news is on its way."""
+        connection = self._connections[action.worker]
+        connection.outbox.submit(send_command, connection.node, action.command, action.arguments)
+
+    def kill(self, action: protocol.Kill) -> None:
+        """Kill a worker, and all the processes that its tests started."""
+        process = self._connections[action.worker].process
+        if action.dump_stacks:
+            process.dump_stacks()
+        process.kill()
+
+    def release(self, action: protocol.Release) -> None:
+        """Disconnect from a worker, and report ``Exited`` once its process is gone."""
+        connection = self._connections[action.worker]
+        connection.is_released, process = True, connection.process
+        if action.has_crashed:
+            process.kill()
+        connection.outbox.submit(disconnect, connection.node)
+        connection.outbox.shutdown(wait=False)
+
+        def wait() -> None:
+            was_killed = not action.has_crashed and not process.wait(EXIT_SECONDS)
+            if action.kill_children or process.status != 0:
+                process.kill()
+                process.wait_for_all(EXIT_SECONDS)
+            end = None if action.has_crashed else connection.describe_end()
+            self.xdist.post(partial(self._exited, protocol.Exited(action.worker, end, was_killed)))
+
+        threading.Thread(target=wait, name="gpushard-wait", daemon=True).start()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        results = yield  # The suite's own hook may choose each worker's devices.
+        self.xdist = XdistController(config, self._launch, self._crashed)
+        end_rerun_connections_with_workers(config)
+        self._launcher.expect([self._environment(PARALLEL, slot) for slot in self._slots_to_fill])
+        threading.Thread(target=self._tick, name="gpushard-watch", daemon=True).start()
+        return results
+
+    @pytest.hookimpl(tryfirst=True)  # Before the hooks of other plugins read the worker's id.
+    def pytest_configure_node(self, node: Any) -> None:
+        run, name = self._run, node.gateway.id
+        connection = self._connections[name]
+        connection.node = node
+        channel = node.gateway.newchannel()
+
+        def forward(data: bytes | None) -> None:
+            if data and self._closed.is_set():  # xdist's loop has ended.
+                connection.unread.append(data)
+            self.xdist.post(partial(self._receive, name, data))
+
+        channel.setcallback(forward, endmarker=None)
+        slots, stacks_file = len(self._scheduler.slots), connection.process.stacks_file
+        worker = WorkerConfig(
+            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file
+        )
+        node.workerinput["gpushard_config"] = pickle.dumps(worker)
+        node.workerinput["gpushard_channel"] = channel
+        # Suites pick a port or a GPU by this number, so it stays below the number of workers.
+        node.workerinput["workerid"] = self._first_names.setdefault(connection.slot, name)
+
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        if connection := self._connections.get(node.gateway.id):
+            now = walltime.now()
+            seconds = connection.process.waited + now - (connection.began_importing or now)
+            connection.record = connection.record._replace(
+                ready=round(now, 3), import_seconds=round(seconds, 3)
+            )
+
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error is None:
+            self._report(protocol.SessionEnded(node.gateway.id))
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._interrupt_all()
+        for name, (key, _) in list(self._run.running.items()):
+            if connection := self._connections.get(name):
+                stacks = connection.stacks_when_interrupted()
+                self._run.events.doing(running_in(key, stacks, self._run.config.rootpath))
+        self._kill_all()
+
+    def pytest_internalerror(self) -> None:
+        if threading.current_thread() is self._main_thread:
+            self._stop_all()
+        else:
+            # xdist could not read a worker's message, and its main loop would carry on.
+            reason = "xdist could not read a worker's message. The error is shown above."
+            self.xdist.post(partial(pytest.exit, reason, pytest.ExitCode.INTERNAL_ERROR))
+
+    @pytest.hookimpl(tryfirst=True)  # Before xdist's hook, which would wait for hung workers.
+    def pytest_sessionfinish(self) -> None:
+        self._stop_all()
+        if self._scheduler.has_begun:
+            self._launcher.remember(self._used_libraries)
+
+    def _launch(self, spec: Any, command: list[str]) -> Any:
+        phase, slot, asked = self._run.phase, self._slots_to_fill.pop(0), walltime.now()
+        # Waiting for a parent would hold up the results of the workers that are running tests.
+        is_idle = all(worker.state != "working" for worker in self._scheduler.workers.values())
+        may_fork = not spec.python and not spec.chdir  # A parent has our Python and our folder.
+        environment = self._environment(phase, slot)
+        process = self._launcher.start(command, environment, may_fork=may_fork, may_wait=is_idle)
+        record = WorkerRecord(
+            spec.id,
+            launched=round(asked, 3),
+            ended=0.0,
+            phase=phase.name,
+            forked=process.is_forked,
+            hash_seed=self._launcher.hash_seed_in(environment),
+        )
+        self._connections[spec.id] = _Connection(slot, process, record)
+        self._report(protocol.Launched(spec.id, slot))
+        return process.popen
+
+    def _environment(self, phase: Phase, slot: int) -> dict[str, str]:
+        run = self._run
+        return {
+            **os.environ,
+            "GPUSHARD_NEW_WORKER": "learning" if self._launcher.learns else "plain",
+            **run.environment_of(phase),
+            **device_environment(run, phase, slot, run.worker_count),
+            **worker_specs(run.config)[slot].env,
+        }
+
+    def _note_phases(self, manifest: Manifest) -> None:
+        later = sorted(set(manifest.phases.values()) - {PARALLEL})
+        self._launcher.expect([self._environment(phase, 0) for phase in later])
+
+    def _note_imports(self, connection: _Connection | None, times: ImportTimes) -> None:
+        if connection:
+            connection.began_importing = times.began
+            connection.record = connection.record._replace(libraries=times.libraries)
+        self._used_libraries |= dict.fromkeys(times.libraries)
+        # An import in the background would disturb the tests that must run alone.
+        if self._run.phase == PARALLEL:
+            self._launcher.learn(times.libraries)
+
+    def _forget(self, name: str) -> None:
+        record = self._connections.pop(name).record
+        libraries = {
+            each: record.libraries[each] for each in self._launcher.fit_among(record.libraries)
+        }
+        self._run.events.worker_ended(
+            record._replace(ended=round(walltime.now(), 3), libraries=libraries)
+        )
+
+    def _receive(self, name: str, data: bytes | None) -> None:
+        """Take a message from a worker, or None for the end of its channel."""
+        if data is not None:
+            message = pickle.loads(data)
+            if isinstance(message, ImportTimes):
+                self._note_imports(self._connections.get(name), message)
+            else:
+                self._report(protocol.Received(name, message))
+            return
+        # xdist reports no crash that follows the end of the worker's session.
+        connection = self._connections.get(name)
+        if connection and session_status(connection.node) is not None:
+            self._crashed(connection.node, None)
+
+    def _crashed(self, node: Any, error: object) -> None:
+        name = node.gateway.id
+        connection = self._connections.get(name)
+        if connection is None or connection.is_released:
+            return
+        if refusal := connection.process.refusal():
+            self._launcher.refuse(refusal)
+            self._report(protocol.GaveUp(name))
+            return
+        if traceback := getattr(error, "formatted", ""):  # An exception ended its pytest.
+            self._report(protocol.Crashed(name, protocol.ProcessEnd("raised an error"), traceback))
+            return
+        worker = self._scheduler.workers[name]
+        if worker.state != "leaving" or worker.activity:
+            self._run.config.hook.pytest_testnodedown(node=node, error=error)
+        self._report(protocol.Crashed(name, connection.describe_end()))
+
+    def _exited(self, event: protocol.Exited) -> None:
+        self._forget(event.worker)
+        self._report(event)
+
+    def _tick(self) -> None:
+        # Each tick carries the time of the last. If this process was frozen, the messages that
+        # arrived meanwhile are then read before their tests can look overdue.
+        last = walltime.now()
+        while not self._closed.wait(_TICK_SECONDS):
+            self.xdist.post(partial(self._watch, last))
+            last = walltime.now()
+
+    def _watch(self, queued_at: float) -> None:
+        self._launcher.tend()
+        living = []
+        for name, connection in list(self._connections.items()):
+            process = connection.process
+            if connection.is_released:
+                continue
+            if process.killed_at:
+                # A process that is stuck in a GPU driver outlasts even SIGKILL.
+                if queued_at - process.killed_at > EXIT_SECONDS:
+                    self._crashed(connection.node, "it cannot be killed")
+            elif process.status is not None:
+                # A child that inherited its pipe would keep us from hearing of the death.
+                process.kill()
+            else:
+                living.append(name)
+        self._report(protocol.Tick(living, queued_at))
+
+    def _stop_all(self) -> None:
+        """Interrupt every worker, and kill those that have not ended a moment later."""
+        self._interrupt_all()
+        self._kill_all()
+
+    def _interrupt_all(self) -> None:
+        self._closed.set()
+        connections = list(self._connections.values())
+        for connection in connections:
+            connection.process.interrupt()
+        deadline = walltime.now() + _GRACE_SECONDS
+        while walltime.now() < deadline and not all(each.has_finished for each in connections):
+            time.sleep(0.01)
+
+    def _kill_all(self) -> None:
+        self._launcher.kill_all()
+        for name in list(self._connections):
+            self._forget(name)

@@ -1,1 +1,0 @@
-"""Produce a run's results: its receipt, exit status and terminal output."""

@@ -1,1 +1,0 @@
-"""Run tests inside a worker process."""

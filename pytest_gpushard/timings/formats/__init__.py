@@ -1,1 +1,0 @@
-"""Read each file format that holds test durations."""
