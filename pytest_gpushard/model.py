@@ -12,13 +12,16 @@ Field names are the keys of the stored receipt, so renaming a field changes the 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
-from typing import Literal, NamedTuple, Protocol
+from types import GenericAlias
+from typing import Annotated, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+from pytest_gpushard.decode import OTHER_KEYS, DecodeError, decode_as, encode
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import is_under, join_key
+from pytest_gpushard.modes import NORMAL, Mode, mode_named
 
 DEFAULT_CONFIG = "default"
-LEAK_CHECK = "mem-leak-check"
-RERUN_DISABLED = "rerun-disabled-tests"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,17 @@ class Group:
     """Identifies the receipts that together must cover one selection."""
 
     config: str = DEFAULT_CONFIG
-    mode: str = "normal"
+    mode: str = NORMAL.name
     tags: tuple[tuple[str, str], ...] = ()
     selection: Selection = Selection()
     num_shards: int = 1
     partial: bool = False
     """pytest's cache chose among the tests (``--lf``, ``--sw``), so some are absent by design."""
+
+    @property
+    def mode_rules(self) -> Mode:
+        """Return what the results of its mode count for."""
+        return mode_named(self.mode)
 
     @property
     def whole(self) -> "Group":
@@ -83,7 +91,7 @@ class Group:
     def describe(self) -> str:
         """Return a short name that tells this group from the others in a merge."""
         words = [self.config]
-        if self.mode != "normal":
+        if self.mode != NORMAL.name:
             words.append(self.mode)
         words += [f"{name}={value}" for name, value in self.tags]
         words += [path for path in self.selection.paths if path != "."]
@@ -121,33 +129,6 @@ class Reads(NamedTuple):
     files: Mapping[str, str] = {}
     """The other files that it opened. A folder that it listed ends in a slash."""
     variables: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, order=True)
-class Recipe:
-    """Says how to compile one kernel again. It names the source, and holds none of it."""
-
-    module: str
-    name: str
-    """The function's qualified name."""
-    target: str
-    """The GPU's architecture, such as ``sm90`` or ``gfx942``."""
-    details: str
-    """The specialization, as JSON that only the compiler's own code reads."""
-
-
-@dataclass(frozen=True)
-class Compilation:
-    """Records that a test needed a kernel, or waited for a launcher to be built."""
-
-    kernel: str = ""
-    """A digest that tells kernels apart. It is empty for a launcher."""
-    seconds: float = 0.0
-    cached: bool = False
-    recipe: Recipe | None = None
-    """It is given only the first time that a process needs the kernel."""
-    obstacle: str = ""
-    """Why the kernel can have no recipe."""
 
 
 Comparison = Literal["new", "same", "slower", "faster"]
@@ -297,6 +278,8 @@ class PlanRecord(NamedTuple):
     """The id of the queue that the run joined. A server that loses a queue gives it a new one."""
     imports_all: bool = False
     """Whether ``foreign`` files were imported too. Release 0.1.0 left them unimported."""
+    selected_by: tuple[str, ...] = ()
+    """What narrowed the run to some of its tests. The others are in none of its files' lists."""
 
 
 class FileRecord(NamedTuple):
@@ -340,6 +323,39 @@ class Growth:
         return min(self.sizes, default=0)
 
 
+@dataclass(frozen=True)
+class Attachment(Generic[T]):
+    """Names a kind of value that a feature adds to attempts, with ``Run.attach``.
+
+    The name is the values' key in the receipt. ``kind`` is any type that ``decode.py`` allows.
+    """
+
+    name: str
+    kind: type[T]
+
+    def of(self, attempt: "Attempt") -> tuple[T, ...]:
+        """Return the values that were attached to an attempt, in their order."""
+        if self.name not in attempt.attachments:
+            return ()
+        try:
+            return decode_as(GenericAlias(tuple, (self.kind, ...)), attempt.attachments[self.name])  # type: ignore[arg-type]
+        except DecodeError as error:
+            raise GpushardError(
+                f'"{self.name}" is damaged in the receipt of {attempt.key}: {error}. '
+                "Copy the receipt again, or run its shard again."
+            ) from None
+
+    def holding(self, *values: T) -> dict[str, Any]:
+        """Return the ``attachments`` of an attempt that has these values."""
+        return {self.name: encode(values)} if values else {}
+
+
+GROWTH = Attachment("growth", Growth)
+"""The memory counters that the test left higher."""
+MEASUREMENTS = Attachment("measurements", Measurement)
+"""What ``gpu_benchmark`` measured."""
+
+
 class Attempt(NamedTuple):
     """Records one run of one test. It is a tuple because a merge holds millions."""
 
@@ -365,8 +381,6 @@ class Attempt(NamedTuple):
     cause: Cause = ""
     excused: bool = False
     """A failure that cannot fail the job: the test is quarantined, or this is a nightly rerun."""
-    growth: tuple[Growth, ...] = ()
-    measurements: tuple[Measurement, ...] = ()
     properties: tuple[tuple[str, str], ...] = ()
     """What the test gave to ``record_property``."""
     stdout: str = ""
@@ -380,12 +394,22 @@ class Attempt(NamedTuple):
     """Its teardown failed, perhaps in a shared fixture that only other tests use."""
     repeat: bool = False
     """It is one of the tries that ``repeat-new`` asks for, of which none may fail."""
-    compilations: tuple[Compilation, ...] = ()
-    """The kernels that it needed, if ``compile-ahead`` was on."""
     listed: bool = False
     """A disabled list skipped it."""
     variables: tuple[str, ...] = ()
     """The variables of the job, such as ``GITHUB_RUN_ATTEMPT``, that the test asked for."""
+    attachments: Annotated[Mapping[str, Any], OTHER_KEYS] = {}
+    """The features' values, as JSON data. Read them through their ``Attachment``."""
+
+    @property
+    def growth(self) -> tuple[Growth, ...]:
+        """Return the memory counters that the test left higher."""
+        return GROWTH.of(self)
+
+    @property
+    def measurements(self) -> tuple[Measurement, ...]:
+        """Return what ``gpu_benchmark`` measured."""
+        return MEASUREMENTS.of(self)
 
     @property
     def failed(self) -> bool:

@@ -25,7 +25,7 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.matrix.pytorch import parse_job_list
 from pytest_gpushard.matrix.rows import parse_matrix, read_matrix
-from pytest_gpushard.model import Attempt, Measurement
+from pytest_gpushard.model import MEASUREMENTS, Attempt, Measurement
 from pytest_gpushard.receipts import read_receipt
 from pytest_gpushard.settings import Settings, kinds
 from pytest_gpushard.settings.loader import load_settings
@@ -259,7 +259,9 @@ def test_a_vanishing_time_gives_no_infinite_rate(tmp_path):
 @pytest.mark.parametrize("figures", [(1e18, 0.0), (1e-15, 0.0), (0.5, -1.0)])
 def test_an_impossible_measurement_does_not_spoil_the_baseline_file(tmp_path, figures):
     measurements = (Measurement(*figures, 1, name="odd"), Measurement(0.25, 0.1, 1))
-    fresh = new_baselines([Attempt("a.py::t", "passed", measurements=measurements)])
+    fresh = new_baselines(
+        [Attempt("a.py::t", "passed", attachments=MEASUREMENTS.holding(*measurements))]
+    )
     path = update_baselines(Settings(tmp_path), fresh)
     assert list(read_baselines(path).values()) == [Baseline(0.25, 0.1)]
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
+from pytest_gpushard.decode import DecodeError, Range, decode_as
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import fold, normalize_key
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Comparison, Measurement
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.decode import DecodeError, Range, decode_as
 from pytest_gpushard.support.files import check_version, locked, parse_json, read_text, write_text
 
 _LEAST_MEDIAN = 1e-12

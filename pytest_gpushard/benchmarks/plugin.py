@@ -4,7 +4,7 @@ A test fails if it is slower than its baseline, or if its clock lock was refused
 """
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 
 import pytest
@@ -23,7 +23,7 @@ from pytest_gpushard.benchmarks.report import measurement_lines, objection
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
-from pytest_gpushard.model import REGRESSION, Attempt, ClockState, Measurement
+from pytest_gpushard.model import MEASUREMENTS, REGRESSION, Attempt, ClockState, Measurement
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run, SharedKey
 from pytest_gpushard.support.downloads import read_source
 
@@ -103,7 +103,7 @@ class RegressionJudge(Feature):
             return report
         # Ignore the measurements of a failed test: its kernel may give wrong results.
         if call.when == "call" and (measured := item.stash.get(MEASURED, None)) and report.passed:
-            self._run.draft.measurements = tuple(measured)
+            self._run.attach(MEASUREMENTS, *measured)
             objections = "\n".join(filter(None, map(objection, measured)))
             if objections and not hasattr(report, "wasxfail"):
                 report.outcome, report.longrepr = "failed", objections
@@ -176,11 +176,20 @@ class Problems(Feature):
             metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
 
 
-def read_problems(run: Run) -> None:
-    """Read the list of problems once for the run, so that all workers collect the same tests."""
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the baselines and the problems once, so that all workers have the same."""
+    yield RegressionSummary(run)
     if source := run.settings.problems:
         cache = run.settings.downloads_dir
         run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Check the clocks and parametrize the problems, if the settings name them."""
+    if run.settings.clocks:
+        yield ClockCheck(run)
+    if run.settings.problems:
+        yield Problems(run)
 
 
 def locked_mhz(run: Run, item: pytest.Item) -> int:

@@ -15,7 +15,7 @@ from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import devices_in, model_names
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import DEFAULT_CONFIG, LEAK_CHECK
+from pytest_gpushard.model import DEFAULT_CONFIG
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin, platform_name
 from pytest_gpushard.support.files import content_digest
@@ -184,8 +184,10 @@ class Investigation:
         ]
         if header.group.config != DEFAULT_CONFIG:
             words.append(f"--gpushard-config={header.group.config}")
-        if header.group.mode == LEAK_CHECK:
-            words.append(f"--gpushard-mode={LEAK_CHECK}")
+        if (
+            not header.group.mode_rules.counts_flakes
+        ):  # The mode's own check may have failed the test.
+            words.append(f"--gpushard-mode={header.group.mode}")
         return words
 
     def _differences(self) -> Iterator[str]:

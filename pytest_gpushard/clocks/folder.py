@@ -23,10 +23,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from pytest_gpushard.decode import MISSING, DecodeError, Range, Rule, decode_as
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu.device import Device, Vendor
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.decode import MISSING, DecodeError, Range, Rule, decode_as
 from pytest_gpushard.support.files import check_version, decode, parse_json
 
 if TYPE_CHECKING:

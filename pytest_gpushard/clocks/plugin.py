@@ -1,6 +1,7 @@
 """Hold the GPUs' leases, and lock their clocks if asked to, for the regression phase."""
 
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -120,3 +121,9 @@ class ClockGuard(Feature):
         if reporter := self._run.config.pluginmanager.get_plugin("terminalreporter"):
             reporter.write_line(one_line(f"gpushard: {message}"))
             reporter.flush()
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Guard the regression phase."""
+    if run.runs_tests:
+        yield ClockGuard(run)

@@ -13,9 +13,9 @@ from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Receipt
-from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import MAX_BYTES, check_version, replacing
 
 if TYPE_CHECKING:

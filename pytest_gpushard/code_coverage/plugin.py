@@ -5,7 +5,7 @@ import os
 import sqlite3
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -228,3 +228,10 @@ def _destinations(cov: "Coverage", asked: Mapping[str, str | None], cwd: Path) -
 def _from(folder: Path, path: str) -> str:
     """Return a path relative to a folder, if it lies inside."""
     return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Take the threshold over from pytest-cov, if this run is a shard."""
+    is_shard = run.runs_tests and run.settings.shard and not run.settings.replay
+    if is_shard and (pytest_cov := PytestCov.of(run.config)):
+        yield ShardCoverage(run, pytest_cov)

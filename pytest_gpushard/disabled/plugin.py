@@ -6,7 +6,7 @@ only those tests, many times each, to find out which of them pass again.
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -22,7 +22,9 @@ from pytest_gpushard.disabled.lists import (
     reenabled_issues,
     with_moves,
 )
-from pytest_gpushard.model import RERUN_DISABLED, Attempt, ListedTest
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.model import Attempt, ListedTest
+from pytest_gpushard.modes import RERUN_DISABLED
 from pytest_gpushard.runner.api import Feature, Repeats, Run, SharedKey
 from pytest_gpushard.support.secrets import MASK, Secrets
 from pytest_gpushard.support.text import listing
@@ -39,8 +41,26 @@ class _Lists:
 _LISTS = SharedKey[_Lists]("disabled")
 
 
-def read_lists(run: Run) -> None:
-    """Load the lists once, in the main process, so that every worker uses the same entries."""
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Load the lists once, so that every worker uses the same entries."""
+    if not run.settings.disabled:
+        raise GpushardError(
+            f"the mode {RERUN_DISABLED.name} has no list to take its tests from. "
+            "Give --gpushard-disabled=PATH_OR_URL."
+        )
+    run.shared[_LISTS] = _read_lists(run)
+    if run.group.mode == RERUN_DISABLED.name and run.runs_tests:
+        yield RepeatSummary(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Apply the lists to the tests."""
+    yield DisabledTests(run)
+    if run.group.mode == RERUN_DISABLED.name:
+        yield NightlyRepeats(run)
+
+
+def _read_lists(run: Run) -> _Lists:
     settings = run.settings
     entries = load_entries(settings, run.warn)
     paths = filter(None, map(file_of, entries))
@@ -50,7 +70,7 @@ def read_lists(run: Run) -> None:
     )
     today = datetime.now(timezone.utc).date()
     applying = in_force(entries, platform, reenabled_issues(os.environ, run.warn), today, run.warn)
-    run.shared[_LISTS] = _Lists(entries, applying, frozenset(platform.device_types))
+    return _Lists(entries, applying, frozenset(platform.device_types))
 
 
 class DisabledTests(Feature):
@@ -65,10 +85,10 @@ class DisabledTests(Feature):
         self._secrets = Secrets(os.environ)
         self._unread_files: set[str] = set()
         self._disabled: dict[pytest.Item, Entry] = {}
-        self._is_nightly = run.settings.mode == RERUN_DISABLED
+        self._is_nightly = run.group.mode == RERUN_DISABLED.name
         run.events.selected.listen(self._apply)
         if self._is_nightly and not run.settings.replay:  # A replay chooses its own tests.
-            run.seams.filters.append(self._disabled.__contains__)
+            run.seams.selections["the disabled lists"] = self._disabled.__contains__
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Match the test against the lists before filters and sharding can remove it.

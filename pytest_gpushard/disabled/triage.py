@@ -19,6 +19,7 @@ from pytest_gpushard.history.failures import Failures, count_passes, flaky_failu
 from pytest_gpushard.history.schema import StoredText, unpack_text
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.modes import NORMAL
 
 
 class Sighting(NamedTuple):
@@ -88,7 +89,7 @@ def gather(history: History, *, since: float) -> Evidence:
     for job in jobs:
         if job.started < since:
             continue
-        is_normal = job.mode == "normal"
+        is_normal = job.mode == NORMAL.name
         # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, 1 a skip, 4 and up a failure.
         for test, passes, failures, victims in database.execute(
             "SELECT test, sum(outcome = 0), sum(outcome >= 4 AND NOT victim), sum(victim) "

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pytest_gpushard.history.failures import bisect_command, fresh_positions
-from pytest_gpushard.model import LEAK_CHECK, Attempt, Header, Receipt
+from pytest_gpushard.model import Attempt, Header, Receipt
 from pytest_gpushard.support.text import plural
 
 
@@ -63,7 +63,8 @@ def find_polluted(
     peers = [
         each
         for each in others
-        if _code(each.header) == _code(own[-1].header) and each.header.group.mode != LEAK_CHECK
+        if _code(each.header) == _code(own[-1].header)
+        and each.header.group.mode_rules.counts_flakes
     ]
     fresh = [r.attempts[at] for r in (*own, *peers) for at in fresh_positions(r.attempts)]
     passed = {each.key for each in fresh if each.passed}

@@ -1,7 +1,7 @@
 """Repeat new tests, and report flaky ones in the terminal and in pytest's ``--junitxml``."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -73,6 +73,8 @@ class NewTests(Feature):
         self._repeats = Repeats(run.settings.repeat_new, self._has_time, is_strict=True)
         self._granted = self._spent = 0.0
         self._cut = 0
+        if not run.group.mode_rules.repeats_tests:  # Such a mode has its own repeats.
+            run.seams.repeats = lambda item: self._repeats if run.key(item) in self._new else None
         run.events.collected.listen(self._choose)
         run.events.attempted.listen(self._count_cut)
 
@@ -84,9 +86,9 @@ class NewTests(Feature):
             run.add_to_header(f"repeating no new tests: {reason}")
             return
         self._new = new.intersection(manifest.keys)
-        run.seams.repeats = lambda item: self._repeats if run.key(item) in self._new else None
-        tests = plural(len(self._new), "new test")
-        run.add_to_header(f"repeating {tests}, {self._repeats.tries:,} times each")
+        if self._new or run.shows_details:
+            tests = plural(len(self._new), "new test")
+            run.add_to_header(f"repeating {tests}, {self._repeats.tries:,} times each")
 
     def _has_time(self, seconds: Sequence[float]) -> bool:
         budget, worker = self._run.settings.time_budget, self._run.worker
@@ -190,7 +192,7 @@ def find_new(
 
 def _check_fit(timings: LoadedTable, group: Group) -> None:
     """Raise ``CannotTellError`` unless the timings name the old tests of this run."""
-    if group.mode != "normal":
+    if not group.mode_rules.gives_timings:
         raise CannotTellError(f"the mode is {group.mode}. Use repeat-new in a normal run.")
     if not timings.table.files or timings.config != group.config:
         raise CannotTellError(f"config {group.config} has no timings to tell them by. {_RECORD}")
@@ -199,3 +201,19 @@ def _check_fit(timings: LoadedTable, group: Group) -> None:
             f"the timings know only the tests of {timings.table.filters.describe()}. "
             "Give this job its own --gpushard-config."
         )
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Report the flaky tests, and say which new tests the workers repeat."""
+    if run.runs_tests and not run.group.mode_rules.repeats_tests:
+        yield FlakySummary(run)
+        if run.config.getoption("xmlpath", None):
+            yield OneCasePerTest(run)
+    if run.is_distributed:
+        yield from where_tests_run(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Repeat the new tests."""
+    if run.settings.repeat_new > 1 and not run.settings.replay:
+        yield NewTests(run)

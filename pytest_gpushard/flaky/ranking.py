@@ -21,6 +21,7 @@ from pytest_gpushard.history.failures import (
 from pytest_gpushard.history.schema import StoredText, unpack_seconds, unpack_text
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.modes import NORMAL
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
 
@@ -140,7 +141,7 @@ def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
     (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
     needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
     # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
-    lost = sum(each.microseconds for each in failures if each.job.mode == "normal")
+    lost = sum(each.microseconds for each in failures if each.job.mode == NORMAL.name)
     return FlakyTest(
         key=unpack_text(key),
         failures=sum(each.failures for each in failures),

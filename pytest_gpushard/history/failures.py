@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.schema import StoredText, pack_text
-from pytest_gpushard.model import LEAK_CHECK, Attempt
+from pytest_gpushard.history.schema import COUNTS_FLAKES, StoredText, pack_text
+from pytest_gpushard.model import Attempt
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -55,8 +55,8 @@ def read_jobs(database: "Database", config: str | None = None) -> list[Job]:
     """Return the jobs, oldest first. Leak checks are left out: they fail tests that work."""
     rows = database.execute(
         f"SELECT {', '.join(Job._fields)} FROM receipts "
-        "WHERE mode != ? AND config = ifnull(?, config) ORDER BY started, header_id",
-        [LEAK_CHECK, None if config is None else pack_text(config)],
+        f"WHERE {COUNTS_FLAKES} AND config = ifnull(?, config) ORDER BY started, header_id",
+        [None if config is None else pack_text(config)],
     )
     return list(map(Job._make, rows))
 

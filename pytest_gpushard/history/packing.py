@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history.store import (
     MAX_MESSAGE,
@@ -21,18 +22,17 @@ from pytest_gpushard.history.store import (
     following_moves,
     open_history,
 )
-from pytest_gpushard.model import Attempt, Closing, Header, ListedTest, Receipt, is_possible
+from pytest_gpushard.model import GROWTH, Attempt, Closing, Header, ListedTest, Receipt, is_possible
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.store.index import StoredRun
-from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import decode, parse_json
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.secrets import Secrets, masked_words
 
 _TICKS = 10_000
 """Durations are stored in these parts of a second, with two significant digits."""
-_FIELDS = ("outcome", "final", "number", "cause", "excused", "growth", "repeat")
+_FIELDS = ("outcome", "final", "number", "cause", "excused", "repeat")
 _FIX = "Restore the store, or delete it to start an empty one."
 
 
@@ -81,6 +81,7 @@ def _pack(receipt: Receipt) -> _Packed:
         if attempt.outcome != "passed" or attempt.number > 1 or attempt.growth or not attempt.final:
             fields = {name: getattr(attempt, name) for name in _FIELDS}
             fields = {name: v for name, v in fields.items() if v != getattr(plain, name)}
+            fields |= GROWTH.holding(*attempt.growth)  # The history has a table of leaks.
             if attempt.failed:
                 words = secrets.mask(attempt.message)[: 2 * MAX_MESSAGE].split(" ")
                 fields["message"] = " ".join(masked_words(words, os.environ))[:MAX_MESSAGE]

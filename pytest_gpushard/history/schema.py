@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pytest_gpushard.errors import GpushardError, NewerVersionError
 from pytest_gpushard.history import schema
 from pytest_gpushard.model import Outcome, is_possible
+from pytest_gpushard.modes import MODES
 from pytest_gpushard.support import files
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 APPLICATION_ID = int.from_bytes(b"gpus", "big")
 """Tells our files from other programs' databases."""
+
+COUNTS_FLAKES = f"mode IN ({', '.join(repr(m.name) for m in MODES.values() if m.counts_flakes)})"
+GIVES_TIMINGS = f"mode IN ({', '.join(repr(m.name) for m in MODES.values() if m.gives_timings)})"
+"""Conditions on the table ``receipts``."""
 
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "xfailed", "xpassed", "failed", "error")
 """An outcome is stored as its place here. Failures come last, so that one index holds them."""

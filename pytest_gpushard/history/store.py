@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpushard.history.failures import fresh_positions
 from pytest_gpushard.history.schema import (
+    COUNTS_FLAKES,
+    GIVES_TIMINGS,
     OUTCOMES,
     StoredText,
     connect,
@@ -22,7 +24,8 @@ from pytest_gpushard.history.schema import (
     unpack_text,
 )
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Header, Receipt
+from pytest_gpushard.model import Header, Receipt
+from pytest_gpushard.modes import RERUN_DISABLED
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -103,7 +106,7 @@ class History:
         Only runs in the normal mode count.
         """
         receipts = self.database.execute(
-            f"SELECT id FROM receipts WHERE config = ? AND mode = 'normal' {_NEWEST_FIRST}",
+            f"SELECT id FROM receipts WHERE config = ? AND {GIVES_TIMINGS} {_NEWEST_FIRST}",
             [pack_text(config)],
         ).fetchall()
         samples: dict[int, list[float]] = {}
@@ -127,6 +130,15 @@ class History:
             [pack_text(run)],
         )
         return [FailedTry(*map(unpack_text, row)) for row in rows]
+
+    def leaks_before(self, header: Header) -> set[str]:
+        """Return the tests that leaked in a run's config before that run began."""
+        rows = self.database.execute(
+            "SELECT DISTINCT key FROM leaks JOIN tests ON tests.id = test "
+            "JOIN receipts ON receipts.id = receipt WHERE config = ? AND started < ?",
+            [pack_text(header.group.config), header.started],
+        )
+        return {unpack_text(key) for (key,) in rows}
 
     def attempt_counts(self) -> dict[str, int]:
         """Return how many attempts each stored receipt has, by its id."""
@@ -218,9 +230,9 @@ class History:
         """Add a receipt's passes to the running sums, or subtract them if ``sign`` is -1."""
         self.database.execute(
             "INSERT INTO passes SELECT config, test, ? FROM receipts JOIN attempts ON receipt = id "
-            "WHERE id = ? AND mode != ? AND outcome = ? "
+            f"WHERE id = ? AND {COUNTS_FLAKES} AND outcome = ? "
             "ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count",
-            [sign, receipt, LEAK_CHECK, _CODES["passed"]],
+            [sign, receipt, _CODES["passed"]],
         )
 
     def _insert_leaks(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
@@ -277,7 +289,7 @@ def listed_keys(receipt: Receipt) -> set[str]:
 
     In a normal run, this misses tests skipped by entries that are not node ids.
     """
-    if receipt.header.group.mode == RERUN_DISABLED:
+    if receipt.header.group.mode == RERUN_DISABLED.name:
         return {attempt.key for attempt in receipt.attempts}
     keys = {attempt.key for attempt in receipt.attempts if attempt.excused}
     if entries := {each.test.rstrip("/") for each in receipt.listed if each.applies}:

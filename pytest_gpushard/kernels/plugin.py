@@ -17,10 +17,11 @@ from pytest_gpushard.compat.python import surround_imports
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead.kernel_list import KernelList, load_list
 from pytest_gpushard.kernels.ahead.pool import CompilerPool, leap_ahead, likely_tests, usable_cores
+from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Compilation
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
 from pytest_gpushard.kernels.caches import CACHING_OFF, empty_caches
-from pytest_gpushard.model import PARALLEL, Attempt, Compilation, Manifest, Phase
+from pytest_gpushard.model import PARALLEL, Attempt, Manifest, Phase
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import FileKeys, select
@@ -156,7 +157,9 @@ class CompileAhead(Feature):
         elif lines and not (self._list.tests or self._problem or self._run.settings.cache == "off"):
             how = "--push" if self._run.settings.store else "--update-timings"
             lines.append(f"no kernel list yet. After this run: gpushard merge {how}")
-        for line in lines or ["no test was seen to need a Triton kernel, and no other is covered"]:
+        if not lines and self._run.shows_details:
+            lines.append("no test was seen to need a Triton kernel, and no other is covered")
+        for line in lines:
             terminalreporter.write_line(one_line(f"gpushard: {line}"))
 
     def _follow_collection(self, manifest: Manifest) -> None:
@@ -167,7 +170,7 @@ class CompileAhead(Feature):
 
     def _keep_ahead(self, attempt: Attempt) -> None:
         pool = self._pool
-        compiled = (each.recipe for each in attempt.compilations if not each.cached)
+        compiled = (each.recipe for each in COMPILATIONS.of(attempt) if not each.cached)
         if pool.results and (missed := {each for each in compiled if each and each in pool.wanted}):
             lead = _LEAD_PER_WORKER * self._run.worker_count
             pool.compile(leap_ahead(pool.wanted, pool.results, missed, lead))
@@ -231,8 +234,24 @@ class CompilationRecorder(Feature):
         run = self._run
         if compilation.recipe and run.item and run.phase_of(run.item) != PARALLEL:
             compilation = replace(compilation, recipe=None, obstacle="in a test that runs alone")
-        run.draft.compilations.append(compilation)
+        run.attach(COMPILATIONS, compilation)
 
 
 def _triton_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name.startswith("TRITON_")}
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Give each phase its caches, and let the compiling that has begun follow the run."""
+    if not run.runs_tests:
+        return
+    if caches := kernel_caches(run.config, run.settings):
+        run.seams.phase_environments.append(caches.environment)
+    if run.settings.compile_ahead:
+        yield compile_ahead(run.config, run.settings).join(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Record the kernels that each test needs."""
+    if run.settings.compile_ahead and run.runs_tests:
+        yield CompilationRecorder(run)

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -19,12 +19,10 @@ from pytest_gpushard.compat.pytest import (
     unreported,
 )
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
-from pytest_gpushard.history.schema import pack_text, unpack_text
-from pytest_gpushard.history.store import History
 from pytest_gpushard.leaks.leftovers import Leftover, find_holders, find_leftovers
 from pytest_gpushard.leaks.probes import Meter, Reading, built_in_probes
 from pytest_gpushard.leaks.verdict import Judge, failure_text, growth_lines
-from pytest_gpushard.model import Attempt, Receipt
+from pytest_gpushard.model import GROWTH, Attempt
 from pytest_gpushard.runner.api import Feature, Run, as_usage_error, forget_last_error
 from pytest_gpushard.support.snapshot import Snapshot
 
@@ -104,8 +102,7 @@ class LeakCheck(Feature):
             lambda: find_leftovers(item.config.rootpath),
             lambda leftovers: self._explain(item, leftovers),
         )
-        if finding.growth:
-            self._run.draft.growth = finding.growth
+        self._run.attach(GROWTH, *finding.growth)
         if any(growth.verdict == "leak" for growth in finding.growth):
             call.outcome = "failed"
             call.longrepr = failure_text(finding.growth, finding.leftovers)
@@ -185,12 +182,12 @@ class LeakSummary(Feature):
             terminalreporter.write_line(line)
 
 
-def known_leaks(history: History, receipts: Sequence[Receipt]) -> set[str]:
-    """Return the tests that leaked in this config before the earliest of these receipts began."""
-    first = min((receipt.header for receipt in receipts), key=lambda header: header.started)
-    rows = history.database.execute(
-        "SELECT DISTINCT key FROM leaks JOIN tests ON tests.id = test "
-        "JOIN receipts ON receipts.id = receipt WHERE config = ? AND started < ?",
-        [pack_text(first.group.config), first.started],
-    )
-    return {unpack_text(key) for (key,) in rows}
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """List the tests that grew."""
+    if run.runs_tests:
+        yield LeakSummary(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Measure each test."""
+    yield LeakCheck(run)

@@ -15,9 +15,12 @@ from itertools import takewhile
 from typing import Any
 
 from pytest_gpushard import walltime
+from pytest_gpushard.decode import encode
 from pytest_gpushard.leaks.leftovers import Leftover
 from pytest_gpushard.leaks.probes import Meter, Reading
+from pytest_gpushard.merge_api import MergeFeature, Results
 from pytest_gpushard.model import Attempt, Growth, GrowthVerdict
+from pytest_gpushard.modes import LEAK_CHECK
 from pytest_gpushard.sizes import size_text
 from pytest_gpushard.support.text import listing, plural
 
@@ -249,6 +252,22 @@ def growth_lines(
             yield f"{plural(len(found), 'test')} {heading}:"
             limit = 5 if verdict == "once" and not verbose else 200
             yield from listing((_row(attempt, new) for attempt in found), limit)
+
+
+class LeakReport(MergeFeature):
+    """Gives the tests that grew in a merge's summary, and the leaks in its JSON."""
+
+    def summary(self, results: Results) -> Iterable[str]:
+        if results.group.mode != LEAK_CHECK.name:
+            return ()
+        return growth_lines(results.finals, new=results.new_leaks)
+
+    def data(self, results: Results) -> dict[str, Any]:
+        leaks = [
+            {"test": a.key, "new": a.key in results.new_leaks, "growth": encode(a.growth)}
+            for a in by_size(results.finals, "leak")
+        ]
+        return {"leaks": leaks}
 
 
 def _row(attempt: Attempt, new: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
@@ -286,3 +286,11 @@ def queue_name(
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Take the tests from the queue, if this run is a shard."""
+    if run.runs_tests and run.settings.queue_url:
+        yield LiveQueue(run, run.settings.queue_url)
+    elif run.runs_tests:
+        run.warn("the queue is not used, since this run has no --shard.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.modes import LEAK_CHECK, NORMAL, RERUN_DISABLED
 from pytest_gpushard.support.files import decode, read_text
 
 Row = dict[str, Any]
@@ -56,6 +57,15 @@ def parse_matrix(text: str, source: str) -> list[Row]:
 def is_set(row: Mapping[str, Any], flag: str) -> bool:
     """Return whether a row's flag is on. Workflows pass booleans as text, so "false" is off."""
     return str(row.get(flag) or "").strip().lower() not in _OFF
+
+
+def mode_of(row: Mapping[str, Any]) -> str:
+    """Return the name of a row's mode. PyTorch's matrices have a flag for each of its modes."""
+    if is_set(row, "rerun_disabled_tests"):
+        return RERUN_DISABLED.name
+    if is_set(row, "mem_leak_check"):
+        return LEAK_CHECK.name
+    return str(row.get("mode") or NORMAL.name)
 
 
 def load_yaml(text: str, source: str, fix: str) -> Any:

@@ -25,10 +25,10 @@ from pytest_gpushard.command import (
 )
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs
-from pytest_gpushard.leaks.verdict import growth_lines
 from pytest_gpushard.matrix.rows import read_matrix
 from pytest_gpushard.merge.code_coverage import with_coverage
 from pytest_gpushard.merge.earlier_runs import against_failed_tries, against_last_passes, own_table
+from pytest_gpushard.merge.features import FEATURES
 from pytest_gpushard.merge.precedents import with_precedents
 from pytest_gpushard.merge.push import push_run
 from pytest_gpushard.merge.record import HistoryFindings, record_history
@@ -47,7 +47,7 @@ from pytest_gpushard.merge.verify import (
 )
 from pytest_gpushard.merge.verify.expected import against_matrix, jobs_of
 from pytest_gpushard.merge.verify.lost_tests import gone_from_unchanged_files
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Attempt, Origin, Receipt
+from pytest_gpushard.model import Attempt, Origin, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.format import HeadlessReceiptError, NotAReceiptError
 from pytest_gpushard.receipts.inputs import file_digests
@@ -158,7 +158,7 @@ def merge(
             with working(f"Writing {path}"):
                 export(path, verdict)
     with working("Updating the history"):
-        findings = record_history(
+        verdict, findings = record_history(
             settings,
             settings_for,
             receipts,
@@ -176,27 +176,24 @@ def merge(
     if push:
         with working("Pushing to the store"), collector_paused():
             notes.append(push_run(settings, receipts, verdict))
-    publish(verdict, findings.new_leaks, os.environ, warn, comment=comment)
+    publish(verdict, os.environ, warn, comment=comment)
     for line in annotations(verdict, root, os.environ):
         click.echo(line, err=as_json)
     if as_json:
-        echo_json(verdict_data(verdict, findings.new_leaks) | {"unseen": unseen, "notes": notes})
+        echo_json(verdict_data(verdict) | {"unseen": unseen, "notes": notes})
     else:
-        _show_summary(verdict, findings, unseen, notes)
+        _show_summary(verdict, unseen, notes)
     raise SystemExit(int(status))
 
 
-def _show_summary(
-    verdict: Verdict, findings: HistoryFindings, unseen: list[str], notes: list[str]
-) -> None:
-    """Print the unseen tests, the leaks, the notes and lastly the headline."""
+def _show_summary(verdict: Verdict, unseen: list[str], notes: list[str]) -> None:
+    """Print the unseen tests, the features' summaries, the notes and lastly the headline."""
     lines = []
     if unseen:
         title = f"The timings know {plural(len(unseen), 'test')} that no shard saw"
         lines += [f"{title}. Unless deleted, look for a missing package.", *listing(unseen)]
     for each in reversed(verdict.groups):
-        if each.group.mode == LEAK_CHECK:
-            lines += growth_lines(each.finals, new=findings.new_leaks.get(each.group, ()))
+        lines += (line for feature in FEATURES for line in feature.summary(each))
     for line in (*lines, *notes):
         click.echo(one_line(line))
     colour = "green" if verdict.status is Status.PASSED else "red"
@@ -275,7 +272,7 @@ def _is_written_by_a_run(path: Path, receipts: Sequence[Receipt]) -> bool:
 def _check_strictly(verdict: GroupVerdict, settings: Settings) -> GroupVerdict:
     """Add a problem for the known tests that are gone, or say why that cannot be checked."""
     group = verdict.group
-    if not verdict.is_complete or group.partial or group.mode == RERUN_DISABLED:
+    if not verdict.is_complete or not verdict.is_whole_suite:
         return verdict
     table = own_table(settings)
     if not table.files or table.filters != group.selection.filters:
@@ -293,8 +290,7 @@ def _unseen(verdict: Verdict, settings_for: Callable[[str], Settings]) -> list[s
     for each in verdict.groups:
         settings = settings_for(each.group.config)
         is_new = settings.timings is not None and not settings.timings.exists()
-        is_narrowed = each.group.partial or each.group.mode == RERUN_DISABLED
-        if each.is_complete and not is_narrowed and not is_new:
+        if each.is_complete and each.is_whole_suite and not is_new:
             try:
                 table = load_table(settings, lambda _: None).table
             except GpushardError as error:
@@ -328,7 +324,6 @@ def export_html(
     groups = [each.group for each in verdict.groups]
     background = Background(
         today=datetime.fromtimestamp(walltime.now(), timezone.utc).date(),
-        new_leaks=findings.new_leaks,
         recent_runs=findings.recent_runs,
         together={group: Globs(settings_for(group.config).together) for group in groups},
     )
@@ -349,7 +344,7 @@ def export_baselines(settings_for: Callable[[str], Settings], verdict: Verdict) 
     """Save the benchmark results as each config's baselines, and return notes for the user."""
     by_config: defaultdict[str, list[Attempt]] = defaultdict(list)
     for each in verdict.groups:
-        if each.group.mode == "normal":
+        if each.group.mode_rules.gives_timings:
             by_config[each.group.config] += (a for r in each.receipts for a in r.attempts)
     notes = []
     for config, attempts in by_config.items():

@@ -13,16 +13,12 @@ from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.github.actions import annotation, read_event, write_summary
 from pytest_gpushard.history.packing import pack_receipts, receipt_token, stored_receipts
-from pytest_gpushard.kernels.ahead.kernel_list import (
-    has_compilations,
-    refreshed_lists,
-    render,
-    stored_lists,
-)
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.merge.record import gives_timings, stored_tables, to_record
-from pytest_gpushard.merge.verify import Verdict
+from pytest_gpushard.merge.features import ARTIFACTS
+from pytest_gpushard.merge.record import stored_tables, to_record
+from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Receipt, is_possible
+from pytest_gpushard.modes import mode_named
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, Store, open_store, store_name
 from pytest_gpushard.store.index import StoredRun
@@ -68,7 +64,8 @@ def _push(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) -> 
     keep = settings.history_runs
     if not on_default:  # A pull request may have lowered the setting.
         keep = max(keep, Settings(settings.root).history_runs)
-    groups = [each.receipts for each in verdict.groups if gives_timings(each) and on_default]
+    complete = [each for each in verdict.groups if each.is_complete and on_default]
+    groups = [each.receipts for each in complete if each.gives_timings]
     made = commit_time(settings.root, os.environ) or 0.0
     with open_store(settings) as store:
 
@@ -76,16 +73,15 @@ def _push(settings: Settings, receipts: Sequence[Receipt], verdict: Verdict) -> 
             stored = {token for run in store.index.runs for token in run.receipts}
             new = [each for each in receipts if receipt_token(each) not in stored]
             addition = Addition(_runs(new, on_default), commit_time=made)
-            if new and groups and store.index.takes_timings(walltime.now()):
-                addition = _with_next_timings(addition, store, settings, groups)
+            if new and complete:
+                addition = _with_next_versions(addition, store, settings, complete)
             return _masked(addition)
 
         added = store.add(prepare, keep)
     if added is None:
         return f"The store {name} has this run already, or only newer ones."
     line = f"Pushed {plural(sum(len(run.receipts) for run, _ in added.runs), 'receipt')} to {name}"
-    if added.kernels:
-        line += ", with a new kernel list"
+    line += "".join(f", with a new {a.title}" for a in ARTIFACTS if a.name in added.artifacts)
     if added.timings:
         return f"{line}, with new timings for the commits made from now on."
     if not on_default:
@@ -99,7 +95,7 @@ def _masked(addition: Addition) -> Addition:
     return addition._replace(
         runs=[(run, mask(data)) for run, data in addition.runs],
         timings=addition.timings and mask(addition.timings),
-        kernels=addition.kernels and mask(addition.kernels),
+        artifacts={name: mask(data) for name, data in addition.artifacts.items()},
     )
 
 
@@ -127,26 +123,30 @@ def _runs(receipts: Sequence[Receipt], on_default: bool) -> list[tuple[StoredRun
     return runs
 
 
-def _with_next_timings(
-    addition: Addition, store: Store, settings: Settings, groups: Sequence[Sequence[Receipt]]
+def _with_next_versions(
+    addition: Addition, store: Store, settings: Settings, complete: Sequence[GroupVerdict]
 ) -> Addition:
-    """Add the store's newest timings and kernel list with these groups recorded, if they change."""
-    if not store.index.timings:
-        old = committed_tables(settings, warn)
-    elif store.index.has_later_timings(addition.commit_time, walltime.now()):
+    """Add the store's timings and artifacts with these groups recorded, if that changes them."""
+    index, now = store.index, walltime.now()
+    if index.timings and index.has_later_timings(addition.commit_time, now):
         return addition  # A late re-run of an old commit would drop the tests added since.
-    else:
-        old = stored_tables(store)
-    followed = follow_all_moves(settings.root, old)
-    new = refreshed_tables(followed, groups, lambda config: _samples(store, config, groups), warn)
-    if new != old or not store.index.timings:
-        addition = addition._replace(timings=native.render(new).encode())
-    if recorded := [each for group in groups for each in group if has_compilations(each)]:
-        old_lists = stored_lists(store)
-        lists = refreshed_lists(old_lists, recorded, new)
-        if lists != old_lists:
-            addition = addition._replace(kernels=render(lists))
-    return addition
+    timed = [each.receipts for each in complete if each.gives_timings]
+    wanted = {each: groups for each in ARTIFACTS if (groups := list(filter(each.takes, complete)))}
+    takes_timings = bool(timed) and index.takes_timings(now)
+    if not takes_timings and not wanted:
+        return addition
+    old = stored_tables(store) if index.timings else committed_tables(settings, warn)
+    tables = follow_all_moves(settings.root, old)
+    tables = refreshed_tables(tables, timed, lambda config: _samples(store, config, timed), warn)
+    if takes_timings and (tables != old or not index.timings):
+        addition = addition._replace(timings=native.render(tables).encode())
+    artifacts = {}
+    for artifact, groups in wanted.items():
+        kept = artifact.in_store(store)
+        data = artifact.refresh(kept, groups, tables).data
+        if not (kept and kept.is_same_as(data)):
+            artifacts[artifact.name] = data
+    return addition._replace(artifacts=artifacts)
 
 
 def _samples(
@@ -158,7 +158,9 @@ def _samples(
     runs = [
         run
         for run in reversed(store.index.runs)
-        if (run.config, run.mode, run.is_default_branch) == (config, "normal", True)
+        if run.config == config
+        and run.is_default_branch
+        and mode_named(run.mode).gives_timings
         and tokens.isdisjoint(run.receipts)
     ]
     samples = defaultdict(list)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,14 +12,12 @@ from pytest_gpushard.flaky.ranking import RunResult, recent_runs
 from pytest_gpushard.history import History, open_history
 from pytest_gpushard.history.packing import pull_runs
 from pytest_gpushard.history.store import following_moves
-from pytest_gpushard.kernels.ahead.kernel_list import has_compilations, list_path, update_list
-from pytest_gpushard.leaks.plugin import known_leaks
+from pytest_gpushard.merge.features import ARTIFACTS
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Group, Receipt, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store
 from pytest_gpushard.support.files import can_write, decode, parse_json
-from pytest_gpushard.support.text import plural
 from pytest_gpushard.timings import moved_files, native
 from pytest_gpushard.timings.update import committed_tables, tables_in, target_path, update_timings
 
@@ -30,7 +28,6 @@ _RECENT_RUNS = 10
 class HistoryFindings:
     """This holds what the history adds to a verdict, and notes for the user."""
 
-    new_leaks: dict[Group, set[str]] = field(default_factory=dict)
     recent_runs: dict[Group, dict[str, list[RunResult]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -50,18 +47,18 @@ def record_history(
     *,
     refresh_timings: bool,
     find_recent_runs: bool,
-) -> HistoryFindings:
-    """Store the receipts in the history, and return which of their leaks are new.
+) -> tuple[Verdict, HistoryFindings]:
+    """Store the receipts in the history, and return the verdict with its new leaks marked.
 
     With ``refresh_timings``, also update the timings file. With ``find_recent_runs``, also look up
     the recent results of each flaky test.
     """
     findings = HistoryFindings()
     if not (receipts := to_record(receipts, verdict)):
-        return findings
+        return verdict, findings
     if not refresh_timings and not can_write(settings.state_dir):
         warn(f"cannot write to {settings.state_dir}, so no history is kept. Set --dir=FOLDER.")
-        return findings
+        return verdict, findings
     with open_history(settings.history_path) as history:
         history.add(receipts)
         looks_back = any(g.leaks or (find_recent_runs and g.flakes) for g in verdict.groups)
@@ -69,23 +66,25 @@ def record_history(
             _pull_recent_runs(history, settings)
         history.prune(settings.history_runs)
         if not looks_back and not refresh_timings:
-            return findings
+            return verdict, findings
         with following_moves(history, partial(moved_files, settings)):
+            verdict = replace(verdict, groups=[_with_new_leaks(g, history) for g in verdict.groups])
             for each in verdict.groups:
-                if leaks := {attempt.key for attempt in each.leaks}:
-                    known = known_leaks(history, each.receipts)
-                    findings.new_leaks[each.group] = leaks - known
                 if find_recent_runs and each.flakes:
                     keys = [flake.key for flake in each.flakes]
                     findings.recent_runs[each.group] = recent_runs(history, each.group.config, keys)
             if refresh_timings:
                 findings.notes += _refresh_timings(history, settings_for, verdict)
-    return findings
+    return verdict, findings
 
 
-def gives_timings(verdict: GroupVerdict) -> bool:
-    """Return whether a group's run shows how long the whole suite takes."""
-    return verdict.is_complete and verdict.group.mode == "normal" and not verdict.group.partial
+def _with_new_leaks(group: GroupVerdict, history: History) -> GroupVerdict:
+    if not group.leaks:
+        return group
+    first = min((each.header for each in group.receipts), key=lambda header: header.started)
+    return replace(
+        group, new_leaks={each.key for each in group.leaks} - history.leaks_before(first)
+    )
 
 
 def stored_tables(store: Store) -> dict[str, TimingTable]:
@@ -111,7 +110,7 @@ def _refresh_timings(
         name, header = each.group.describe(), each.receipts[0].header
         if any(problem.kind == "newly-skipped" for problem in each.problems):
             notes.append(f"Timings not taken from {name}: its new skips are not accepted.")
-        elif not gives_timings(each):
+        elif not each.gives_timings:
             notes.append(
                 f"Timings not taken from {name}: only complete runs of the normal mode count."
             )
@@ -121,31 +120,37 @@ def _refresh_timings(
                 f"Timings not taken from {name} yet, so that you can re-run its failed shards."
             )
         else:
-            usable.append(each.receipts)
+            usable.append(each)
             notes += _misplaced(each.receipts[0], settings_for(each.group.config))
+    timed = [each.receipts for each in usable]
     notes += [
         f"{os.path.relpath(each.path)}: "
         f"{each.added:,} added, {each.changed:,} changed, {each.dropped:,} dropped."
-        for each in update_timings(settings_for, usable, history.recent_seconds, warn)
+        for each in update_timings(settings_for, timed, history.recent_seconds, warn)
     ]
-    return notes + _refresh_kernel_lists(settings_for, usable)
+    others = [each for each in verdict.groups if each.is_complete and not each.gives_timings]
+    return notes + _refresh_artifacts(settings_for, usable + others)
 
 
-def _refresh_kernel_lists(
-    settings_for: Callable[[str], Settings], groups: Sequence[Sequence[Receipt]]
+def _refresh_artifacts(
+    settings_for: Callable[[str], Settings], complete: Sequence[GroupVerdict]
 ) -> list[str]:
-    """Update the list beside each config's timings, and return notes for the user."""
-    notes, recorded = [], [each for group in groups for each in group if has_compilations(each)]
-    for config in sorted({each.header.group.config for each in recorded}):
+    """Update the features' files beside each config's timings, and return notes for the user."""
+    notes = []
+    for config in sorted({each.group.config for each in complete}):
         settings = settings_for(config)
-        own = [each for each in recorded if each.header.group.config == config]
-        try:
-            listed = update_list(settings, own, committed_tables(settings, lambda _: None))
-        except GpushardError as error:  # The verdict must still come out.
-            warn(f"{error} The kernel list is not updated.")
-            continue
-        counts = f"{plural(len(listed.seconds), 'kernel')} of {plural(len(listed.tests), 'test')}"
-        notes.append(f"{os.path.relpath(list_path(settings))}: {counts}.")
+        own = [each for each in complete if each.group.config == config]
+        for artifact in ARTIFACTS:
+            if not (groups := [each for each in own if artifact.takes(each)]):
+                continue
+            try:
+                summary = artifact.update_file(
+                    settings, groups, committed_tables(settings, lambda _: None)
+                )
+            except GpushardError as error:  # The verdict must still come out.
+                warn(f"{error} The {artifact.title} is not updated.")
+            else:
+                notes.append(f"{os.path.relpath(artifact.path(settings))}: {summary}.")
     return notes
 
 

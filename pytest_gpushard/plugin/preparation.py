@@ -7,12 +7,12 @@ from argparse import Namespace
 import pytest
 
 from pytest_gpushard import skip_assertion_rewriting
-from pytest_gpushard.kernels.plugin import kernel_caches
-from pytest_gpushard.model import CONFIRMING, RERUN_DISABLED
+from pytest_gpushard.model import CONFIRMING
+from pytest_gpushard.modes import mode_named
 from pytest_gpushard.plugin.fixtures import START_NOTE
 from pytest_gpushard.plugin.options import end_of_options
-from pytest_gpushard.plugin.startup import OUTER_RUN, runs_tests
-from pytest_gpushard.runner.api import as_usage_error
+from pytest_gpushard.plugin.startup import OUTER_RUN
+from pytest_gpushard.runner.api import as_usage_error, runs_tests
 from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.receipt import StartNote
 from pytest_gpushard.settings import Settings
@@ -35,8 +35,11 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
     if OUTER_RUN not in os.environ:
         if runs_tests(known) and not settings.replay:
             config.stash[START_NOTE] = StartNote(config, settings)
-        with as_usage_error():
-            kernel_caches(config, settings)
+        if settings.cache != "keep" or settings.keep_cache:
+            from pytest_gpushard.kernels.plugin import kernel_caches
+
+            with as_usage_error():
+                kernel_caches(config, settings)
         if hasattr(known, "numprocesses"):
             _choose_workers(known, args, settings)
             if known.numprocesses and runs_tests(known):
@@ -70,7 +73,7 @@ def _prepare_controller(config: pytest.Config, settings: Settings) -> None:
 
 def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> None:
     """Add ``-n`` where the settings need it, to the arguments, which pytest-cov reads early."""
-    needs_recovery = settings.timeout or settings.mode == RERUN_DISABLED
+    needs_recovery = settings.timeout or mode_named(settings.mode).repeats_tests
     is_open = known.numprocesses is None and not known.tx
     if settings.replay:
         if CONFIRMING in os.environ:  # It has the -n of the process that it repeats.

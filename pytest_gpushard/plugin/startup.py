@@ -15,11 +15,6 @@ from pytest_gpushard.settings.table import find_table
 OUTER_RUN = "GPUSHARD_OUTER_RUN"
 """Set during a run. It lists the variables that a pytest started by a test must not obey."""
 
-_LISTING_OPTIONS = (
-    *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
-    *("help", "version", "markers", "cacheshow"),
-)
-
 
 class _Loaded(NamedTuple):
     """Settings, with the inputs that they were loaded from."""
@@ -30,11 +25,6 @@ class _Loaded(NamedTuple):
 
 
 _LOADED = pytest.StashKey[_Loaded]()
-
-
-def runs_tests(options: object) -> bool:
-    """Return False where an option makes pytest only list something."""
-    return not any(getattr(options, name, None) for name in _LISTING_OPTIONS)
 
 
 def early_settings(config: pytest.Config) -> Settings | None:

@@ -16,6 +16,7 @@ from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_gpushard.decode import decoder_for
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import (
     Activity,
@@ -30,7 +31,6 @@ from pytest_gpushard.model import (
     Receipt,
     WorkerRecord,
 )
-from pytest_gpushard.support.decode import decoder_for
 from pytest_gpushard.support.files import NotTextError, check_version, read_text
 from pytest_gpushard.support.secrets import Secrets
 
@@ -107,11 +107,12 @@ def fields_of(value: Any) -> dict[str, Any]:
 def decode(data: Any) -> Record | None:
     """Return the record in a JSON object, or None if its type is unknown.
 
-    Unknown fields are ignored. Raise ``ValueError`` if a known field does not fit its type.
+    An attempt's unknown fields are its attachments, and those of other records are ignored.
+    Raise ``ValueError`` if a known field does not fit its type.
     """
     if not isinstance(data, dict) or not isinstance(data.get("type"), str):
         raise ValueError('the line is not an object with a "type"')
-    kind = RECORD_TYPES.get(data["type"])
+    kind = RECORD_TYPES.get(data.pop("type"))
     return None if kind is None else decoder_for(kind)(data)  # type: ignore[arg-type]
 
 
@@ -209,7 +210,8 @@ def masked(record: Any, secrets: Secrets) -> Any:
 
 def _unusual_fields(attempt: Attempt) -> dict[str, object]:
     optional = zip(Attempt._fields[4:], attempt[4:], _DEFAULTS[4:], strict=True)
-    return {name: value for name, value, usual in optional if value != usual}
+    unusual: dict[str, Any] = {name: value for name, value, usual in optional if value != usual}
+    return {**unusual.pop("attachments", {}), **unusual}
 
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")

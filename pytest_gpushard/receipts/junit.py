@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import LEAK_CHECK, Attempt, Outcome, Receipt, is_possible
+from pytest_gpushard.model import Attempt, Outcome, Receipt, is_possible
 from pytest_gpushard.support.files import replacing
 
 _SEVERITY: dict[Outcome, int] = {
@@ -112,7 +112,7 @@ def _excuse(verdict: Attempt) -> Attempt:
 def _failures_in(receipt: Receipt) -> Iterator[tuple[int, Attempt]]:
     """Yield each failure that could be a flake, numbered as in ``_verdicts_in``."""
     failed = {each.key for each in receipt.attempts if each.failed}
-    if not failed or receipt.header.group.mode == LEAK_CHECK:
+    if not failed or not receipt.header.group.mode_rules.counts_flakes:
         return
     owned = _owned_by(receipt)
     finished: Counter[str] = Counter()

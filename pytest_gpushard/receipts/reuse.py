@@ -19,7 +19,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import RERUN_DISABLED, Attempt, Header, Inputs, Receipt
+from pytest_gpushard.model import Attempt, Header, Inputs, Receipt
 from pytest_gpushard.receipts.chains import chain_of, join, missing_links
 from pytest_gpushard.receipts.inputs import changes, differing
 from pytest_gpushard.receipts.order import order_suspects
@@ -60,8 +60,8 @@ class Reusable(NamedTuple):
 def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bool) -> Reusable:
     """Return what a run that has just begun may reuse of the receipts at hand."""
     header = now.header
-    if header.group.mode == RERUN_DISABLED:
-        raise NotReusableError(f"the mode {RERUN_DISABLED} is meant to repeat tests")
+    if header.group.mode_rules.repeats_tests:
+        raise NotReusableError(f"the mode {header.group.mode} is meant to repeat tests")
     if header.group.partial:
         raise NotReusableError("--lf or --sw chooses the tests")
     if not (receipts := earlier_attempts(header, at_hand)):

@@ -3,7 +3,8 @@
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -42,7 +43,7 @@ class Replay(Feature):
         self._last = keys[-1]
         # An import can cause the failure, so import exactly the files that the shard imported.
         self._imported = set(receipt.imported_files)
-        run.seams.filters.append(lambda item: run.key(item) in self._positions)
+        run.seams.selections["a replay"] = lambda item: run.key(item) in self._positions
         given = sort_options(run.config, command_words(run.config)).of_tests
         self._missing_options = shlex.join(
             chain(*(o for o in receipt.header.options if o not in given))
@@ -278,3 +279,19 @@ def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> 
         )
     # Consecutive attempts of one test are retries, so list that test once.
     return [key for key, _ in groupby(attempt.key for attempt in attempts)]
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the earlier attempts, and confirm the passes that their order may have caused."""
+    if run.runs_tests and not run.settings.replay:
+        if run.settings.resume or run.has_source:
+            yield Resume(run)
+        yield Confirmation(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Choose the tests to replay, or those that a resumed run leaves out."""
+    if run.settings.replay:
+        yield Replay(run)
+    elif run.settings.resume and not run.has_source:  # A queue leaves them out itself.
+        run.seams.reuse = partial(choose_reused, run)

@@ -34,17 +34,15 @@ from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import (
     PARALLEL,
     Activity,
+    Attachment,
     Attempt,
     Cause,
     ClockState,
     CollectedTest,
-    Compilation,
     FixtureStep,
     Group,
-    Growth,
     ListedTest,
     Manifest,
-    Measurement,
     Phase,
     PlanRecord,
     Reads,
@@ -65,6 +63,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LISTING_OPTIONS = (
+    *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
+    *("help", "version", "markers", "cacheshow"),
+)
 
 
 class Feature:
@@ -123,7 +126,7 @@ class Events:
         self.attempted: Event[[Attempt]] = Event()
         """One run of a test has ended."""
         self.notable_attempt: Event[[Attempt]] = Event()
-        """Like ``attempted``, but without plain passes. Prefer it, since it costs less."""
+        """Like ``attempted``, but without the passes that have nothing attached. It costs less."""
         self.worker_ended: Event[[WorkerRecord]] = Event()
         """A worker's process is gone. Only the controller hears of this."""
         self.phase_ended: Event[[Phase]] = Event()
@@ -191,15 +194,15 @@ class Repeats(NamedTuple):
 class Seams:
     """The lists to which a feature adds a function, to change what the runner does."""
 
-    filters: list[Callable[[pytest.Item], bool]] = field(default_factory=list)
-    """A test runs only if every filter accepts it. Filters apply after sharding, so that they
-    never change the plan::
+    selections: dict[str, Callable[[pytest.Item], bool]] = field(default_factory=dict)
+    """A test runs only if each of these accepts it. They apply after sharding, so they never change
+    the plan. The receipt records their names, so that the merge takes no other test for gone::
 
-        run.seams.filters.append(lambda item: run.key(item) in failed_last_time)
+        run.seams.selections["the last failures"] = lambda item: run.key(item) in failed
     """
     reuse: Callable[[str, Iterable[Sequence[pytest.Item]]], Reuse] | None = None
     """It takes the plan's digest, and this shard's tests in units that must run whole. Unlike a
-    filtered test, a reused one stays this shard's, and the merge asks for its result::
+    test that is not selected, a reused one stays this shard's, and the merge asks for its result::
 
         run.seams.reuse = lambda plan, units: Reuse(passed_units(units), ("4af06440f0de4005",))
     """
@@ -210,7 +213,7 @@ class Seams:
     """
     priorities: list[Callable[[str], int]] = field(default_factory=list)
     """Each function scores a test file, alike in every process. Within each phase, files with a
-    higher sum run first. Priorities apply after filters, so they never change the plan::
+    higher sum run first. Priorities apply after sharding, so they never change the plan::
 
         run.seams.priorities.append(lambda file: 1 if "smoke" in file else 0)
     """
@@ -248,9 +251,7 @@ class AttemptDraft:
     """What features add to the attempt that is under way. It is cleared when the attempt ends."""
 
     cause: Cause = ""
-    growth: tuple[Growth, ...] = ()
-    measurements: tuple[Measurement, ...] = ()
-    compilations: list[Compilation] = field(default_factory=list)
+    attachments: dict[str, list[Any]] = field(default_factory=dict)
     may_be_allowed: bool = True
     """False if the failure is not the test's own, so that quarantine must not cover it."""
 
@@ -379,8 +380,13 @@ class Run:
         for listener in self.events.attempted.listeners:
             listener(attempt)
         is_plain = attempt.outcome == "passed" and attempt.final and attempt.number == 1
-        if not is_plain or attempt.growth or attempt.measurements:
+        if not is_plain or attempt.attachments:
             self.events.notable_attempt(attempt)
+
+    def attach(self, attachment: Attachment[T], *values: T) -> None:
+        """Add values to the attempt under way. Call it before the teardown's report is logged."""
+        for name, data in attachment.holding(*values).items():
+            self.draft.attachments.setdefault(name, []).extend(data)
 
     def use_source(self, source: WorkSource) -> None:
         """Have the workers collect all shards' tests, and run those that a source hands out."""
@@ -471,6 +477,16 @@ class Run:
         return load_table(self.settings, self.warn)
 
     @property
+    def shows_details(self) -> bool:
+        """Whether to print the lines that only confirm what the user expects."""
+        return bool(self.settings.shard) or self.config.getoption("verbose", 0) > 0
+
+    @property
+    def runs_tests(self) -> bool:
+        """False if an option makes pytest only list something, as ``--collect-only`` does."""
+        return runs_tests(self.config.option)
+
+    @property
     def is_distributed(self) -> bool:
         """Whether this is xdist's controller, which neither collects nor runs tests."""
         option = self.config.getoption
@@ -514,6 +530,11 @@ class Run:
             num_shards=num_shards,
             partial=any(config.getoption(name, False) for name in ("lf", "stepwise")),
         )
+
+
+def runs_tests(options: object) -> bool:
+    """Return False where an option makes pytest only list something."""
+    return not any(getattr(options, name, None) for name in _LISTING_OPTIONS)
 
 
 def _other_splitters(config: pytest.Config, num_shards: int) -> list[tuple[str, str]]:

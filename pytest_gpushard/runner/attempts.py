@@ -126,14 +126,10 @@ class AttemptObserver(Feature):
             if attempt.shared:  # A fixture may pass them on to any later test.
                 self._watcher.variables.update(attempt.variables)
         draft = run.draft
-        if draft.compilations:
-            attempt = attempt._replace(compilations=tuple(draft.compilations))
-            draft.compilations.clear()
-        if draft.cause or draft.growth or draft.measurements or not draft.may_be_allowed:
+        if draft.cause or draft.attachments or not draft.may_be_allowed:
             attempt = attempt._replace(
                 cause=draft.cause,
-                growth=draft.growth,
-                measurements=draft.measurements,
+                attachments=draft.attachments,
                 excused=attempt.excused and draft.may_be_allowed,
             )
             run.draft = AttemptDraft()

@@ -12,7 +12,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import restore_subtest_parameters
 from pytest_gpushard.compat.rerunfailures import set_rerun_counts
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import RERUN_DISABLED, Attempt, Manifest, Reads
+from pytest_gpushard.model import Attempt, Manifest, Reads
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.channel import unpack_report
@@ -224,7 +224,7 @@ def _scheduler_config(run: Run) -> SchedulerConfig:
         timeout=settings.timeout,
         start_timeout=settings.start_timeout or 0.0,
         max_crashes=None if option.maxworkerrestart is None else int(option.maxworkerrestart),
-        allows_retries=settings.mode != RERUN_DISABLED,
+        allows_retries=not run.group.mode_rules.repeats_tests,
     )
 
 

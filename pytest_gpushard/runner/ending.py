@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_gpushard.model import RERUN_DISABLED, Activity, Attempt, Manifest, Stop
+from pytest_gpushard.model import Activity, Attempt, Manifest, Stop
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.process import is_plumbing
 from pytest_gpushard.support.text import listing, one_line, plural
@@ -30,7 +30,7 @@ class CompletionCheck(Feature):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._manifest: Manifest | None = None
-        self._may_be_empty = run.settings.mode == RERUN_DISABLED
+        self._may_be_empty = run.group.mode_rules.selects_tests
         self._settled: list[str] = []
         self._lost: list[str] = []
         self._faults: list[tuple[str, str]] = []

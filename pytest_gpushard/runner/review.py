@@ -13,7 +13,7 @@ import pytest
 from pytest_gpushard.compat.pytest import is_from_shared_teardown, muted_terminal
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.gpu.health import CudaDriver, is_out_of_memory, tells_of_dead_context
-from pytest_gpushard.model import RERUN_DISABLED, Attempt
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run, forget_last_error
 
@@ -31,7 +31,7 @@ class ReportReview(Feature):
         self._health = HealthCheck(run)
         self._shared_step = ""
         run.events.in_shared_fixture.listen(self._note_shared_fixture)
-        if run.settings.mode != RERUN_DISABLED:  # Its repeats are no retries.
+        if not run.group.mode_rules.repeats_tests:  # Repeats are no retries.
             run.events.notable_attempt.listen(self._note_failure)
 
     @pytest.hookimpl(wrapper=True)

@@ -40,7 +40,7 @@ class Terminal(Feature):
     @pytest.hookimpl(trylast=True)  # After the other summaries.
     def pytest_terminal_summary(self, config: pytest.Config) -> None:
         self._show()
-        if self._manifest and not config.option.collectonly:
+        if self._manifest and self._run.shows_details and not config.option.collectonly:
             expected = self._manifest.plan.expected_seconds
             took = f"{self._name()} took {duration(walltime.now() - self._run.started)}"
             against = "" if expected is None else f", {duration(expected)} expected"
@@ -79,6 +79,9 @@ class Terminal(Feature):
 
     def _header(self, manifest: Manifest) -> list[str]:
         run, plan, tests = self._run, manifest.plan, len(manifest.keys)
+        if not run.shows_details:
+            # A reused test does not run, which the user must always be told.
+            return [f"gpushard: {manifest.resume_note}"] if plan.resumes else []
         files = sum(len(file.owned) > len(file.reused) for file in manifest.files)
         config = "" if run.group.config == DEFAULT_CONFIG else f" of config {run.group.config}"
         first = f"{self._name()}{config} has {plural(tests, 'test')} in {plural(files, 'file')}"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pytest_gpushard.modes import MODES, NORMAL
 from pytest_gpushard.settings import kinds
 from pytest_gpushard.settings.kinds import Setting, SettingsBase
 
@@ -190,12 +191,12 @@ class Settings(SettingsBase):
         kinds.switch, False, "", "Fail the job when a test passes only on a retry."
     )
     mode = Setting(
-        kinds.choice("normal", "mem-leak-check", "rerun-disabled-tests"),
-        "normal",
+        kinds.choice(*MODES),
+        NORMAL.name,
         "MODE",
-        "Choose what the run does: run the tests (normal), also fail those that leak memory "
-        "(mem-leak-check), or repeat the disabled tests to see whether they pass "
-        "(rerun-disabled-tests).",
+        "Choose what the run does: "
+        + "; ".join(f"{mode.purpose} ({mode.name})" for mode in MODES.values())
+        + ".",
     )
     leak_threshold = Setting(
         kinds.sizes,

@@ -29,7 +29,9 @@ class PlannedOwnership:
         self._plan = plan_from_timings(run)
         self._timed = self._plan is not None
         self._collects_own = (
-            run.settings.collect == "own" and run.settings.mode == "normal" and not run.has_source
+            run.settings.collect == "own"
+            and run.group.mode_rules.gives_timings
+            and not run.has_source
         )
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
 
@@ -55,7 +57,7 @@ class PlannedOwnership:
         """Return the plan's record for the receipt."""
         assert self._plan
         run, named = self._run, self._run.settings.timings
-        can_predict = self._timed and not run.seams.filters and not run.has_source
+        can_predict = self._timed and not run.seams.selections and not run.has_source
         return PlanRecord(
             self._plan.digest,
             expected_seconds=self._plan.loads[run.shard - 1].seconds if can_predict else None,

@@ -11,16 +11,15 @@ so the jobs need not talk to each other, or write anything.
 """
 
 import hashlib
-import json
 import lzma
 import os
 import random
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,13 +31,11 @@ from pytest_gpushard.store.backends import MAX_FILE_BYTES, OWN_FILE, Backend, Bu
 from pytest_gpushard.store.git import GitRef
 from pytest_gpushard.store.index import CLOCK_SLACK, VERSION, Index, StoredRun, TimingsVersion
 from pytest_gpushard.support.ci_env import ci_run, commit_time
-from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import (
     MAX_BYTES,
-    check_version,
     decode,
     join_within,
-    parse_json,
+    read_stored,
     replacing,
 )
 from pytest_gpushard.support.git import GitError, run_git
@@ -56,7 +53,7 @@ class Addition(NamedTuple):
     runs: Sequence[tuple[StoredRun, bytes]]
     timings: bytes | None = None
     commit_time: float = 0.0
-    kernels: bytes | None = None
+    artifacts: Mapping[str, bytes] = {}
 
 
 def store_name(settings: Settings) -> str:
@@ -132,14 +129,8 @@ class Store:
         name = max(indexes)
         source = f"{name} in the store {self.name}"
         (data,) = self._backend.read([name])
-        document = parse_json(decode(data, source), source, _REPAIR)
-        check_version(
-            document.get("version") if isinstance(document, dict) else None, VERSION, source
-        )
-        try:
-            self._number, self.index = self._numbers[name], decode_as(Index, document)
-        except DecodeError as error:
-            raise GpushardError(f"{source}: {error}. {_REPAIR}") from None
+        self.index = read_stored(Index, decode(data, source), source, VERSION, _REPAIR)
+        self._number = self._numbers[name]
         if odd := [file for file in self.index.files if not OWN_FILE.fullmatch(file)]:
             raise GpushardError(
                 f"{source} names {odd[0]!r}, which is no file of a store. {_REPAIR}"
@@ -160,8 +151,8 @@ class Store:
         with_runs = self.index.with_runs(runs, keep_runs).with_push(token)
         if with_runs.files.isdisjoint(files):  # They are older than all that the store keeps.
             return None
-        if addition.kernels:
-            with_runs = replace(with_runs, kernels=pack("kernels", addition.kernels)[0])
+        artifacts = {name: pack(name, data)[0] for name, data in addition.artifacts.items()}
+        with_runs = replace(with_runs, artifacts={**with_runs.artifacts, **artifacts})
         timings = pack("timings", addition.timings) if addition.timings else None
 
         def new_index() -> Index:
@@ -174,7 +165,7 @@ class Store:
         return Change(
             {name: data for name, data in files.items() if name in kept},
             _index_name(number),
-            lambda: json.dumps(asdict(new_index()), separators=(",", ":")).encode(),
+            lambda: new_index().render(),
             {name for name, its in self._numbers.items() if its < number and name not in kept},
         )
 

@@ -1,9 +1,12 @@
 """Describe what a store holds, and decide what it keeps. This does no I/O."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, TypeVar
+
+from pytest_gpushard.decode import OTHER_KEYS
 
 VERSION = 1
 MAX_RUN_BYTES = 120_000_000
@@ -63,14 +66,20 @@ class Index:
     """When the first version was made. An older commit has none, and a newer one must have one."""
     pushes: tuple[str, ...] = ()
     """A token of each recent push, by which its writer knows that it has landed."""
-    kernels: str = ""
-    """The file that holds the newest kernel list."""
+    artifacts: Annotated[Mapping[str, str], OTHER_KEYS] = field(default_factory=dict)
+    """By name, the file that holds the newest version of each feature's data, if any."""
+
+    def render(self) -> bytes:
+        """Return the index as JSON."""
+        document = asdict(self)
+        document |= document.pop("artifacts")
+        return json.dumps(document, separators=(",", ":")).encode()
 
     @property
     def files(self) -> set[str]:
         """Return the names of the files that count."""
         files = {run.file for run in self.runs} | {each.file for each in self.timings}
-        return files | ({self.kernels} - {""})
+        return files | set(filter(None, self.artifacts.values()))
 
     def takes_timings(self, now: float) -> bool:
         """Return whether a new version may be added, without crowding out those of recent commits.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Origin
+from pytest_gpushard.modes import LEAK_CHECK, RERUN_DISABLED
 from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.support.git import git_output
 
@@ -75,8 +76,8 @@ _OF_THE_JOB = re.compile(
     r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|ImageVersion|TERM|TMUX|STY|WINDOWID|COLUMNS|LINES"
 )
 _MODE_VARIABLES = {
-    "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": "mem-leak-check",
-    "PYTORCH_TEST_RERUN_DISABLED_TESTS": "rerun-disabled-tests",
+    "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": LEAK_CHECK.name,
+    "PYTORCH_TEST_RERUN_DISABLED_TESTS": RERUN_DISABLED.name,
 }
 
 

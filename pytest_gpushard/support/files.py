@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
+from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError, NewerVersionError
+
+T = TypeVar("T")
 
 MAX_BYTES = 1 << 30
 """The most that one input may hold, after unpacking."""
@@ -131,6 +134,16 @@ def check_version(found: object, supported: int, source: object) -> None:
         )
     if found > supported:
         raise NewerVersionError(source, found, supported)
+
+
+def read_stored(kind: type[T], text: str, source: object, version: int, fix: str) -> T:
+    """Return a stored JSON document as a ``kind``. Refuse one that is damaged or too new."""
+    document = parse_json(text, source, fix)
+    check_version(document.get("version") if isinstance(document, dict) else None, version, source)
+    try:
+        return decode_as(kind, document)
+    except DecodeError as error:
+        raise GpushardError(f"{source}: {error}. {fix}") from None
 
 
 @contextmanager

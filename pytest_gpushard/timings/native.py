@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Annotated, Any, NamedTuple, TypeGuard
 
 from pytest_gpushard import model
+from pytest_gpushard.decode import DecodeError, Range, decoder_for
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.keys import normalize_key
 from pytest_gpushard.model import MAX_SECONDS, FileTimings, Filters, TimingTable
-from pytest_gpushard.support.decode import DecodeError, Range, decoder_for
 from pytest_gpushard.support.files import check_version
 
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -10,15 +11,14 @@ from hypothesis import strategies as st
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead import kernel_list
-from pytest_gpushard.kernels.ahead.kernel_list import FILE_NAME, KernelList
+from pytest_gpushard.kernels.ahead.kernel_list import KernelList, KernelLists
 from pytest_gpushard.kernels.ahead.pool import leap_ahead, likely_tests
+from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Compilation, Recipe
+from pytest_gpushard.merge_api import Kept
 from pytest_gpushard.model import (
     Attempt,
-    Compilation,
     FileTimings,
-    Header,
-    Receipt,
-    Recipe,
+    Group,
     Selection,
     TimingTable,
 )
@@ -26,25 +26,27 @@ from pytest_gpushard.settings import Settings
 
 SCHEMA = Path(__file__).parents[2] / "data" / "schemas" / "kernels.schema.json"
 A, B, C = (Recipe("kernels", name, "sm90", "{}") for name in "abc")
+FILE_NAME = "gpushard-kernels.json.gz"
 TABLES = {"default": TimingTable({"t.py": FileTimings(dict.fromkeys("xyz", 1.0))})}
 
 
 def attempt(name, outcome, *compilations):
-    return Attempt(f"t.py::{name}", outcome, compilations=compilations)
+    return Attempt(f"t.py::{name}", outcome, attachments=COMPILATIONS.holding(*compilations))
 
 
-def receipts(*attempts):
-    return [Receipt(Header("1", 0.0), attempts=attempts)]
+def groups(*attempts):
+    return [SimpleNamespace(group=Group(), attempts_by_shard={1: attempts})]
 
 
 def test_a_pass_replaces_a_tests_kernels_and_a_failure_only_adds():
     tests = {f"t.py::{name}": (A,) for name in ("x", "y", "z")} | {"t.py::deleted": (C,)}
     old = {"default": KernelList(tests, {A: 1.0, C: 1.0}), "other": KernelList()}
-    run = receipts(
+    run = groups(
         attempt("x", "passed", Compilation("b", 0.256, recipe=B)),
         attempt("y", "failed", Compilation("b", cached=True), Compilation("d", obstacle="odd")),
     )
-    assert kernel_list.refreshed_lists(old, run, TABLES) == {
+    new = KernelLists().refresh(Kept(kernel_list.render(old).decode(), "old"), run, TABLES)
+    assert kernel_list.parse(Kept(new.data.decode(), "new")) == {
         "default": KernelList(
             {"t.py::x": (B,), "t.py::y": (A, B), "t.py::z": (A,)}, {A: 1.0, B: 0.26}
         ),
@@ -55,10 +57,10 @@ def test_a_pass_replaces_a_tests_kernels_and_a_failure_only_adds():
 def test_the_file_changes_only_with_the_kernels(tmp_path):
     contents = []
     for seconds, cached in ((0.001, True), (2.0, False), (3.0, False), (0.001, True)):
-        run = receipts(attempt("x", "passed", Compilation("a", seconds, cached, A)))
-        listed = kernel_list.update_list(Settings(tmp_path, {}), run, TABLES)
+        run = groups(attempt("x", "passed", Compilation("a", seconds, cached, A)))
+        KernelLists().update_file(Settings(tmp_path, {}), run, TABLES)
         contents.append((tmp_path / FILE_NAME).read_bytes())
-    assert listed.seconds == {A: 2.0}
+    assert kernel_list.load_list(Settings(tmp_path, {})).seconds == {A: 2.0}
     assert contents[0] != contents[1] == contents[2] == contents[3]
 
 
@@ -70,7 +72,7 @@ def test_any_list_is_read_as_it_was_written(tmp_path, tests):
     lists = {"default": KernelList(tests, {each: 0.5 for own in tests.values() for each in own})}
     (tmp_path / FILE_NAME).write_bytes(data := kernel_list.render(lists))
     jsonschema.validate(json.loads(data), json.loads(SCHEMA.read_text()))
-    assert kernel_list.committed_lists(Settings(tmp_path, {})) == lists
+    assert kernel_list.parse(KernelLists().load(Settings(tmp_path, {}))) == lists
 
 
 @pytest.mark.parametrize(
@@ -83,9 +85,9 @@ def test_any_list_is_read_as_it_was_written(tmp_path, tests):
 )
 def test_a_bad_or_newer_list_is_refused_untouched(tmp_path, text, message):
     (tmp_path / FILE_NAME).write_text(text)
-    run = receipts(attempt("x", "passed", Compilation("a", recipe=A)))
+    run = groups(attempt("x", "passed", Compilation("a", recipe=A)))
     with pytest.raises(GpushardError, match=message):
-        kernel_list.update_list(Settings(tmp_path, {}), run, TABLES)
+        KernelLists().update_file(Settings(tmp_path, {}), run, TABLES)
     assert (tmp_path / FILE_NAME).read_text() == text
 
 

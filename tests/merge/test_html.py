@@ -22,10 +22,11 @@ from pytest_gpushard.merge.reports.page import (
 from pytest_gpushard.merge.reports.timeline import timeline_of, worker_times
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import (
+    GROWTH,
+    MEASUREMENTS,
     Attempt,
     Closing,
     FileRecord,
-    Group,
     Growth,
     Header,
     ListedTest,
@@ -267,8 +268,14 @@ def test_new_leaks_are_marked_and_regressions_come_first():
     same = Measurement(1.0, 0.0, 9, name="steady", baseline=1.0, comparison="same")
     slower = replace(same, name="worse", median=1.5, comparison="slower")
     growth = (Growth("torch", "cuda:0", (2**20,), "leak"),)
-    attempt = Attempt("t.py::a", "failed", growth=growth, measurements=(same, slower))
-    page = page_of(receipt_of([attempt]), new_leaks={Group(): {"t.py::a"}})
+    attempt = Attempt(
+        "t.py::a",
+        "failed",
+        attachments=GROWTH.holding(*growth) | MEASUREMENTS.holding(same, slower),
+    )
+    verdict = verify([receipt_of([attempt])])
+    marked = replace(verdict, groups=[replace(verdict.groups[0], new_leaks={"t.py::a"})])
+    page = render_page(marked, Background(TODAY))
     assert ">new<" in section(page, "leaks")
     assert "MiB a run (torch, cuda:0)" in section(page, "leaks")
     benchmarks = section(page, "benchmarks")

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpushard.model import (
+    GROWTH,
+    MEASUREMENTS,
     Attempt,
     FileRecord,
     Group,
@@ -146,8 +148,8 @@ def test_hostile_text_stays_text(browser, tmp_path):
     attempts = [
         failure._replace(
             phase=HOSTILE,
-            growth=(Growth(HOSTILE, HOSTILE, (1,), "leak"),),
-            measurements=(Measurement(1.0, 0.0, 1, device=HOSTILE, name=HOSTILE),),
+            attachments=GROWTH.holding(Growth(HOSTILE, HOSTILE, (1,), "leak"))
+            | MEASUREMENTS.holding(Measurement(1.0, 0.0, 1, device=HOSTILE, name=HOSTILE)),
         ),
         failure._replace(key=f"{key}2", final=False),
         Attempt(f"{key}2", "passed", number=2),

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.history.packing import pack_receipts, unpack_receipts
-from pytest_gpushard.model import Attempt, Closing, Growth, Header, Receipt
+from pytest_gpushard.model import GROWTH, Attempt, Closing, Growth, Header, Receipt
 from pytest_gpushard.store.index import MAX_TIMINGS_BYTES, RE_RUN_SECONDS, Index, TimingsVersion
 
 MOMENTS = st.integers(0, 50)
@@ -46,7 +46,7 @@ ATTEMPTS = st.builds(
     worker=st.sampled_from(["", "gw0", "gw1"]),
     final=st.booleans(),
     number=st.integers(1, 2),
-    growth=st.sampled_from([(), (Growth("torch", "cuda:0", (512,), "leak"),)]),
+    attachments=st.sampled_from([{}, GROWTH.holding(Growth("torch", "cuda:0", (512,), "leak"))]),
 )
 
 

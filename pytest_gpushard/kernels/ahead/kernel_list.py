@@ -3,33 +3,21 @@
 ``data/schemas/kernels.schema.json`` defines the format.
 """
 
-import gzip
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
+from pytest_gpushard.decode import Range
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Recipe
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.model import Receipt, Recipe, TimingTable
+from pytest_gpushard.merge_api import Artifact, Kept, Refreshed, Results
+from pytest_gpushard.model import Attempt, TimingTable
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.store.access import Store, open_store
-from pytest_gpushard.support.decode import DecodeError, Range, decode_as
-from pytest_gpushard.support.files import (
-    check_version,
-    decode,
-    locked,
-    parse_json,
-    read_text,
-    replacing,
-)
-from pytest_gpushard.timings.update import target_path
+from pytest_gpushard.support.text import plural
 
 VERSION = 1
-FILE_NAME = "gpushard-kernels.json.gz"
-_MAX_BYTES = 256 << 20
 _FIX = "Delete it, and record a new one with --gpushard-compile-ahead."
 
 
@@ -61,54 +49,35 @@ class _Document(NamedTuple):
     configs: Mapping[str, _Config]
 
 
-def list_path(settings: Settings) -> Path:
-    """Return the file beside the timings."""
-    return target_path(settings).with_name(FILE_NAME)
+class KernelLists(Artifact):
+    """Holds the kernel list of every config."""
+
+    name, title = "kernels", "kernel list"
+
+    def takes(self, results: Results) -> bool:
+        return results.gives_timings and any(map(COMPILATIONS.of, _attempts([results])))
+
+    def refresh(
+        self, old: Kept | None, groups: Sequence[Results], tables: Mapping[str, TimingTable]
+    ) -> Refreshed:
+        lists = parse(old)
+        configs = {each.group.config for each in groups}
+        for config in configs:
+            attempts = _attempts(each for each in groups if each.group.config == config)
+            table = tables.get(config, TimingTable())
+            lists[config] = refreshed(lists.get(config, KernelList()), attempts, table)
+        kernels = plural(sum(len(lists[config].seconds) for config in configs), "kernel")
+        tests = plural(sum(len(lists[config].tests) for config in configs), "test")
+        return Refreshed(render(lists), f"{kernels} of {tests}")
 
 
 def load_list(settings: Settings) -> KernelList:
-    """Return this config's list from the store, or else from the file. It may be empty.
-
-    Shards need not agree on a list as they must on the timings, so the newest is taken.
-    """
-    lists: Mapping[str, KernelList] = {}
-    if settings.store and not settings.timings:
-        with open_store(settings) as store:
-            lists = stored_lists(store)
-    return (lists or committed_lists(settings)).get(settings.config, KernelList())
+    """Return this config's list, which may be empty."""
+    return parse(KernelLists().load(settings)).get(settings.config, KernelList())
 
 
-def committed_lists(settings: Settings) -> dict[str, KernelList]:
-    """Return every config's list in the file."""
-    path = list_path(settings)
-    return _parse(read_text(path, limit=_MAX_BYTES), path) if path.exists() else {}
-
-
-def stored_lists(store: Store) -> dict[str, KernelList]:
-    """Return every config's list in a store."""
-    if not (name := store.index.kernels):
-        return {}
-    (data,) = store.read([name])
-    source = f"{name} in the store {store.name}"
-    return _parse(decode(data, source), source)
-
-
-def has_compilations(receipt: Receipt) -> bool:
-    """Return whether a run recorded any kernel."""
-    return any(attempt.compilations for attempt in receipt.attempts)
-
-
-def refreshed_lists(
-    old: Mapping[str, KernelList], receipts: Iterable[Receipt], tables: Mapping[str, TimingTable]
-) -> dict[str, KernelList]:
-    """Return the lists with these receipts recorded, and only the tests that the timings know."""
-    by_config = defaultdict(list)
-    for receipt in receipts:
-        by_config[receipt.header.group.config].append(receipt)
-    return dict(old) | {
-        config: _refresh(old.get(config, KernelList()), own, tables.get(config, TimingTable()))
-        for config, own in by_config.items()
-    }
+def _attempts(groups: Iterable[Results]) -> list[Attempt]:
+    return [a for each in groups for own in each.attempts_by_shard.values() for a in own]
 
 
 def render(lists: Mapping[str, KernelList]) -> bytes:
@@ -124,40 +93,28 @@ def render(lists: Mapping[str, KernelList]) -> bytes:
     return json.dumps(document, separators=(",", ":"), sort_keys=True).encode()
 
 
-def update_list(
-    settings: Settings, receipts: Iterable[Receipt], tables: Mapping[str, TimingTable]
-) -> KernelList:
-    """Record one config's receipts in the file, under a lock, and return that config's list."""
-    with locked(settings.state_dir / "timings.lock"):
-        old = committed_lists(settings)
-        if (new := refreshed_lists(old, receipts, tables)) != old:
-            with replacing(list_path(settings)) as file:
-                file.write(gzip.compress(render(new), mtime=0))
-    return new[settings.config]
-
-
-def _parse(text: str, source: object) -> dict[str, KernelList]:
-    document = parse_json(text, source, _FIX)
-    check_version(document.get("version") if isinstance(document, dict) else None, VERSION, source)
+def parse(kept: Kept | None) -> dict[str, KernelList]:
+    """Return every config's list in a document."""
+    if kept is None:
+        return {}
     try:
         return {
             config: KernelList(
                 {key: tuple(kernels[at].recipe for at in places) for key, places in tests.items()},
                 dict(kernels),
             )
-            for config, (kernels, tests) in decode_as(_Document, document).configs.items()
+            for config, (kernels, tests) in kept.read(_Document, VERSION, _FIX).configs.items()
         }
-    except DecodeError as error:
-        raise GpushardError(f"{source}: {error}. {_FIX}") from None
     except IndexError:
-        raise GpushardError(f"{source}: a test names a kernel that is not listed. {_FIX}") from None
+        problem = "a test names a kernel that is not listed"
+        raise GpushardError(f"{kept.source}: {problem}. {_FIX}") from None
 
 
-def _refresh(old: KernelList, receipts: Sequence[Receipt], table: TimingTable) -> KernelList:
-    attempts = [attempt for receipt in receipts for attempt in receipt.attempts]
+def refreshed(old: KernelList, attempts: Sequence[Attempt], table: TimingTable) -> KernelList:
+    """Return a list with these attempts recorded, and only the tests that the timings know."""
     recipes: dict[str, Recipe] = {}
     measured: dict[Recipe, float] = {}
-    for each in (each for attempt in attempts for each in attempt.compilations):
+    for each in (each for attempt in attempts for each in COMPILATIONS.of(attempt)):
         if each.recipe:
             recipes[each.kernel] = each.recipe
             if not each.cached:
@@ -166,7 +123,7 @@ def _refresh(old: KernelList, receipts: Sequence[Receipt], table: TimingTable) -
     passed = {attempt.key for attempt in attempts if attempt.passed}
     needs = {key: list(own) for key, own in old.tests.items() if key not in passed}
     for attempt in attempts:
-        own = (recipes[each.kernel] for each in attempt.compilations if each.kernel in recipes)
+        own = (recipes[each.kernel] for each in COMPILATIONS.of(attempt) if each.kernel in recipes)
         needs.setdefault(attempt.key, []).extend(own)
     tests = {}
     for key, needed in needs.items():

@@ -15,8 +15,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from pytest_gpushard.kernels.ahead.records import Recipe
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import Recipe, Selection
+from pytest_gpushard.model import Selection
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sharding.inventory import inventory_from_timings
 from pytest_gpushard.sharding.plan import make_plan

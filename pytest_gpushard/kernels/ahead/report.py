@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_gpushard.kernels.ahead.kernel_list import KernelLists
 from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Result
-from pytest_gpushard.model import Attempt, Receipt
+from pytest_gpushard.kernels.ahead.records import COMPILATIONS
+from pytest_gpushard.merge_api import MergeFeature, Results
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.support.text import duration, plural
 
 
@@ -20,18 +23,18 @@ class CompileTally:
     _obstacles: dict[tuple[int, str], str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, receipts: Iterable[Receipt]) -> "CompileTally":
-        """Return the tally of a group's receipts."""
+    def of(cls, results: Results) -> "CompileTally":
+        """Return the tally of a group of shards."""
         tally = cls()
-        for receipt in receipts:
-            for attempt in receipt.attempts:
-                if attempt.compilations:
-                    tally.add(attempt, receipt.header.shard)
+        for shard, attempts in results.attempts_by_shard.items():
+            for attempt in attempts:
+                if attempt.attachments:
+                    tally.add(attempt, shard)
         return tally
 
     def add(self, attempt: Attempt, shard: int = 1) -> None:
         """Count an attempt."""
-        for each in attempt.compilations:
+        for each in COMPILATIONS.of(attempt):
             self.seconds += each.seconds
             if each.kernel:
                 self._kernels.add(kernel := (shard, each.kernel))
@@ -59,6 +62,18 @@ class CompileTally:
             "ready": len(self._kernels) - len(self._not_ready),
             "not_covered": dict(Counter(self._obstacles.values())),
         }
+
+
+class CompileReport(MergeFeature):
+    """Says in a merge what the tests spent on compiling, and keeps the kernel list."""
+
+    artifact = KernelLists()
+
+    def lines(self, results: Results) -> list[str]:
+        return [f"{line[0].upper()}{line[1:]}." for line in CompileTally.of(results).lines()]
+
+    def data(self, results: Results) -> dict[str, Any]:
+        return {"compiling": CompileTally.of(results).as_data()}
 
 
 def skipped(results: Iterable[Result]) -> list[Result]:

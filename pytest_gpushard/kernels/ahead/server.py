@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Importing, Job, Result, lost
+from pytest_gpushard.kernels.ahead.records import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError, check_version
-from pytest_gpushard.model import Recipe
 
 if TYPE_CHECKING:
     from pytest_gpushard.kernels.ahead.triton_compiler import Builder

@@ -27,6 +27,7 @@ from pytest_gpushard.compat.triton import (
     has_kernel,
     surround_launcher_builds,
 )
+from pytest_gpushard.kernels.ahead.records import Compilation, Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
 from pytest_gpushard.kernels.ahead.triton_recipes import (
     Specialized,
@@ -36,7 +37,6 @@ from pytest_gpushard.kernels.ahead.triton_recipes import (
     target_of,
     write_recipe,
 )
-from pytest_gpushard.model import Compilation, Recipe
 
 
 class _NoGpu:

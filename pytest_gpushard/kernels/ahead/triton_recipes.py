@@ -35,8 +35,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITCallable
 
+from pytest_gpushard.kernels.ahead.records import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
-from pytest_gpushard.model import Recipe
 from pytest_gpushard.support.paths import module_path
 
 _PLAIN_TYPE = re.compile(r"\*?\w+|tensordesc<\w+\[[0-9, ]+\]>")

@@ -12,7 +12,7 @@ from pytest_gpushard.flaky.detection import Flake
 from pytest_gpushard.flaky.ranking import RunResult
 from pytest_gpushard.leaks.verdict import largest, leaked_objects
 from pytest_gpushard.merge.causes import FailureCause, Precedent
-from pytest_gpushard.merge.reports.terminal import NewLeaks, replay_command, rerun_command
+from pytest_gpushard.merge.reports.terminal import replay_command, rerun_command
 from pytest_gpushard.merge.verify import GroupVerdict, Verdict
 from pytest_gpushard.model import Attempt, Group, ListedTest, Measurement, Receipt
 from pytest_gpushard.support.text import without_escapes
@@ -207,7 +207,7 @@ def new_skips(groups: NamedGroups) -> list[NewSkip]:
     ]
 
 
-def leaks(groups: NamedGroups, new: NewLeaks, shown: Sequence[Failure]) -> list[Leak]:
+def leaks(groups: NamedGroups, shown: Sequence[Failure]) -> list[Leak]:
     """Return a row for each leaking test, the largest leak first. Rows link to ``shown``."""
     numbers = {(each.group, each.attempt.key): number for number, each in enumerate(shown, 1)}
     found = [
@@ -215,7 +215,7 @@ def leaks(groups: NamedGroups, new: NewLeaks, shown: Sequence[Failure]) -> list[
             name,
             receipt.header.shard,
             attempt,
-            is_new=attempt.key in new.get(group.group, ()),
+            is_new=attempt.key in group.new_leaks,
             objects=leaked_objects(without_escapes(attempt.details)),
             failure=numbers.get((name, attempt.key)),
         )

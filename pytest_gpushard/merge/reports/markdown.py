@@ -13,8 +13,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.leaks.verdict import by_size, growth_summary
 from pytest_gpushard.merge.causes import FailureCause, Precedent
 from pytest_gpushard.merge.reports.terminal import (
-    NewLeaks,
-    compile_lines,
+    feature_lines,
     headline,
     outcome_counts,
     rerun_command,
@@ -28,7 +27,7 @@ _MOST_TESTS_OF_A_PROBLEM = 10
 _MOST_TESTS_OF_A_CAUSE = 50
 
 
-def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
+def summary_blocks(verdict: Verdict) -> Iterator[str]:
     """Yield the blocks of the summary, the most important first, since its end may be cut off."""
     yield f"## gpushard {headline(verdict)}"
     yield from map(_problem, verdict.problems)
@@ -41,7 +40,7 @@ def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
         yield from map(_problem, group.problems)
         yield from (fenced(f"Not proved: {limit}") for limit in group.unproved)
         yield _shard_table(group.receipts)
-        yield from map(code, compile_lines(group))
+        yield from map(code, feature_lines(group)[:_MOST_LISTED])
         if group.coverage:
             yield group.coverage.describe()
     for group in verdict.groups:
@@ -51,7 +50,7 @@ def summary_blocks(verdict: Verdict, new_leaks: NewLeaks) -> Iterator[str]:
         skips = [f"- {code(key)}: {code(why)}" for key, why in group.newly_skipped.items()]
         yield from _section(f"Tests that passed in the last recorded run and now skip{name}", skips)
         yield from _section(f"Ran twice{name}", [f"- {code(key)}" for key in group.ran_twice])
-        yield from _section(f"Leaks{name}", list(_leaks(group, new_leaks)))
+        yield from _section(f"Leaks{name}", list(_leaks(group)))
         yield from _section(f"Regressions and stale baselines{name}", list(_changes(group)))
     unmatched = [f"- {code(entry)}" for entry in verdict.unmatched_entries]
     yield from _section("Disabled entries that matched no test", unmatched)
@@ -127,9 +126,9 @@ def _pollution(group: GroupVerdict, key: str) -> str:
     return f"\n**Likely polluted:** {code(group.polluted[key])}"
 
 
-def _leaks(group: GroupVerdict, new_leaks: NewLeaks) -> Iterator[str]:
+def _leaks(group: GroupVerdict) -> Iterator[str]:
     for each in by_size(group.leaks, "leak"):
-        news = "**New:** " if each.key in new_leaks.get(group.group, ()) else ""
+        news = "**New:** " if each.key in group.new_leaks else ""
         yield f"- {news}{code(each.key)}: {code(growth_summary(each.growth))}"
 
 
@@ -141,15 +140,13 @@ def _changes(group: GroupVerdict) -> Iterator[str]:
                 yield f"- {name}: {against_baseline(each)}; {code(figures(each))}"
 
 
-def publish(
-    verdict: Verdict, new_leaks: NewLeaks, environ: Mapping[str, str], warn: Warn, *, comment: bool
-) -> None:
+def publish(verdict: Verdict, environ: Mapping[str, str], warn: Warn, *, comment: bool) -> None:
     """Write the step summary, if there is one. With ``comment``, also comment on the PR."""
     if environ.get("GITHUB_STEP_SUMMARY"):
-        blocks = summary_blocks(verdict, new_leaks)
+        blocks = summary_blocks(verdict)
         write_summary(environ, fit(blocks, summary_room(environ)), warn)
     if comment:
-        blocks = summary_blocks(verdict, new_leaks)
+        blocks = summary_blocks(verdict)
         markdown = fit(blocks, MAX_COMMENT_BYTES)
         keep_comment(environ, "merge", markdown, warn, subject=_subject(verdict))
 

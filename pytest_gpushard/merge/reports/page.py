@@ -16,7 +16,7 @@ from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.leaks.verdict import growth_summary
 from pytest_gpushard.merge.reports import findings
 from pytest_gpushard.merge.reports.findings import NamedGroups
-from pytest_gpushard.merge.reports.terminal import NewLeaks, compile_lines, headline, outcome_counts
+from pytest_gpushard.merge.reports.terminal import feature_lines, headline, outcome_counts
 from pytest_gpushard.merge.reports.timeline import (
     JobAttempt,
     ShardTimes,
@@ -161,9 +161,9 @@ class Forecast:
 def forecasts(group: GroupVerdict, together: Globs) -> list[Forecast]:
     """Plan the measured times again for several numbers of shards.
 
-    Return nothing unless the group is a complete, full run in the normal mode.
+    Return nothing unless the group gives timings.
     """
-    if not group.is_complete or group.group.partial or group.group.mode != "normal":
+    if not group.gives_timings:
         return []
     table = refresh(TimingTable(), [group.receipts], {}, "", lambda _: None)
     inventory = inventory_from_timings(table, keep=lambda _: True)
@@ -195,7 +195,6 @@ class Background:
     """This holds what the page needs beyond the receipts: the date, history and settings."""
 
     today: date
-    new_leaks: NewLeaks = field(default_factory=dict)
     recent_runs: RecentRuns = field(default_factory=dict)
     together: Mapping[Group, Globs] = field(default_factory=dict)
 
@@ -274,7 +273,7 @@ def render_page(verdict: Verdict, background: Background) -> str:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    wording = (against_baseline, compile_lines, duration, figures, growth_summary, outcome_counts)
+    wording = (against_baseline, feature_lines, duration, figures, growth_summary, outcome_counts)
     environment.filters.update({each.__name__: each for each in wording})
     environment.filters.update(plural=plural, share=_share, without_escapes=without_escapes)
     environment.filters.update(tests_and_files=_tests_and_files)
@@ -317,7 +316,7 @@ def _page_of(verdict: Verdict, background: Background) -> Page:
         failures=failures,
         flakes=findings.flakes(named, background.recent_runs),
         new_skips=findings.new_skips(named),
-        leaks=findings.leaks(named, background.new_leaks, failures[:MOST_ROWS]),
+        leaks=findings.leaks(named, failures[:MOST_ROWS]),
         benchmarks=findings.benchmarks(named),
         disabled=findings.disabled(verdict, background.today),
         rows=search_rows(named),

@@ -3,24 +3,20 @@
 import os
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
 from pytest_gpushard.benchmarks.report import measurement_lines
 from pytest_gpushard.flaky.detection import flake_line
-from pytest_gpushard.kernels.ahead.report import CompileTally
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.leaks.verdict import by_size
 from pytest_gpushard.merge.causes import Failed, FailureCause
+from pytest_gpushard.merge.features import FEATURES
 from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt
 from pytest_gpushard.support.secrets import MASK
 from pytest_gpushard.support.text import duration, listing, one_line, plural
-
-NewLeaks = Mapping[Group, Collection[str]]
-"""This maps each group to the keys of its leaking tests that the history had not seen."""
 
 _MOST_FAILURES = 50
 
@@ -85,9 +81,9 @@ def outcome_counts(group: GroupVerdict) -> str:
     return ", ".join(counts) or "no tests ran"
 
 
-def compile_lines(group: GroupVerdict) -> list[str]:
-    """Return sentences on the kernels that a group's tests needed, if they were recorded."""
-    return [f"{line[0].upper()}{line[1:]}." for line in CompileTally.of(group.receipts).lines()]
+def feature_lines(group: GroupVerdict) -> list[str]:
+    """Return what the features have to say about a group."""
+    return [line for feature in FEATURES for line in feature.lines(group)]
 
 
 def rerun_command(receipt: Receipt, key: str) -> str:
@@ -102,7 +98,7 @@ def rerun_command(receipt: Receipt, key: str) -> str:
     words = ["pytest", f"./{key}" if key.startswith(("-", "@")) else key]
     if group.config != DEFAULT_CONFIG:
         words.append(f"--gpushard-config={group.config}")
-    if group.mode != "normal":
+    if group.mode != Group().mode:
         words.append(f"--gpushard-mode={group.mode}")
     # This turns the plugin on, and keeps the receipt out of the next merge and the history.
     words.append("--gpushard-dir=.gpushard/alone")
@@ -139,7 +135,7 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
         lines = (f"{key} - {reason}" for key, reason in skipped.items())
         yield from listing(lines, _MOST_FAILURES, indent="    ")
     yield from listing(f"RAN TWICE {key}" for key in group.ran_twice)
-    yield from listing(compile_lines(group))
+    yield from listing(feature_lines(group), limit=_MOST_FAILURES)
     if group.coverage:
         yield from group.coverage.lines()
     yield from listing(f"Not proved: {limit}" for limit in group.unproved)
@@ -203,20 +199,20 @@ def _problem_lines(problem: Problem) -> Iterator[str]:
     yield one_line(f"  {problem.cure}")
 
 
-def verdict_data(verdict: Verdict, new_leaks: NewLeaks) -> dict[str, Any]:
+def verdict_data(verdict: Verdict) -> dict[str, Any]:
     """Return the verdict as the data that ``--json`` prints."""
     return {
         "version": 1,
         "status": verdict.status.name.lower(),
         "exit_code": int(verdict.status),
-        "groups": [_group_data(group, new_leaks.get(group.group, ())) for group in verdict.groups],
+        "groups": list(map(_group_data, verdict.groups)),
         "problems": [_problem_data(problem) for problem in verdict.problems],
         "unmatched": verdict.unmatched_entries,
         "set_aside": [receipt.source for receipt in verdict.set_aside],
     }
 
 
-def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, Any]:
+def _group_data(group: GroupVerdict) -> dict[str, Any]:
     return {
         "name": group.group.describe(),
         "config": group.group.config,
@@ -249,19 +245,11 @@ def _group_data(group: GroupVerdict, new_leaks: Collection[str]) -> dict[str, An
             | _pollution_data(group, f.key)
             for f in group.flakes
         ],
-        "leaks": [
-            {
-                "test": each.key,
-                "new": each.key in new_leaks,
-                "growth": list(map(asdict, each.growth)),
-            }
-            for each in by_size(group.leaks, "leak")
-        ],
         "newly_skipped": [
             {"test": key, "reason": reason} for key, reason in group.newly_skipped.items()
         ],
         "ran_twice": list(group.ran_twice),
-        "compiling": CompileTally.of(group.receipts).as_data(),
+        **{key: value for each in FEATURES for key, value in each.data(group).items()},
         "coverage": group.coverage and group.coverage.as_data(),
         "skipped_files": [file.path for file in group.files_with("skipped")],
         "collection_errors": [file.path for file in group.broken_files],

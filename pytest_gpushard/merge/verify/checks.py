@@ -15,7 +15,7 @@ from pytest_gpushard.merge.verify.lost_tests import (
 from pytest_gpushard.merge.verify.problems import Problem, Status, name_shards
 from pytest_gpushard.merge.verify.queued import Credited
 from pytest_gpushard.merge.verify.re_runs import other_inputs, unconfirmed_passes
-from pytest_gpushard.model import RERUN_DISABLED, Group, Receipt
+from pytest_gpushard.model import Group, Receipt
 from pytest_gpushard.receipts.chains import missing_links
 from pytest_gpushard.receipts.reuse import failure_outside_tests
 from pytest_gpushard.support.text import plural
@@ -66,7 +66,7 @@ def find_problems(group: Group, chosen: Chosen, coverage: Coverage) -> list[Prob
         problems += unconfirmed
     if not problems:
         problems += [*failed_then_skipped(chosen), *failed_tries(chosen), *cut_groups(listed)]
-    needs_tests = group.mode != RERUN_DISABLED and not chosen.follows_up
+    needs_tests = not group.mode_rules.selects_tests and not chosen.follows_up
     found_any = any(file.owned or file.status == "error" for r in listed for file in r.files)
     if needs_tests and not found_any and not problems:
         message, fix = "no test was selected.", "Check the paths, the filters and skipped files."

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.matrix.rows import is_set
+from pytest_gpushard.matrix.rows import is_set, mode_of
 from pytest_gpushard.merge.verify.problems import Problem, Status
 from pytest_gpushard.merge.verify.verdict import GroupVerdict, Verdict
-from pytest_gpushard.model import DEFAULT_CONFIG, LEAK_CHECK, RERUN_DISABLED
+from pytest_gpushard.model import DEFAULT_CONFIG
 
 
 class Job(NamedTuple):
@@ -44,17 +44,12 @@ def jobs_of(rows: Sequence[Mapping[str, Any]], source: str) -> list[Job]:
 
 
 def _job(row: Mapping[str, Any], place: str) -> Job:
-    mode = str(row.get("mode") or "normal")
-    if is_set(row, "rerun_disabled_tests"):
-        mode = RERUN_DISABLED
-    elif is_set(row, "mem_leak_check"):
-        mode = LEAK_CHECK
     numbers = [str(row.get(name, 1)) for name in ("num_shards", "shard")]
     if not all(each.isdecimal() and len(each) < 9 for each in numbers):
         raise GpushardError(f"{place}: shard and num_shards must be whole numbers. Correct them.")
     num_shards, shard = map(int, numbers)
     config = str(row.get("config") or DEFAULT_CONFIG)
-    return Job(config, mode, num_shards, shard, is_set(row, "unstable"))
+    return Job(config, mode_of(row), num_shards, shard, is_set(row, "unstable"))
 
 
 def _kind_of(each: GroupVerdict) -> tuple[str, str, int]:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pytest_gpushard.keys import function_of, is_under, join_key, split_key
 from pytest_gpushard.merge.verify.problems import Problem, Status
 from pytest_gpushard.merge.verify.verdict import GroupVerdict
-from pytest_gpushard.model import RERUN_DISABLED, Attempt, TimingTable
+from pytest_gpushard.model import Attempt, TimingTable
 from pytest_gpushard.support.text import plural
 
 
 def has_skips(verdict: GroupVerdict) -> bool:
     """Return whether a group skipped anything that is worth comparing with the timings."""
-    if verdict.group.partial or verdict.group.mode == RERUN_DISABLED:
+    if not verdict.is_whole_suite:
         return False
     return bool(_skips(verdict) or verdict.files_with("skipped"))
 

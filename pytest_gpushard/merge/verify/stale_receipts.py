@@ -134,7 +134,7 @@ def without_strays(receipts: Sequence[Receipt]) -> list[Receipt]:
 def _is_small(receipt: Receipt) -> bool:
     """Return True for a local run that chose tests by ``-k`` or by id, or that found none."""
     header, filters = receipt.header, receipt.header.group.selection.filters
-    if header.origin.run or header.starting or header.group.mode == "rerun-disabled-tests":
+    if header.origin.run or header.starting or header.group.mode_rules.selects_tests:
         return False
     if any(file.status == "error" for file in receipt.files):
         return False

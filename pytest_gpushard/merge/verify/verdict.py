@@ -1,7 +1,7 @@
 """Run the checks on each group of receipts, and combine the results into one verdict."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -90,6 +90,8 @@ class GroupVerdict:
     """This maps each test that passed in the last recorded run, and now skips, to the reason."""
     precedents: Mapping[str, Precedent] = field(default_factory=dict)
     """This maps the key of a failure to what earlier runs show about it."""
+    new_leaks: Collection[str] = ()
+    """These tests leaked, and the history had not seen that."""
 
     def with_problems(self, *problems: Problem) -> "GroupVerdict":
         """Return this verdict with further problems."""
@@ -108,6 +110,11 @@ class GroupVerdict:
     def finals(self) -> list[Attempt]:
         """Return the final attempt of each test."""
         return [each for receipt in self.receipts for each in receipt.attempts if each.final]
+
+    @property
+    def attempts_by_shard(self) -> dict[int, Sequence[Attempt]]:
+        """Return each shard's attempts, with the retries that came before the verdicts."""
+        return {receipt.header.shard: receipt.attempts for receipt in self.receipts}
 
     @cached_property
     def failures(self) -> list[Attempt]:
@@ -165,6 +172,17 @@ class GroupVerdict:
         return not self.broken_files and all(
             each.kind in _KINDS_WHERE_ALL_TESTS_RAN for each in self.problems
         )
+
+    @property
+    def is_whole_suite(self) -> bool:
+        """Return whether no selection narrowed the run, so that an absent test is a missing one."""
+        is_narrowed = any(each.plan and each.plan.selected_by for each in self.receipts)
+        return not (is_narrowed or self.group.partial or self.group.mode_rules.selects_tests)
+
+    @property
+    def gives_timings(self) -> bool:
+        """Return whether the run shows how long the whole suite takes."""
+        return self.is_complete and self.is_whole_suite and self.group.mode_rules.gives_timings
 
     @property
     def status(self) -> Status:

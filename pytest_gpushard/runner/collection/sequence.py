@@ -7,7 +7,7 @@ The steps always come in this order:
 3. The ``selected`` event gives each test its phase, and applies the disabled lists.
 4. ``ShardOwnership`` names each test's shard, and the other shards' tests are deselected.
    With a ``WorkSource`` they stay, since any of them may be handed to this shard.
-5. Our own filters narrow the rest. They come last, so that they never change the plan.
+5. The features' selections narrow the rest. They come last, so that they never change the plan.
 6. In a resumed run, the tests that already have a result are deselected.
 7. Priorities move some files to the front of each phase.
 8. The ``collected`` event announces the manifest.
@@ -69,7 +69,7 @@ class Collection(Feature):
         if run.group.num_shards > 1:
             leaders = self._bound.leaders(items, self._recorder.uncut)
         self._ownership.make_plan(tests, leaders)
-        if run.group.num_shards == 1 and not run.seams.filters and not run.has_source:
+        if run.group.num_shards == 1 and not run.seams.selections and not run.has_source:
             self._owned = list(items)
         else:
             self._keep_own_tests(items, tests, leaders)
@@ -105,8 +105,8 @@ class Collection(Feature):
         tests: Sequence[CollectedTest],
         leaders: Mapping[int, CollectedTest],
     ) -> None:
-        """Deselect the tests of other shards, and those that a filter refuses."""
-        run, owner, filters = self._run, self._ownership.owner, self._run.seams.filters
+        """Deselect the tests of other shards, and those that a selection refuses."""
+        run, owner, filters = self._run, self._ownership.owner, self._run.seams.selections.values()
         others: list[pytest.Item] = []
         unwanted: list[pytest.Item] = []
         has_source = run.has_source
@@ -143,7 +143,7 @@ class Collection(Feature):
                     groups[at] = (*groups.get(at, ()), test.file)
         files = self._recorder.records([*tests, *self._recorder.describe(reused)])
         startup = walltime.now() - run.started
-        plan = self._ownership.describe(tests)
+        plan = self._ownership.describe(tests)._replace(selected_by=tuple(run.seams.selections))
         if reused:
             plan = plan._replace(expected_seconds=None, resumes=self._reuse.receipts)
         values = {}

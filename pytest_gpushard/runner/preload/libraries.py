@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError, NewerVersionError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.decode import DecodeError, decode_as
 from pytest_gpushard.support.files import check_version, parse_json, read_text, write_text
 from pytest_gpushard.timings import load_table
 

@@ -12,13 +12,15 @@ keys are ignored::
 
 A field may be ``str``, ``bool``, ``int``, ``float``, ``Any``, a ``Literal``, ``X | None``, a tuple
 whose items have one type, ``Mapping[str, X]``, another such class, or a type annotated with one
-``Range`` or ``Rule``.
+``Range`` or ``Rule``. One mapping may be annotated with ``OTHER_KEYS``, to take the unknown keys.
 """
 
 import inspect
 import reprlib
 import types
 from collections.abc import Callable, Mapping
+from dataclasses import fields as fields_of
+from dataclasses import is_dataclass
 from functools import cache
 from typing import (
     Annotated,
@@ -38,6 +40,9 @@ Decoder = Callable[[Any], Any]
 
 MISSING = object()
 """Stands for an absent field. Every type but ``Any`` refuses it."""
+
+OTHER_KEYS = object()
+"""Marks the field whose entries are stored as keys of the record itself."""
 
 _LARGEST = 1e100
 """The limit on numbers. No real figure is near it, and sums and ratios below it stay finite."""
@@ -75,6 +80,19 @@ def decode_as(kind: type[T], value: object) -> T:
     return decoded
 
 
+def encode(value: Any) -> Any:
+    """Return a value of the allowed types as plain JSON data."""
+    if is_dataclass(value):
+        return {each.name: encode(getattr(value, each.name)) for each in fields_of(value)}
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: encode(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(encode, value))
+    return value
+
+
 @cache
 def decoder_for(hint: Any) -> Decoder:
     """Return a function that checks parsed JSON against ``hint`` and builds a value of it."""
@@ -110,16 +128,20 @@ def decoder_for(hint: Any) -> Decoder:
 
 def _record_decoder(kind: Any) -> Decoder:
     hints = get_type_hints(kind, include_extras=True)
-    fields = {name: decoder_for(hint) for name, hint in hints.items()}
+    rest = next((name for name, hint in hints.items() if OTHER_KEYS in get_args(hint)), "")
+    fields = {name: decoder_for(hint) for name, hint in hints.items() if name != rest}
+    decode_other = decoder_for(get_args(get_args(hints[rest])[0])[1]) if rest else None
 
     def decode_record(data: Any) -> Any:
         if type(data) is not dict:
             _refuse(data, "an object")
-        given = {}
+        given: dict[str, Any] = {}
         try:
             for name, value in data.items():
                 if name in fields:
                     given[name] = fields[name](value)
+                elif decode_other:
+                    given.setdefault(rest, {})[name] = decode_other(value)
             try:
                 return kind(**given)
             except TypeError:

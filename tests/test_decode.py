@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 import pytest
 
-from pytest_gpushard.support.decode import DecodeError, Range, Rule, decode_as
+from pytest_gpushard.decode import DecodeError, Range, Rule, decode_as
 
 
 class Job(NamedTuple):

@@ -1,0 +1,174 @@
+"""Everything that a feature may add to a merge: lines in the reports, and data to keep.
+
+A test's process attaches values to the attempt, and they reach the merge in the receipt. This
+feature shows how often each test synchronized, and keeps those counts for later runs::
+
+    SYNCS = Attachment("syncs", int)  # In plugin.py: run.attach(SYNCS, count)
+
+    def counts(attempts):
+        return {each.key: sum(SYNCS.of(each)) for each in attempts if SYNCS.of(each)}
+
+    class SyncCounts(Artifact):
+        name, title = "syncs", "list of synchronizations"
+
+        def takes(self, results):
+            return bool(counts(results.finals))
+
+        def refresh(self, old, groups, tables):
+            configs = dict(old.read(Document, VERSION, FIX).configs) if old else {}
+            configs |= {each.group.config: counts(each.finals) for each in groups}
+            document = {"version": VERSION, "configs": configs}
+            return Refreshed(json.dumps(document).encode(), f"{len(configs)} configs")
+
+    class SyncReport(MergeFeature):
+        artifact = SyncCounts()
+
+        def lines(self, results):
+            return [f"{key}: {count} syncs" for key, count in counts(results.finals).items()]
+
+``merge/features.py`` lists the features.
+"""
+
+import gzip
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from pytest_gpushard.model import Attempt, Group, TimingTable
+from pytest_gpushard.settings import Settings
+from pytest_gpushard.store.access import Store, open_store
+from pytest_gpushard.support.files import decode, locked, read_stored, read_text, replacing
+from pytest_gpushard.timings.update import target_path
+
+T = TypeVar("T")
+
+_MAX_BYTES = 256 << 20
+
+
+class Results(Protocol):
+    """What the merge has found of one group of shards."""
+
+    @property
+    def group(self) -> Group:
+        """The config, mode and selection that the shards share."""
+
+    @property
+    def finals(self) -> Sequence[Attempt]:
+        """The attempt that is the verdict on each test."""
+
+    @property
+    def attempts_by_shard(self) -> Mapping[int, Sequence[Attempt]]:
+        """Each shard's attempts, with the retries that came before the verdicts."""
+
+    @property
+    def gives_timings(self) -> bool:
+        """Whether every test of the suite ran, and as in a normal run."""
+
+    @property
+    def new_leaks(self) -> Collection[str]:
+        """The tests that leaked for the first time. Only ``summary`` and ``data`` are told."""
+
+
+class Kept(NamedTuple):
+    """Holds the JSON that earlier merges have kept."""
+
+    text: str
+    source: object
+    """Its file, for messages."""
+
+    def read(self, kind: type[T], version: int, fix: str) -> T:
+        """Return it as a ``kind``. Refuse it if it is damaged, or newer than ``version``."""
+        return read_stored(kind, self.text, self.source, version, fix)
+
+    def is_same_as(self, data: bytes) -> bool:
+        """Return whether a refresh has changed nothing, so that nothing need be written."""
+        return self.text.encode() == data
+
+
+class Refreshed(NamedTuple):
+    """Holds an artifact's next content."""
+
+    data: bytes
+    """JSON with a ``version``. The same content must give the same bytes."""
+    summary: str
+    """A few words for the user, such as ``3 kernels of 2 tests``."""
+
+
+class Artifact:
+    """A JSON document that a feature keeps from run to run.
+
+    ``merge --update-timings`` keeps it beside the timings, as ``gpushard-NAME.json.gz``.
+    ``merge --push`` keeps it in the store, but only on the default branch. A store may be public.
+    """
+
+    name: str
+    """Lower-case letters only."""
+    title: str
+    """What messages call it."""
+
+    def takes(self, results: Results) -> bool:
+        """Return whether a complete group, of whatever mode, has anything to record."""
+        raise NotImplementedError
+
+    def refresh(
+        self, old: Kept | None, groups: Sequence[Results], tables: Mapping[str, TimingTable]
+    ) -> Refreshed:
+        """Return the document with the groups recorded that it takes.
+
+        ``tables`` has each config's timings, which tell which tests still exist.
+        """
+        raise NotImplementedError
+
+    def load(self, settings: Settings) -> Kept | None:
+        """Return the newest document. Unlike on the timings, shards need not agree on it."""
+        if settings.store and not settings.timings:
+            with open_store(settings) as store:
+                if stored := self.in_store(store):
+                    return stored
+        return self._in_file(settings)
+
+    def in_store(self, store: Store) -> Kept | None:
+        """Return the document that a store holds."""
+        if not (file := store.index.artifacts.get(self.name)):
+            return None
+        (data,) = store.read([file])
+        source = f"{file} in the store {store.name}"
+        return Kept(decode(data, source), source)
+
+    def path(self, settings: Settings) -> Path:
+        """Return the file beside the timings."""
+        return target_path(settings).with_name(f"gpushard-{self.name}.json.gz")
+
+    def update_file(
+        self, settings: Settings, groups: Sequence[Results], tables: Mapping[str, TimingTable]
+    ) -> str:
+        """Record the groups in the file, under a lock, and return the summary."""
+        with locked(settings.state_dir / "timings.lock"):
+            old = self._in_file(settings)
+            new = self.refresh(old, groups, tables)
+            if not (old and old.is_same_as(new.data)):
+                with replacing(self.path(settings)) as file:
+                    file.write(gzip.compress(new.data, mtime=0))
+        return new.summary
+
+    def _in_file(self, settings: Settings) -> Kept | None:
+        path = self.path(settings)
+        return Kept(read_text(path, limit=_MAX_BYTES), path) if path.exists() else None
+
+
+class MergeFeature:
+    """A feature's part in a merge. Each method is called for every group, of whatever mode."""
+
+    artifact: Artifact | None = None
+
+    def lines(self, results: Results) -> Iterable[str]:
+        """Return plain text for the terminal, the step summary and the HTML report."""
+        return ()
+
+    def summary(self, results: Results) -> Iterable[str]:
+        """Return plain text that only the terminal shows, just above the verdict."""
+        return ()
+
+    def data(self, results: Results) -> Mapping[str, Any]:
+        """Return the keys to add to the group in the output of ``--json``."""
+        return {}
