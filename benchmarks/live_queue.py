@@ -25,8 +25,9 @@ from common import check_targets, print_table, run_gpushard, scratch_project
 from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.live_queue.choice import Chooser, lay_out
 from pytest_gpushard.live_queue.server import Member, Server
-from pytest_gpushard.model import PARALLEL, FileTimings, Manifest, PlanRecord, TimingTable
+from pytest_gpushard.model import FileTimings, PlanRecord, TimingTable
 from pytest_gpushard.runner.core.balance import Costs, make_units
+from pytest_gpushard.work import PARALLEL, Manifest
 
 SHARDS, DRAWS = 8, 21
 EVEN, UNEVEN = "together, equal", "spread, one slow"

@@ -1,22 +1,16 @@
-"""Define the immutable values that the other packages exchange.
-
-Describe what a run's results depend on. Every value is a digest, so none gives a secret away.
-
-Field names are keys of the stored receipt.
-
-Describe what one pytest run planned, collected and ran.
+"""Describe what is stored: the records of a receipt, and the timings.
 
 Field names are the keys of the stored receipt, so renaming a field changes the format.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
+from functools import cached_property
 from types import GenericAlias
-from typing import Annotated, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-from pytest_gpushard.decode import OTHER_KEYS, DecodeError, decode_as, encode
-from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.decode import OTHER_KEYS, DecodeError, Decoder, decoder_for, encode
 from pytest_gpushard.keys import is_under, join_key
 from pytest_gpushard.modes import NORMAL, Mode, mode_named
 
@@ -332,18 +326,22 @@ class Attachment(Generic[T]):
 
     name: str
     kind: type[T]
+    declared: ClassVar[dict[str, "Attachment[Any]"]] = {}
+    """All that this process has declared. Their values are checked as a receipt is read."""
+
+    def __post_init__(self) -> None:
+        self.declared[self.name] = self
 
     def of(self, attempt: "Attempt") -> tuple[T, ...]:
         """Return the values that were attached to an attempt, in their order."""
         if self.name not in attempt.attachments:
             return ()
-        try:
-            return decode_as(GenericAlias(tuple, (self.kind, ...)), attempt.attachments[self.name])  # type: ignore[arg-type]
-        except DecodeError as error:
-            raise GpushardError(
-                f'"{self.name}" is damaged in the receipt of {attempt.key}: {error}. '
-                "Copy the receipt again, or run its shard again."
-            ) from None
+        values: tuple[T, ...] = self._decode(attempt.attachments[self.name])
+        return values
+
+    @cached_property
+    def _decode(self) -> Decoder:
+        return decoder_for(GenericAlias(tuple, (self.kind, ...)))
 
     def holding(self, *values: T) -> dict[str, Any]:
         """Return the ``attachments`` of an attempt that has these values."""
@@ -400,6 +398,15 @@ class Attempt(NamedTuple):
     """The variables of the job, such as ``GITHUB_RUN_ATTEMPT``, that the test asked for."""
     attachments: Annotated[Mapping[str, Any], OTHER_KEYS] = {}
     """The features' values, as JSON data. Read them through their ``Attachment``."""
+
+    def check_attachments(self) -> None:
+        """Raise ``DecodeError`` unless the value of each declared attachment fits its type."""
+        for name in self.attachments.keys() & Attachment.declared:
+            try:
+                Attachment.declared[name].of(self)
+            except DecodeError as error:
+                error.path.append(f'"{name}"')
+                raise
 
     @property
     def growth(self) -> tuple[Growth, ...]:
@@ -621,86 +628,6 @@ class Receipt:
         return max([self.header.started, *ends]) - self.header.started
 
 
-FixtureStep = Literal["", "setup", "teardown"]
-"""The step that a fixture wider than a function is in. "" means that none is running."""
-
-
-class Phase(NamedTuple):
-    """Names a part of a run that has its own workers. Phases sort in running order."""
-
-    rank: int
-    name: str
-    gpus: int = 0
-    """How many devices its tests see, where that is fewer than there are."""
-
-
-PARALLEL = Phase(0, "parallel")
-SERIAL = Phase(1, "serial")
-REGRESSION = Phase(2, "regression")
-
-
-class Manifest(NamedTuple):
-    """Lists the tests that one process collected for this shard, and how they must run."""
-
-    plan: PlanRecord
-    files: Sequence[FileRecord]
-    keys: Sequence[str]
-    """The tests to run, in the order of pytest's items."""
-    phases: Mapping[int, Phase] = {}
-    """By index in ``keys``, the phase of each test that may not run in parallel."""
-    groups: Mapping[int, tuple[str, ...]] = {}
-    """By index in ``keys``, the groups whose tests must run in one process."""
-    allowed_failures: Mapping[int, str] = {}
-    """By index in ``keys``, why a test cannot fail the job."""
-    listed: Sequence[ListedTest] = ()
-    values: Mapping[int, tuple[str, ...]] = {}
-    """By index in ``keys``, digests of the parameter values that a test's id does not show."""
-    collection_note: str = ""
-    """A line for the header that says why other shards' tests were collected."""
-    resume_note: str = ""
-    """A line for the header that says what a resumed run reuses."""
-    keeps_order: bool = False
-    """Whether each worker must run its tests in the order of ``keys``."""
-    scopes: Mapping[int, str] = {}
-    """By index in ``keys``, a name for the parameters of a test's shared fixtures."""
-    priorities: Mapping[str, int] = {}
-    """By file, its priority where that is not 0. ``keys`` are already in that order."""
-    owners: Sequence[int] = ()
-    """With a queue, ``keys`` are all shards' tests, and this is the planned shard of each."""
-
-    @property
-    def others_have_tests(self) -> bool:
-        """Return whether collection left any file or test to another shard."""
-        return any(file.status == "foreign" or file.others for file in self.files)
-
-
-class CollectedTest(NamedTuple):
-    """Describes a collected test to the planner."""
-
-    file: str
-    name: str
-    alone: bool = False
-    """Whether it must run while no other test does."""
-    uncut: bool = False
-    """Whether its function is parametrized over a set, and so must stay on one shard."""
-
-
-class Stop(NamedTuple):
-    """Says what ended a pytest process early."""
-
-    kind: Literal["usage", "exit", "interrupt", "error"]
-    reason: str
-    status: int | None = None
-    """The code that ``pytest.exit`` was given."""
-    details: str = ""
-
-    def describe(self) -> str:
-        """Return the reason as a receipt stores it."""
-        if self.kind == "exit":
-            return f"pytest.exit: {self.reason}"
-        return self.reason
-
-
 MAX_SECONDS = 7 * 24 * 3600.0
 """No test takes a week. A longer duration comes from a broken clock."""
 
@@ -757,54 +684,3 @@ class TimingTable:
     """The ISO date of the last change, where known. It does not affect a plan."""
     preload: tuple[str, ...] = ()
     """The slow modules that workers import, in order. They do not affect a plan."""
-
-
-SetupSeconds = Callable[[str], float]
-"""Gives the expected seconds for setting up the shared fixtures of a unit's scope."""
-
-
-@dataclass(frozen=True, slots=True)
-class Unit:
-    """Tests that must run on one worker, in this order."""
-
-    tests: tuple[int, ...]
-    """Places in the manifest."""
-    scope: str
-    """Its file, or else the parameters of its shared fixtures. Entering one costs a set-up."""
-    seconds: float
-    priority: int = 0
-    """Units with a higher one are spread over the workers before the others."""
-
-
-class WorkSource(Protocol):
-    """The seam through which the scheduler gets its tests a few at a time, instead of all at once.
-
-    Tests are places in the manifest. With one worker and a serial test, the calls go like this::
-
-        join(...)                      once the worker has collected
-        claim()             [0, 1]
-        claim()             []         the worker is shut down
-        claim_any_phase()   [2]        a worker starts for the serial phase
-        claim()             []         it is shut down
-        claim_any_phase()   []         asked again, for as long as ``may_have_more`` is true
-    """
-
-    def join(
-        self, manifest: Manifest, units: Mapping[Phase, Sequence[Unit]], setup: SetupSeconds
-    ) -> Manifest:
-        """Take every collected test. Return the manifest, in which tests may have swapped ids."""
-
-    def claim(self) -> Sequence[int]:
-        """Return tests for one idle worker, from the phase that is under way."""
-
-    def claim_any_phase(self) -> Sequence[int]:
-        """Return the first tests of the phase that should come next. No worker is running."""
-
-    def may_have_more(self) -> bool:
-        """Return whether tests may still turn up, although the last claim found none."""
-
-    def pop_revoked(self) -> Collection[int]:
-        """Return the claimed tests that have gone to someone else since the last call."""
-
-    def unfinished(self) -> list[str]:
-        """Return the keys of the claimed tests that still need a verdict from this run."""

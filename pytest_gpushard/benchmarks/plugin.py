@@ -23,9 +23,10 @@ from pytest_gpushard.benchmarks.report import measurement_lines, objection
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
-from pytest_gpushard.model import MEASUREMENTS, REGRESSION, Attempt, ClockState, Measurement
+from pytest_gpushard.model import MEASUREMENTS, Attempt, ClockState, Measurement
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run, SharedKey
 from pytest_gpushard.support.downloads import read_source
+from pytest_gpushard.work import REGRESSION
 
 _BASELINES = SharedKey[dict[Subject, Baseline]]("baselines")
 _PROBLEMS = SharedKey[list[Problem]]("problems")

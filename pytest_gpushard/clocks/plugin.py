@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import REGRESSION, ClockState, Phase
+from pytest_gpushard.model import ClockState
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run
 from pytest_gpushard.support.text import one_line, plural
+from pytest_gpushard.work import REGRESSION, Phase
 
 if TYPE_CHECKING:
     from pytest_gpushard.clocks.lock import ClockLock

@@ -24,11 +24,12 @@ from pytest_gpushard.code_coverage.archive import (
 from pytest_gpushard.code_coverage.combining import DESTINATION_OPTIONS, REPORT_OPTIONS
 from pytest_gpushard.compat.coverage import PytestCov
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import Manifest, Receipt
+from pytest_gpushard.model import Receipt
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.files import content_digest
 from pytest_gpushard.support.secrets import Secrets
+from pytest_gpushard.work import Manifest
 
 if TYPE_CHECKING:
     from coverage import Coverage, CoverageData

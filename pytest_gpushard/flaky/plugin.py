@@ -9,10 +9,11 @@ import pytest
 from pytest_gpushard.compat.pytest import JunitState
 from pytest_gpushard.flaky.detection import Flake, find_flakes, flake_line
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Attempt, FileRecord, Filters, Group, Manifest
+from pytest_gpushard.model import Attempt, FileRecord, Filters, Group
 from pytest_gpushard.runner.api import Feature, Repeats, Run
 from pytest_gpushard.support.text import listing, plural
 from pytest_gpushard.timings import LoadedTable
+from pytest_gpushard.work import Manifest
 
 _RERUNFAILURES_FLAKY_STATUS = 7
 

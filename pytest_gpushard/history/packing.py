@@ -116,6 +116,7 @@ def _unpack(packed: _Packed) -> Receipt:
         plain = attempts[int(position)]
         known = {"key": plain.key, "elapsed": plain.elapsed, "worker": plain.worker}
         attempts[int(position)] = decode_as(Attempt, {"outcome": "passed", **fields, **known})
+        attempts[int(position)].check_attachments()
     return Receipt(packed.header, attempts=attempts, closing=packed.closing, listed=packed.listed)
 
 

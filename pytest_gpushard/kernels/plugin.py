@@ -21,11 +21,12 @@ from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Compilation
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
 from pytest_gpushard.kernels.caches import CACHING_OFF, empty_caches
-from pytest_gpushard.model import PARALLEL, Attempt, Manifest, Phase
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.text import one_line
+from pytest_gpushard.work import PARALLEL, Manifest, Phase
 
 if TYPE_CHECKING:
     from pytest_gpushard.kernels.ahead.triton_compiler import Watcher

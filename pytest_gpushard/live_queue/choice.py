@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from pytest_gpushard.model import PARALLEL, Manifest, Phase, SetupSeconds, Unit
 from pytest_gpushard.support.files import MAX_BYTES
 from pytest_gpushard.support.gc_pause import collector_paused
+from pytest_gpushard.work import PARALLEL, Manifest, Phase, SetupSeconds, Unit
 
 CLAIMS = 8
 """A claim is this part of the time that the run has left. Nobody can take claimed tests away, so

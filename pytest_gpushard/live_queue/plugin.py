@@ -15,22 +15,12 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.live_queue.choice import Chooser, Layout, lay_out
 from pytest_gpushard.live_queue.server import Member, QueueError, Server
-from pytest_gpushard.model import (
-    PARALLEL,
-    Activity,
-    Attempt,
-    Header,
-    Manifest,
-    Phase,
-    Receipt,
-    SetupSeconds,
-    TimingTable,
-    Unit,
-)
+from pytest_gpushard.model import Activity, Attempt, Header, Receipt, TimingTable
 from pytest_gpushard.receipts.reuse import earlier_attempts
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import one_line, plural
+from pytest_gpushard.work import PARALLEL, Manifest, Phase, SetupSeconds, Unit
 
 
 class LiveQueue(Feature):

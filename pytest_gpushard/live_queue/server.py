@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.live_queue.choice import Chooser, Layout, Open
-from pytest_gpushard.model import Phase
 from pytest_gpushard.support.secrets import MASK
+from pytest_gpushard.work import Phase
 
 T = TypeVar("T")
 

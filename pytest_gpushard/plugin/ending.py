@@ -15,7 +15,7 @@ import pytest
 from pytest_gpushard.plugin.fixtures import RUN
 
 if TYPE_CHECKING:
-    from pytest_gpushard.model import Stop
+    from pytest_gpushard.work import Stop
 
 
 def watch_ending(config: pytest.Config) -> Generator[None, int, int]:

@@ -113,7 +113,12 @@ def decode(data: Any) -> Record | None:
     if not isinstance(data, dict) or not isinstance(data.get("type"), str):
         raise ValueError('the line is not an object with a "type"')
     kind = RECORD_TYPES.get(data.pop("type"))
-    return None if kind is None else decoder_for(kind)(data)  # type: ignore[arg-type]
+    if kind is None:
+        return None
+    record: Record = decoder_for(kind)(data)  # type: ignore[arg-type]
+    if isinstance(record, Attempt) and record.attachments:
+        record.check_attachments()
+    return record
 
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=fields_of, check_circular=False).encode

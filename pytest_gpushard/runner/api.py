@@ -32,24 +32,17 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device, devices_in
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import (
-    PARALLEL,
     Activity,
     Attachment,
     Attempt,
     Cause,
     ClockState,
-    CollectedTest,
-    FixtureStep,
     Group,
     ListedTest,
-    Manifest,
-    Phase,
     PlanRecord,
     Reads,
     Receipt,
-    Stop,
     WorkerRecord,
-    WorkSource,
 )
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sizes import whole_number
@@ -57,6 +50,15 @@ from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.timings import LoadedTable, load_table
+from pytest_gpushard.work import (
+    PARALLEL,
+    CollectedTest,
+    FixtureStep,
+    Manifest,
+    Phase,
+    Stop,
+    WorkSource,
+)
 
 if TYPE_CHECKING:
     from pytest_gpushard.receipts.reuse import Reusable

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import count_unittest_subtest
-from pytest_gpushard.model import Activity, Attempt, FixtureStep, Outcome
+from pytest_gpushard.model import Activity, Attempt, Outcome
 from pytest_gpushard.receipts.format import masked
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
@@ -17,6 +17,7 @@ from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.review import is_allowed_failure
 from pytest_gpushard.support.secrets import Secrets
+from pytest_gpushard.work import FixtureStep
 
 _SKIP_MARKS = ("skip", "skipif")
 _SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}

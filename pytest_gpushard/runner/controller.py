@@ -12,7 +12,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import restore_subtest_parameters
 from pytest_gpushard.compat.rerunfailures import set_rerun_counts
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import Attempt, Manifest, Reads
+from pytest_gpushard.model import Attempt, Reads
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.channel import unpack_report
@@ -24,6 +24,7 @@ from pytest_gpushard.runner.ending import stop_like_worker
 from pytest_gpushard.runner.pool import Pool
 from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
 from pytest_gpushard.runner.review import allow_failure
+from pytest_gpushard.work import Manifest
 
 
 class ReportForwarder:

@@ -19,9 +19,9 @@ from pytest_gpushard.gpu import (
     visibility,
 )
 from pytest_gpushard.gpu.health import is_missing_device
-from pytest_gpushard.model import PARALLEL, Phase
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.work import PARALLEL, Phase
 
 MEMORY_FRACTION = "GPUSHARD_MEMORY_FRACTION"
 _NARROWING = "_GPUSHARD_NARROWING"

@@ -21,7 +21,7 @@ from pytest_gpushard.compat.xdist import (
     session_status,
     worker_specs,
 )
-from pytest_gpushard.model import PARALLEL, Manifest, Phase, Stop, WorkerRecord
+from pytest_gpushard.model import WorkerRecord
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.core import protocol
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
@@ -31,6 +31,7 @@ from pytest_gpushard.runner.devices import device_environment
 from pytest_gpushard.runner.ending import running_in
 from pytest_gpushard.runner.launcher import Launcher
 from pytest_gpushard.runner.process import WorkerProcess
+from pytest_gpushard.work import PARALLEL, Manifest, Phase, Stop
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 1.0

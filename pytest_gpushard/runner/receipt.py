@@ -32,10 +32,8 @@ from pytest_gpushard.model import (
     Group,
     Header,
     Inputs,
-    Manifest,
     Reads,
     Receipt,
-    Stop,
     StopReason,
 )
 from pytest_gpushard.receipts import ReceiptWriter
@@ -61,6 +59,7 @@ from pytest_gpushard.support.ci_env import (
     platform_name,
 )
 from pytest_gpushard.support.secrets import masked_words
+from pytest_gpushard.work import Manifest, Stop
 
 _LEAST_HANG_SECONDS = 4.0
 

@@ -9,10 +9,11 @@ from typing import TextIO
 import pytest
 
 from pytest_gpushard import walltime
-from pytest_gpushard.model import DEFAULT_CONFIG, Activity, Manifest
+from pytest_gpushard.model import DEFAULT_CONFIG, Activity
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.ending import running_in, stack_text
 from pytest_gpushard.support.text import duration, one_line, plural
+from pytest_gpushard.work import Manifest
 
 
 class Terminal(Feature):

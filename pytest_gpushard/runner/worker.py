@@ -34,7 +34,7 @@ from pytest_gpushard.compat.rerunfailures import (
 )
 from pytest_gpushard.compat.xdist import XdistWorker
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Attempt, Manifest
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.channel import pack_report, send
@@ -61,6 +61,7 @@ from pytest_gpushard.runner.core.protocol import (
 from pytest_gpushard.runner.preload.libraries import package_of
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.process import record_stacks
+from pytest_gpushard.work import Manifest
 
 _HEAD_START_SECONDS = 10.0
 """How long we let pytest-timeout act on a mark first, since it can keep the worker alive."""

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from pytest_gpushard.keys import MAX_DEPTH, Globs, class_of, function_of, join_key, scopes_around
-from pytest_gpushard.model import CollectedTest, FileTimings, TimingTable, is_possible
+from pytest_gpushard.model import FileTimings, TimingTable, is_possible
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.timings.estimates import (
     NO_TIMINGS,
@@ -25,6 +25,7 @@ from pytest_gpushard.timings.estimates import (
     micros_by_name,
     to_micros,
 )
+from pytest_gpushard.work import CollectedTest
 
 NO_GLOBS = Globs()
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 import pytest
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import CollectedTest, PlanRecord
+from pytest_gpushard.model import PlanRecord
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.sharding.inventory import inventory_from_tests, inventory_from_timings
 from pytest_gpushard.sharding.plan import Plan, make_plan
 from pytest_gpushard.support.ci_env import acknowledge_sharding
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.work import CollectedTest
 
 _BARELY_TIMED = 0.1
 """Warn when less than this share of the collected tests has a recorded time."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 
 from pytest_gpushard.keys import function_of, join_key
-from pytest_gpushard.model import FileRecord, Manifest
+from pytest_gpushard.model import FileRecord
+from pytest_gpushard.work import Manifest
 
 Fingerprint = tuple[str, ...]
 """Digests of one test's parameter values."""

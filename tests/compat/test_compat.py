@@ -206,7 +206,7 @@ def test_no_other_module_uses_a_private_name():
     assert found == {
         "__init__.py": {"_must_rewrite"},
         # These are torch's, and the probes work without them.
-        "leaks/built_in_probes.py": {
+        "leaks/probes.py": {
             "_cuda_clearCublasWorkspaces",
             "_cuda_hostMemoryStats",
             "_host_emptyCache",

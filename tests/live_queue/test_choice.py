@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.live_queue.choice import Chooser, Layout, Open, lay_out
-from pytest_gpushard.model import PARALLEL, SERIAL, Manifest, PlanRecord, Unit
+from pytest_gpushard.model import PlanRecord
+from pytest_gpushard.work import PARALLEL, SERIAL, Manifest, Unit
 
 
 def layout_of(files, owners=None, serial=(), setup=0.0, workers=1):

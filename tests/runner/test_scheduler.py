@@ -7,18 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_gpushard.model import (
-    PARALLEL,
-    REGRESSION,
-    SERIAL,
-    Attempt,
-    Manifest,
-    PlanRecord,
-    TimingTable,
-)
+from pytest_gpushard.model import Attempt, PlanRecord, TimingTable
 from pytest_gpushard.runner.core import protocol
 from pytest_gpushard.runner.core.balance import Costs
 from pytest_gpushard.runner.core.scheduler import Scheduler, SchedulerConfig
+from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest
 
 TIMEOUT = 1000.0
 KILLED = protocol.ProcessEnd("was killed by SIGSEGV")

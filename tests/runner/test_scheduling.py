@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.model import Unit
 from pytest_gpushard.runner.core.balance import assign, take_over
+from pytest_gpushard.work import Unit
 
 SLEEPERS = """
 import time, pytest

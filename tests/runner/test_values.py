@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.model import Manifest, PlanRecord
+from pytest_gpushard.model import PlanRecord
 from pytest_gpushard.support.parameter_values import match_items
+from pytest_gpushard.work import Manifest
 from tests.merge.test_merge import problems
 
 SUITE = """

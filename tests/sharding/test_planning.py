@@ -13,10 +13,11 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import CollectedTest, FileTimings, TimingTable
+from pytest_gpushard.model import FileTimings, TimingTable
 from pytest_gpushard.sharding.inventory import inventory_from_tests, inventory_from_timings
 from pytest_gpushard.sharding.plan import make_plan
 from pytest_gpushard.timings.estimates import Estimator
+from pytest_gpushard.work import CollectedTest
 
 
 def times(pattern, count, seconds=1.0):

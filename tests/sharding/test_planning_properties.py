@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.keys import MAX_DEPTH, Globs, function_of, join_key
-from pytest_gpushard.model import CollectedTest, FileTimings, TimingTable
+from pytest_gpushard.model import FileTimings, TimingTable
 from pytest_gpushard.sharding.inventory import (
     build_trees,
     inventory_from_tests,
     inventory_from_timings,
 )
 from pytest_gpushard.sharding.plan import make_plan
+from pytest_gpushard.work import CollectedTest
 
 SCOPES = ["", "A", "A::Inner", "B"]
 FUNCTIONS = ["f", "g", "A", "A::f", "A::g", "A::Inner::f", "B::f"]

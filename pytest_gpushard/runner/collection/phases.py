@@ -7,9 +7,9 @@ import pytest
 
 from pytest_gpushard.gpu import usable_at_once
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import PARALLEL, REGRESSION, SERIAL, Manifest, Phase
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest, Phase
 
 
 class PhaseSorter(Feature):

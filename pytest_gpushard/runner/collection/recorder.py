@@ -8,9 +8,10 @@ from typing import Any
 import pytest
 
 from pytest_gpushard.keys import function_of
-from pytest_gpushard.model import CollectedTest, FileRecord, FileStatus
+from pytest_gpushard.model import FileRecord, FileStatus
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.failures import failure_text, skip_reason
+from pytest_gpushard.work import CollectedTest
 
 
 class _File:

@@ -20,13 +20,13 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import collect_in_full_under_last_failed
 from pytest_gpushard.keys import function_of, join_key
-from pytest_gpushard.model import CollectedTest, Manifest
 from pytest_gpushard.runner.api import Feature, Reuse, Run, ShardOwnership
 from pytest_gpushard.runner.collection.foreign_files import ForeignFiles
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder, SetWatcher
 from pytest_gpushard.runner.collection.ties import BoundTests, sort_by_priority
 from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import UsedFiles
+from pytest_gpushard.work import CollectedTest, Manifest
 
 
 class Collection(Feature):

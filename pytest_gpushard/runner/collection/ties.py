@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 import pytest
 
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key, scopes_around
-from pytest_gpushard.model import CollectedTest
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.support.ties import DEPENDS_ON, connected
+from pytest_gpushard.work import CollectedTest
 
 BINDING_MARKS = ("xdist_group", "dependency")
 """The marks that can bind a test to tests of other files, so that every shard must see it."""

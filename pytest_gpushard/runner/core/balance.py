@@ -7,10 +7,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key, split_key
-from pytest_gpushard.model import Attempt, Manifest, SetupSeconds, TimingTable, Unit
+from pytest_gpushard.model import Attempt, TimingTable
 from pytest_gpushard.support.longest_first import longest_first
 from pytest_gpushard.support.ties import connected
 from pytest_gpushard.timings.estimates import Estimator
+from pytest_gpushard.work import Manifest, SetupSeconds, Unit
 
 
 def make_units(

@@ -9,11 +9,12 @@ the others: a crash, a timeout, a dead GPU context, and running out of GPU memor
 import re
 from collections import Counter
 
-from pytest_gpushard.model import Attempt, Cause, Manifest
+from pytest_gpushard.model import Attempt, Cause
 from pytest_gpushard.runner.core.protocol import CRASH_ERRORS, ProcessEnd, RetryDecision, RetryRule
 from pytest_gpushard.runner.core.state import Worker
 from pytest_gpushard.support.parameter_values import function_with_other_values
 from pytest_gpushard.support.text import duration
+from pytest_gpushard.work import Manifest
 
 EXIT_SECONDS = 10.0
 """How long a process may take to exit once its pytest has finished, or once it is killed."""

@@ -6,7 +6,8 @@ A message names a test by its ``item``: its index among the worker's own collect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from pytest_gpushard.model import Attempt, FixtureStep, Manifest, Phase, Reads, Stop
+from pytest_gpushard.model import Attempt, Reads
+from pytest_gpushard.work import FixtureStep, Manifest, Phase, Stop
 
 Location = tuple[str, int | None, str]
 

@@ -33,7 +33,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import PARALLEL, SERIAL, Attempt, Manifest, Phase, Stop, Unit, WorkSource
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.core import faults, protocol
 from pytest_gpushard.runner.core.balance import Costs, assign, make_units, take_over
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS, Retries, overdue
@@ -41,6 +41,7 @@ from pytest_gpushard.runner.core.protocol import RetryDecision
 from pytest_gpushard.runner.core.state import Slot, Worker
 from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import duration
+from pytest_gpushard.work import PARALLEL, SERIAL, Manifest, Phase, Stop, Unit, WorkSource
 
 _MAX_FALSE_STARTS = 5
 _PATIENCE_SECONDS = 1.0

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_gpushard.model import FixtureStep, Manifest, Unit
 from pytest_gpushard.runner.core.protocol import Started
+from pytest_gpushard.work import FixtureStep, Manifest, Unit
 
 Activity = Literal["", "test", "teardown"]
 
