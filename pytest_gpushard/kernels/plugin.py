@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpushard.compat.python import surround_imports
+from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead.kernel_list import KernelList, load_list
 from pytest_gpushard.kernels.ahead.pool import CompilerPool, leap_ahead, likely_tests, usable_cores

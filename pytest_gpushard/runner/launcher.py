@@ -21,8 +21,8 @@ from typing import Any
 import pytest
 
 from pytest_gpushard import walltime
+from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.compat.pytest import marked_for_rewriting, plugin_modules
-from pytest_gpushard.compat.python import surround_imports
 from pytest_gpushard.errors import Warn
 from pytest_gpushard.runner import supervisor
 from pytest_gpushard.runner.core.faults import start_limit

@@ -23,7 +23,7 @@ from weakref import WeakSet
 
 import pytest
 
-from pytest_gpushard.compat.python import noting_import_statements, surround_imports
+from pytest_gpushard.compat.importlib_bootstrap import noting_import_statements, surround_imports
 from pytest_gpushard.gpu.health import CudaDriver
 from pytest_gpushard.runner.preload.conditions import (
     WORKER_VARIABLES,

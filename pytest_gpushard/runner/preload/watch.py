@@ -32,7 +32,7 @@ from typing import Any, ClassVar, NamedTuple
 import pytest
 
 from pytest_gpushard import walltime
-from pytest_gpushard.compat.python import surround_imports
+from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.runner.preload.conditions import (
     Conditions,
     change_variables,
