@@ -1,6 +1,18 @@
 """Balance on five real suites, beside both of pytest-split's algorithms.
 
 Needs pytest-split, and GPUSHARD_CORPUS naming a folder that holds durations/*.json.gz.
+
+No test runs: the script adds up the durations that PennyLane Lightning, LocalStack, PennyLane, sbi
+and verilog-pcie publish. pytest-split gets the tests in the order of those files. Each cell has:
+
+1. the imbalance, which is the slowest shard's time divided by the ideal. The ideal is the time of
+   the mean shard, or of the longest test if that is longer;
+2. the number of shards that a file is spread over, on average;
+3. the share of files that stay on one shard.
+
+For stale timings, it plans from an older revision of the durations, and judges by the newer one. A
+single plan is partly luck, so it also makes 21, changing each old duration at random by up to 2%.
+The planner's threshold for spreading a long file was tuned on those two suites.
 """
 
 import gzip

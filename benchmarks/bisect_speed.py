@@ -2,6 +2,9 @@
 
 Both tools get the same suite and the order in which its last test failed. The run that shows the
 failure is not timed, and neither is listing the tests for detect-test-pollution.
+
+The tests are quick, and import PyTorch for the CPU. The polluter changes the default dtype, and is
+placed early, in the middle and late. Each figure is the wall time of one search.
 """
 
 import json

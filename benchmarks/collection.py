@@ -1,4 +1,9 @@
-"""Time one shard of 16 collecting from 100,000 tests in 500 files, beside pytest-split."""
+"""Time one shard of 16 collecting from 100,000 tests in 500 files, beside pytest-split.
+
+Both tools get the same log-normal durations, and both import every file. The command is ``pytest
+--collect-only`` for shard 1, with the bytecode already cached. Each figure is the best of three
+runs.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Time collecting 100,000 tests with a list of 5,000 disabled ones, and without."""
+"""Time collecting 100,000 tests with a list of 5,000 disabled ones, and without.
+
+The command is ``pytest --collect-only``, and the list disables 7,680 of the tests. The figure is
+the CPU time of the best of three runs.
+"""
 
 import argparse
 import json

@@ -1,4 +1,10 @@
-"""Measure the time to the first failure with failures-first, beside the default order."""
+"""Measure the time to the first failure with failures-first, beside the default order.
+
+A git repository has 20 source files and 20 test files, each with 10 tests that sleep for 0.04 s.
+One test fails, and the clue is what points to its file. Two unrelated source files are always
+edited too. A figure is the wall time from the start of ``pytest -x`` to the failure, as the mean of
+three runs with the failure early, in the middle and late in the suite.
+"""
 
 import shutil
 import sys

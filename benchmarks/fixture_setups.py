@@ -1,4 +1,9 @@
-"""Count how often four shards build the module fixtures of 24 files, beside pytest-split."""
+"""Count how often four shards build the module fixtures of 24 files, beside pytest-split.
+
+Each file has a module fixture of 0.5 s and 20 tests of 0.02 s. Each tool records its timings in one
+run of the whole suite, and then runs the shards one after another. The tests only sleep, so the
+figure is the wall time of one run, including start-up.
+"""
 
 from pathlib import Path
 from typing import NamedTuple

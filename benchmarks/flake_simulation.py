@@ -1,4 +1,12 @@
-"""Feed tests of known flake rates through the history and triage, and count the verdicts."""
+"""Feed tests of known flake rates through the history and triage, and count the verdicts.
+
+Each row has 200 tests, whose attempts fail independently. The suite runs 168 times, once an hour,
+each time on a new commit and with --reruns 2. In 1% of a test's runs, its first attempt fails
+because of another test. No fault fails a whole job.
+
+Triage runs every six hours with the default thresholds, but without its limit on disabling many
+tests at once. Every test is then disabled, and rerun 50 times on each of seven nights.
+"""
 
 import math
 import random

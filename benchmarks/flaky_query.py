@@ -1,4 +1,9 @@
-"""Time ``gpushard flaky`` on 5,000,000 attempts, beside one SQL pass over the same table."""
+"""Time ``gpushard flaky`` on 5,000,000 attempts, beside one SQL pass over the same table.
+
+The history has 25,000 tests over 200 runs of 8 shards, with 1,000 flaky tests, 50 broken tests, and
+one run in which every test fails. The figure is the median of three runs of the whole command, with
+the file in the page cache. It grows with the number of failures, and not of passes.
+"""
 
 import random
 import sqlite3

@@ -1,4 +1,8 @@
-"""Write the report of 100,000 tests, and open it in headless Chromium beside one of 1,000."""
+"""Write the report of 100,000 tests, and open it in headless Chromium beside one of 1,000.
+
+The generated receipts have 10 shards with 8 workers each, and one test in 200 fails. The time to
+open runs from navigation to the first frame after loading, as the median of five loads.
+"""
 
 import random
 import sys

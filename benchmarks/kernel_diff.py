@@ -4,6 +4,9 @@ python benchmarks/kernel_diff.py CACHE
 
 CACHE is a real Triton cache, as a folder. Its variants are copied under new names, and one
 kernel in a hundred gets another instruction in the second cache.
+
+The plain pass only reads the same input, with ``diff -r`` for folders and ``tar tzf`` for archives.
+The published figures come from four small elementwise variants, and larger kernels take longer.
 """
 
 import sys

@@ -1,6 +1,13 @@
 """Check gpu_benchmark on examples/regression: its figures beside do_bench's, and its verdicts.
 
 The GPU's clocks are left alone.
+
+do_bench uses its default durations and returns its median. It runs straight after gpu_benchmark,
+and again after a rest: on an idle GPU, a short measurement can end before the power cap slows the
+kernel.
+
+For the verdicts, one run records the baselines. Then 20 unchanged runs alternate with 20 in which
+the kernels do 10% more work. Each is a pytest session with the default tolerance and no retries.
 """
 
 import argparse

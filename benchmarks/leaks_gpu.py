@@ -1,4 +1,10 @@
-"""The leak check on a real GPU, beside PyTorch's CudaMemoryLeakCheck."""
+"""The leak check on a real GPU, beside PyTorch's CudaMemoryLeakCheck.
+
+The planted leaks are tensors of 4 B, 64 KiB and 32 MiB, a pinned tensor of 64 KiB, and 32 MiB each
+through cudaMalloc, CuPy and JAX. The clean tests cover matmul, convolution, FFT, autograd, pinned
+copies, Triton kernels and torch.compile, at -n 4. The added time is the mean over 100 tests, minus
+the mean without a check. PyTorch's check skips garbage collection while no tensor is alive.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""The leak check without a GPU: planted leaks, its cost on empty tests, and networkx's suite."""
+"""The leak check without a GPU: planted leaks, its cost on empty tests, and networkx's suite.
+
+The planted leaks keep 8 MiB each: as many small objects, as one large object, and through malloc.
+The time for the empty tests is the median of three runs.
+"""
 
 import argparse
 import importlib.util

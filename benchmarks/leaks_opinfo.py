@@ -1,4 +1,8 @@
-"""The leak check on PyTorch's OpInfo tests on a real GPU, beside a normal run."""
+"""The leak check on PyTorch's OpInfo tests on a real GPU, beside a normal run.
+
+It runs the float32 samples of the operators in op_db at -n 8, with a filled kernel cache. They run
+as plain functions, and as methods of PyTorch's TestCase, which take a new stream on each run.
+"""
 
 import argparse
 import statistics

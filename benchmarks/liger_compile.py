@@ -2,6 +2,11 @@
 
 A first run records the timings and the kernel list. Every later run starts with an empty cache
 folder and no .gpushard folder, as in a fresh checkout.
+
+It runs the tests of liger_suite.py at -n 4, or with --autotuned the 24 tests of test_dyt.py. The
+ratio to xdist includes the gain from preloading. Seconds of compiling are summed over the workers.
+They include looking kernels up in the cache, and the kernels that torch.compile generates, which
+cannot be recorded.
 """
 
 import argparse

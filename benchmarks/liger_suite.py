@@ -2,6 +2,10 @@
 
 A first run fills the kernel cache and records the timings. Each later gpushard run has those
 timings and no .gpushard folder, as in a fresh checkout.
+
+The files hold 366 tests of Liger-Kernel 0.8.5, and run at -n 4. Preloading does not save each
+worker's import of Liger's own code and peft, nor its first call of torch.compile, which starts
+Inductor's compile processes.
 """
 
 import argparse

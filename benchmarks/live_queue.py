@@ -2,6 +2,15 @@
 
 Needs valkey-server or redis-server, valkey, pytest-split, and GPUSHARD_CORPUS as for balance.py.
 The simulation claims from a real server with the real code, and only its clock is made up.
+
+It plans 8 shards from a suite's older timings, and plays the newer ones. Tests have no fixtures,
+and shards have one worker. A figure is the last finish divided by the ideal, at which all runners
+would end together, over 21 draws with balance.py's noise. Uneven runners start at times that are
+spread over a third of the run, and one is half as fast. The queue runs files that were recorded as
+skipped first, a rule that came from localstack's data.
+
+As a check, three real pytest processes sleep through 120 tests on uneven runners. For the cost, 64
+client processes take 100,000 tests of 50 ms from the server on loopback.
 """
 
 import heapq

@@ -1,4 +1,9 @@
-"""Merge the receipts of 1,000,000 tests on 256 shards, and of a tenth as many tests."""
+"""Merge the receipts of 1,000,000 tests on 256 shards, and of a tenth as many tests.
+
+Each test file has 200 passing tests. The script measures one ``gpushard merge --update-timings``,
+which checks the receipts, fills an empty history and writes the timings file. pytest-split has no
+such step to compare with.
+"""
 
 import argparse
 import random

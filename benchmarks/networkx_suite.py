@@ -2,6 +2,11 @@
 
 Each tool gets a fresh venv outside the checkout. gpushard is installed twice from the last
 commit: as a wheel and by its git URL. Every lap's outcomes are compared with plain pytest's.
+
+The suite is networkx 3.6.1, run with --pyargs and without NumPy and SciPy, on 4 shards.
+pytest-split takes its durations from the plain run. Start-up is the time until the end of
+collection, averaged over the shards. test_kcutsets.py::test_configuration works on an unseeded
+random graph, so it can take minutes and spoil both its own lap and the plan of the next one.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """What the plugin costs when it is unused, and when it is on, beside pytest without it.
 
 Install it from a wheel first: pytest also reads the list of a plugin's files at each start.
+
+With --instructions, valgrind counts CPU instructions. Without it, the script compares wall times,
+which need a quiet machine to resolve differences this small. The runs are one test with the plugin
+unused, and 10,000 empty tests in 50 files with the plugin on, without timings and with them.
 """
 
 import argparse

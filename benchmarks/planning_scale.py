@@ -2,6 +2,8 @@
 
 Each figure comes from a new process. It covers the inventory, the plan and asking for each test's
 owner. Memory is the growth of the peak resident size, so this needs Linux or macOS.
+
+The generated files have 200 tests each, and each figure is the best of three runs.
 """
 
 import multiprocessing

@@ -2,6 +2,10 @@
 
 Both plans are costed as PyTorch costs a shard: its serial pieces one after another, then the
 longest of three lanes, in which no piece is over 600 s. Needs GPUSHARD_CORPUS.
+
+PyTorch's CI orders files by their relevance to a change, so "longest first" is the best case for
+its algorithm. A ratio within 0.5% counts as a tie, because PyTorch's pieces of a file are assumed
+to be equal, while gpushard's are estimated from 20,000 generated function names.
 """
 
 import math

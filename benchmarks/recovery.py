@@ -1,4 +1,9 @@
-"""Measure what a crash, a dead context and SIGTERM cost, beside xdist with rerunfailures."""
+"""Measure what a crash, a dead context and SIGTERM cost, beside xdist with rerunfailures.
+
+It uses no GPU. To simulate a dead context, test 4 of 40 raises an exception with CUDA's error text,
+and so does every later test in the same process, at -n 1 and without retries. The crash runs at -n
+2, and SIGTERM goes to the main process of four busy workers.
+"""
 
 import contextlib
 import os

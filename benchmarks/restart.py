@@ -2,6 +2,9 @@
 
 The tests keep their own log of times. One healthy run comes first, so that gpushard knows that
 the suite imports torch. Without a GPU, a slow stand-in for it is preloaded by name.
+
+The stand-in takes 2 s to import. With --gpu, the suite trips a real device-side assert. Each figure
+is the median of three faults at -n 1.
 """
 
 import argparse

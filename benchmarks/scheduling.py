@@ -1,4 +1,16 @@
-"""Compare the scheduler with xdist's load and worksteal: tails, fixtures or empty (default all)."""
+"""Compare the scheduler with xdist's load and worksteal: tails, fixtures or empty (default all).
+
+tails: 200 sleeping tests in 10 files, at -n 4. Their durations are log-normal (sigma 1.5) and add
+up to 20 s, so the ideal is 5 s. The long tests are spread out, placed at random, or adjacent. The
+figure runs from the first test's start to the last test's end. The targets apply only with timings,
+because without them gpushard cannot know which tests are long.
+
+fixtures: the suite of fixture_setups.py, at -n 4.
+
+empty: 10,000 empty tests at -n 2, as the best of three runs.
+
+gpushard runs each suite once to record its timings. xdist's modes run with gpushard turned off.
+"""
 
 import math
 import random

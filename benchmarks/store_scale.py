@@ -1,4 +1,8 @@
-"""Fill a store with 200 runs of 100,000 tests, and time a shard's read beside a plain file's."""
+"""Fill a store with 200 runs of 100,000 tests, and time a shard's read beside a plain file's.
+
+Each run brings new timings, and goes to a folder and to a git repository on the same disk. The read
+has nothing cached. A real network adds the time to download about 1 MB.
+"""
 
 import functools
 import lzma

@@ -1,4 +1,8 @@
-"""Time examples/triton in one command, beside the two commands that plain xdist needs."""
+"""Time examples/triton in one command, beside the two commands that plain xdist needs.
+
+The 88 tests run at -n 8, and every command starts with empty kernel caches. One more run of xdist
+in a single command shows that the tests in tests/runtime fail unless they run alone.
+"""
 
 import argparse
 import os

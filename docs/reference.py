@@ -25,19 +25,22 @@ _INTRODUCTION = """\
 
 ## Settings
 
-The setting `keep-cache` is the flag `--gpushard-keep-cache`, the variable `GPUSHARD_KEEP_CACHE`
-and the key `keep-cache` under `[tool.gpushard]`, and [so for each](settings.md). A value that ends
-in `...` is a list. `--gpushard` turns the plugin on without any setting.
+Start with [the eight settings that most teams need](settings.md). The setting `keep-cache` is the
+flag `--gpushard-keep-cache`, the variable `GPUSHARD_KEEP_CACHE` and the key `keep-cache` under
+`[tool.gpushard]`, and the others follow the same pattern. A value that ends in `...` is a list."""
 
-A switch is on if you give its flag alone. `=true` or `=false` may follow the flag, as in
-`--gpushard-resume=false`. That also holds for the switches of the [commands](#commands)."""
+_COMMANDS = """\
+## Commands
+
+A command's **Settings** line names the [settings](#settings) that it also takes as options. There,
+`--store` is short for `--gpushard-store`, and so on."""
 
 _VALUE_NAMES = {"integer range": "N", "float range": "NUMBER"}
 
 
 def render() -> str:
     blocks = [_INTRODUCTION, _settings(), "## Markers", _markers(), "## Fixtures", *_fixtures()]
-    blocks += ["## Hooks", *_hooks(), "## Commands"]
+    blocks += ["## Hooks", *_hooks(), _COMMANDS]
     for path, command in commands():
         blocks += _command(path, command)
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -93,13 +96,18 @@ def _function(name: str, function: Callable[..., Any]) -> list[str]:
 
 def _command(path: str, command: click.Command) -> list[str]:
     arguments = [_argument(each) for each in command.params if isinstance(each, click.Argument)]
-    options = [_option(each) for each in command.params if isinstance(each, click.Option)]
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    # The table of settings has explained these already.
+    settings = [each for each in options if each.opts[-1].startswith("--gpushard-")]
+    own = [_option(each) for each in options if each not in settings]
+    names = ", ".join(_code(each.opts[0]) for each in settings)
     examples = inspect.cleandoc((command.epilog or "").partition(":\n")[2])
     return [
         f"### `{path}`",
         f"Arguments: {_code(' '.join(arguments))}" if arguments else "",
         _prose(command.help or ""),
-        _table(("Option", "Default", "Meaning"), options) if options else "",
+        _table(("Option", "Default", "Meaning"), own) if own else "",
+        f"**Settings:** {names}" if names else "",
         f"```sh\n{examples}\n```",
     ]
 
@@ -135,7 +143,10 @@ def _docstring(subject: object) -> str:
 
 def _prose(text: str) -> str:
     """As Markdown, with bare flags set as code."""
-    return re.sub(r"(?<![`\w-])--[a-z][a-z-]*", r"`\g<0>`", text.replace("``", "`"))
+    pieces = text.replace("``", "`").split("`")
+    # Every second piece is code already.
+    pieces[::2] = [re.sub(r"(?<![\w-])--[a-z][a-z=-]*", r"`\g<0>`", each) for each in pieces[::2]]
+    return "`".join(pieces)
 
 
 def _code(text: str) -> str:
