@@ -2,18 +2,27 @@
 
 import gc
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pytest
 
-from pytest_gpushard import compat
-from pytest_gpushard.compat.shared_state import base_temp, own_modules, shared_inputs
+from pytest_gpushard.compat.pytest import (
+    base_temp,
+    finish_teardown,
+    fixture_value,
+    forget_instance,
+    own_modules,
+    route_attempts,
+    run_once,
+    shared_inputs,
+    unreported,
+)
+from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.leaks.leftovers import Leftover, find_holders, find_leftovers
-from pytest_gpushard.leaks.meter import Meter, Reading, built_in_probes
-from pytest_gpushard.leaks.report import failure_text, growth_lines
-from pytest_gpushard.leaks.verdict import Judge
-from pytest_gpushard.model import Attempt
+from pytest_gpushard.leaks.probes import Meter, Reading, built_in_probes
+from pytest_gpushard.leaks.verdict import Judge, failure_text, growth_lines
+from pytest_gpushard.model import GROWTH, Attempt
 from pytest_gpushard.runner.api import Feature, Run, as_usage_error, forget_last_error
 from pytest_gpushard.support.snapshot import Snapshot
 
@@ -39,7 +48,7 @@ class LeakCheck(Feature):
         with as_usage_error():
             self._meter = Meter(probes, dict(run.settings.leak_threshold), run.warn)
         self._judge = Judge(self._meter)
-        compat.route_attempts(run.config, self._attempt)
+        route_attempts(run.config, self._attempt)
         # What the imports made lives as long as the run, so later collections need not visit it.
         gc.collect()
         gc.freeze()
@@ -76,7 +85,7 @@ class LeakCheck(Feature):
         self._has_garbage = not is_judged and any(report.when == "call" for report in reports)
         if is_judged and len(reports) == 3:  # Setup, call and teardown all ran.
             self._check(item, before, reports[1])
-        if (failure := compat.finish_teardown(item, nextitem)) and not reports[-1].failed:
+        if (failure := finish_teardown(item, nextitem)) and not reports[-1].failed:
             reports[-1] = failure
         if log:
             for report in reports:
@@ -93,12 +102,11 @@ class LeakCheck(Feature):
             lambda: find_leftovers(item.config.rootpath),
             lambda leftovers: self._explain(item, leftovers),
         )
-        if finding.growth:
-            self._run.draft.growth = finding.growth
+        self._run.attach(GROWTH, *finding.growth)
         if any(growth.verdict == "leak" for growth in finding.growth):
             call.outcome = "failed"
             call.longrepr = failure_text(finding.growth, finding.leftovers)
-            compat.forbid_reruns_here(item)
+            forbid_reruns_here(item)
         for snapshot in snapshots:
             snapshot.restore()
             self._has_garbage = True
@@ -111,8 +119,8 @@ class LeakCheck(Feature):
 
     def _run_once(self, item: pytest.Item) -> list[pytest.TestReport]:
         self._meter.start_run()
-        reports = compat.run_once(item, item.parent, log=False)
-        compat.forget_instance(item)
+        reports = run_once(item, item.parent, log=False)
+        forget_instance(item)
         forget_last_error()
         return reports
 
@@ -126,7 +134,7 @@ class LeakCheck(Feature):
         properties = len(item.user_properties)
         run.is_confirming = True
         try:
-            with warnings.catch_warnings(record=True), compat.unreported(item):
+            with warnings.catch_warnings(record=True), unreported(item):
                 passed = _passed(self._run_once(item))
         finally:
             run.is_confirming = False
@@ -141,7 +149,7 @@ class LeakCheck(Feature):
         if module := getattr(item, "module", None):
             near[module.__name__] = module
         for fixture in self._wider_fixtures:
-            if (value := compat.fixture_value(fixture)) is not None:
+            if (value := fixture_value(fixture)) is not None:
                 near[f"fixture {fixture.argname}"] = value
         holders = find_holders([e.example for e in leftovers if e.example is not None], near)
         lines = []
@@ -172,3 +180,14 @@ class LeakSummary(Feature):
         terminalreporter.section("memory")
         for line in growth_lines(self._grown, verbose=terminalreporter.verbosity > 0):
             terminalreporter.write_line(line)
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """List the tests that grew."""
+    if run.runs_tests:
+        yield LeakSummary(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Measure each test."""
+    yield LeakCheck(run)

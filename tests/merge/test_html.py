@@ -11,19 +11,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.merge.reports.html import Background, render_page
-from pytest_gpushard.merge.reports.html.findings import split_at_error
-from pytest_gpushard.merge.reports.html.forecast import forecasts
-from pytest_gpushard.merge.reports.html.page import MOST_ROWS
-from pytest_gpushard.merge.reports.html.search import search_rows
-from pytest_gpushard.merge.reports.html.timeline import timeline_of
-from pytest_gpushard.merge.reports.html.worker_times import worker_times
+from pytest_gpushard.merge.reports.findings import split_at_error
+from pytest_gpushard.merge.reports.page import (
+    MOST_ROWS,
+    Background,
+    forecasts,
+    render_page,
+    search_rows,
+)
+from pytest_gpushard.merge.reports.timeline import timeline_of, worker_times
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import (
+    GROWTH,
+    MEASUREMENTS,
     Attempt,
     Closing,
     FileRecord,
-    Group,
     Growth,
     Header,
     ListedTest,
@@ -265,8 +268,14 @@ def test_new_leaks_are_marked_and_regressions_come_first():
     same = Measurement(1.0, 0.0, 9, name="steady", baseline=1.0, comparison="same")
     slower = replace(same, name="worse", median=1.5, comparison="slower")
     growth = (Growth("torch", "cuda:0", (2**20,), "leak"),)
-    attempt = Attempt("t.py::a", "failed", growth=growth, measurements=(same, slower))
-    page = page_of(receipt_of([attempt]), new_leaks={Group(): {"t.py::a"}})
+    attempt = Attempt(
+        "t.py::a",
+        "failed",
+        attachments=GROWTH.holding(*growth) | MEASUREMENTS.holding(same, slower),
+    )
+    verdict = verify([receipt_of([attempt])])
+    marked = replace(verdict, groups=[replace(verdict.groups[0], new_leaks={"t.py::a"})])
+    page = render_page(marked, Background(TODAY))
     assert ">new<" in section(page, "leaks")
     assert "MiB a run (torch, cuda:0)" in section(page, "leaks")
     benchmarks = section(page, "benchmarks")
