@@ -228,9 +228,12 @@ class Reader:
         if ON_THE_EXAMPLE[self._page]:
             shutil.copy(EXAMPLE_TIMINGS, "gpushard-timings.json")
 
-    def _start_on_the_project(self):
+    def _write_the_project(self):
         for name, text in PROJECT.items():
             self._suite.write(name, text)
+
+    def _start_on_the_project(self):
+        self._write_the_project()
         self._type("pytest --gpushard")
         self._type("gpushard merge --update-timings")
         self._suite.write(".test_durations", json.dumps(dict.fromkeys(self._suite.ran(), 1.0)))
@@ -275,6 +278,8 @@ class Reader:
         if "merge    # exits 1" in line or "bisect" in line:
             self._type("pytest --gpushard  # exits 1")
             shutil.copy(suite.receipt_paths()[-1], "receipt.jsonl")
+        if "--gpushard-repeat-new" in line:  # Without the old tests, it would look like a rename.
+            self._write_the_project()
         if "--gpushard-resume" in line:
             self._type(line)
         if "merge receipts" in line:
