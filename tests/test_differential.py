@@ -1,6 +1,6 @@
 """One varied suite gives the same results with and without the plugin.
 
-``docs/differences.md`` lists the deliberate differences, which this suite stays clear of.
+``docs/migrating.md`` lists the deliberate differences, which this suite stays clear of.
 """
 
 import json

@@ -223,10 +223,9 @@ def test_scripts_can_be_cancelled_and_hold_no_outside_text(file):
         assert script.count("pytest ") == len(re.findall(r"exec (.*launch.py. )?pytest ", script))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ci.md"])
-def test_the_manual_shows_the_workflow_that_is_played(page):
+def test_the_readme_shows_the_workflow_that_is_played():
     text = (EXAMPLES / "tests.yml").read_text(encoding="utf-8")
-    assert f"```yaml\n{text}```" in (ROOT / page).read_text(encoding="utf-8")
+    assert f"```yaml\n{text}```" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["tests.yml", "gitlab-ci.yml"])

@@ -215,8 +215,9 @@ def test_thresholds_come_from_the_table_and_options_override_it(project, hub):
 
 
 def test_the_manual_shows_every_threshold_with_its_default(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/triage.md").read_text()
-    (tmp_path / "pyproject.toml").write_text(page.split("```toml")[1].split("```")[0])
+    page = (Path(__file__).parents[2] / "docs/disabled.md").read_text()
+    table = page[page.index("[tool.gpushard.triage]") :].split("```")[0]
+    (tmp_path / "pyproject.toml").write_text(table)
     shown = {f"--{key}": value for key, value in load_settings(tmp_path, tmp_path, {}, {}).triage}
     defaults = {option.opts[0]: option.default for option in triage.params}
     assert shown == {flag: defaults[flag] for flag in shown}
