@@ -1,16 +1,19 @@
-"""Describe the work of a run that is under way: its tests, their phases and units, and its stop.
+"""Describe a run that is under way: its tests, what they need, and what is seen of them.
 
-Nothing here is stored. ``model.py`` has what is.
+Nothing here is stored. ``model.py`` has what is, and ``make_attempt`` leads from here to there.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
-from pytest_gpushard.model import FileRecord, ListedTest, PlanRecord
+from pytest_gpushard.keys import Globs, class_of, function_of, split_key
+from pytest_gpushard.model import Attempt, Cause, FileRecord, ListedTest, Outcome, PlanRecord
 
 FixtureStep = Literal["", "setup", "teardown"]
 """The step that a fixture wider than a function is in. "" means that none is running."""
+SetupSeconds = Callable[[str], float]
+"""Gives the expected seconds for setting up the shared fixtures of a unit's scope."""
 
 
 class Phase(NamedTuple):
@@ -18,13 +21,52 @@ class Phase(NamedTuple):
 
     rank: int
     name: str
-    gpus: int = 0
-    """How many devices its tests see, where that is fewer than there are."""
 
 
 PARALLEL = Phase(0, "parallel")
 SERIAL = Phase(1, "serial")
 REGRESSION = Phase(2, "regression")
+
+
+class Needs(NamedTuple):
+    """Says what a test needs of the machine. ``allocate`` finds the workers that can give it."""
+
+    gpus: int = 0
+    """How many GPUs it must have to itself. With 0 it takes what its worker has."""
+    alone: bool = False
+    """Whether no other test may run meanwhile."""
+
+
+ALONE = Needs(alone=True)
+
+
+class Round(NamedTuple):
+    """Names the tests of one phase that have the same needs, and so can use the same workers."""
+
+    phase: Phase = PARALLEL
+    needs: Needs = Needs()
+
+
+class Launch(NamedTuple):
+    """Says how a worker's process is started."""
+
+    devices: tuple[int, ...] = ()
+    """Its GPUs, as places in the machine's list. The allocator chooses them, and no feature."""
+    sharers: int = 1
+    """How many workers use the busiest of those."""
+    variables: Mapping[str, str] = {}
+    wrapper: tuple[str, ...] = ()
+    """The start of a command that runs its Python, such as ``("nice", "-n5")``."""
+    may_fork: bool = True
+    """Whether a warm parent may make it. A worker with a wrapper is never forked."""
+
+    def adding(self, more: "Launch") -> "Launch":
+        """Return this launch with a feature's wishes. A later wrapper runs inside an earlier."""
+        return self._replace(
+            variables={**self.variables, **more.variables},
+            wrapper=self.wrapper + more.wrapper,
+            may_fork=self.may_fork and more.may_fork and not more.wrapper,
+        )
 
 
 class Manifest(NamedTuple):
@@ -55,6 +97,13 @@ class Manifest(NamedTuple):
     """By file, its priority where that is not 0. ``keys`` are already in that order."""
     owners: Sequence[int] = ()
     """With a queue, ``keys`` are all shards' tests, and this is the planned shard of each."""
+    needs: Mapping[int, Needs] = {}
+    """By index in ``keys``, what a test needs, where its phase does not say it all."""
+
+    def round_of(self, test: int) -> Round:
+        """Return the round in which a test runs."""
+        phase = self.phases.get(test, PARALLEL)
+        return Round(phase, self.needs.get(test, Needs() if phase == PARALLEL else ALONE))
 
     @property
     def others_have_tests(self) -> bool:
@@ -73,26 +122,6 @@ class CollectedTest(NamedTuple):
     """Whether its function is parametrized over a set, and so must stay on one shard."""
 
 
-class Stop(NamedTuple):
-    """Says what ended a pytest process early."""
-
-    kind: Literal["usage", "exit", "interrupt", "error"]
-    reason: str
-    status: int | None = None
-    """The code that ``pytest.exit`` was given."""
-    details: str = ""
-
-    def describe(self) -> str:
-        """Return the reason as a receipt stores it."""
-        if self.kind == "exit":
-            return f"pytest.exit: {self.reason}"
-        return self.reason
-
-
-SetupSeconds = Callable[[str], float]
-"""Gives the expected seconds for setting up the shared fixtures of a unit's scope."""
-
-
 @dataclass(frozen=True, slots=True)
 class Unit:
     """Tests that must run on one worker, in this order."""
@@ -104,6 +133,23 @@ class Unit:
     seconds: float
     priority: int = 0
     """Units with a higher one are spread over the workers before the others."""
+    needs: Needs = Needs()
+
+
+def ties_of(
+    key: str, groups: Iterable[str], dist: str, together: Globs, whole_functions: Container[str]
+) -> list[Hashable]:
+    """Return what binds a test to others. Tests that share any tie run in one process."""
+    ties: list[Hashable] = [("group", name) for name in groups]
+    if dist == "loadfile":
+        ties.append(("scope", split_key(key)[0]))
+    elif dist == "loadscope":
+        ties.append(("scope", class_of(key)))
+    if unit := together.unit_of(key):
+        ties.append(("together", unit))
+    if whole_functions and function_of(key) in whole_functions:
+        ties.append(("function", function_of(key)))
+    return ties
 
 
 class WorkSource(Protocol):
@@ -125,10 +171,10 @@ class WorkSource(Protocol):
         """Take every collected test. Return the manifest, in which tests may have swapped ids."""
 
     def claim(self) -> Sequence[int]:
-        """Return tests for one idle worker, from the phase that is under way."""
+        """Return tests for one idle worker, from the round that is under way."""
 
     def claim_any_phase(self) -> Sequence[int]:
-        """Return the first tests of the phase that should come next. No worker is running."""
+        """Return the first tests of the round that should come next. No worker is running."""
 
     def may_have_more(self) -> bool:
         """Return whether tests may still turn up, although the last claim found none."""
@@ -138,3 +184,92 @@ class WorkSource(Protocol):
 
     def unfinished(self) -> list[str]:
         """Return the keys of the claimed tests that still need a verdict from this run."""
+
+
+class Findings(TypedDict, total=False):
+    """Holds the fields of an ``Attempt`` that a plain pass leaves at their defaults."""
+
+    message: str
+    details: str
+    line: int
+    cause: Cause
+    excused: bool
+    properties: tuple[tuple[str, str], ...]
+    stdout: str
+    stderr: str
+    by_mark: bool
+    broke_fixture: bool
+    repeat: bool
+    listed: bool
+    variables: tuple[str, ...]
+    attachments: Mapping[str, Any]
+
+
+class Observation(NamedTuple):
+    """Holds what was seen of one run of a test, by its own process or, if that died, from outside.
+
+    It says nothing that only the whole run knows, such as whether a retry follows elsewhere.
+    """
+
+    outcome: Outcome
+    findings: Findings
+    started: float
+    elapsed: float = 0.0
+    shared: Mapping[str, float] | None = None
+    is_last: bool = True
+    """False if the same process runs the test again."""
+
+    @property
+    def failed(self) -> bool:
+        """Return whether it ended in a failure or an error."""
+        return self.outcome in ("failed", "error")
+
+    @property
+    def cause(self) -> Cause:
+        """Return what made a failure special, or ""."""
+        return self.findings.get("cause", "")
+
+
+def make_attempt(
+    seen: Observation,
+    key: str,
+    worker: str,
+    phase: Phase,
+    number: int,
+    final: bool,
+    values: tuple[str, ...],
+) -> Attempt:
+    """Return the record of one run of a test. Every attempt of a run is made here.
+
+    ``values`` are the digests of the test's parameters, which a pass has no use for.
+    """
+    outcome, findings, started, elapsed, shared, _ = seen
+    return Attempt(
+        key,
+        outcome,
+        started,
+        elapsed,
+        shared,
+        worker,
+        final,
+        number,
+        phase=phase.name,
+        values=() if outcome == "passed" else values,
+        **findings,
+    )
+
+
+class Stop(NamedTuple):
+    """Says what ended a pytest process early."""
+
+    kind: Literal["usage", "exit", "interrupt", "error"]
+    reason: str
+    status: int | None = None
+    """The code that ``pytest.exit`` was given."""
+    details: str = ""
+
+    def describe(self) -> str:
+        """Return the reason as a receipt stores it."""
+        if self.kind == "exit":
+            return f"pytest.exit: {self.reason}"
+        return self.reason

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_gpushard.support.files import MAX_BYTES
 from pytest_gpushard.support.gc_pause import collector_paused
-from pytest_gpushard.work import PARALLEL, Manifest, Phase, SetupSeconds, Unit
+from pytest_gpushard.work import PARALLEL, Manifest, Needs, Phase, Round, SetupSeconds, Unit
 
 CLAIMS = 8
 """A claim is this part of the time that the run has left. Nobody can take claimed tests away, so
@@ -22,12 +22,18 @@ _LONG_SHARE = 0.02
 
 
 class Share(NamedTuple):
-    """The units of one phase that the plan gives to one shard. They follow the previous share's."""
+    """The units of one round that the plan gives to one shard. They follow the previous share's."""
 
     shard: int
     phase: Phase
     workers: int
     stop: int
+    needs: Needs = Needs()
+
+    @property
+    def round(self) -> Round:
+        """Return the round of its units."""
+        return Round(self.phase, self.needs)
 
 
 class Layout(NamedTuple):
@@ -56,7 +62,11 @@ class Layout(NamedTuple):
         """
         try:
             *fields, shares = json.loads(zlib.decompressobj().decompress(data, MAX_BYTES))
-            shares = [Share(shard, Phase(*phase), *rest) for shard, phase, *rest in shares]
+            # Release 0.1.0 stored no needs, and a third field in each phase.
+            shares = [
+                Share(shard, Phase(*phase[:2]), workers, stop, *(Needs(*each) for each in needs))
+                for shard, phase, workers, stop, *needs in shares
+            ]
             return Layout._make([*fields, shares])
         except (zlib.error, TypeError) as error:
             raise ValueError(error) from None
@@ -66,14 +76,15 @@ def lay_out(
     manifest: Manifest, units: Mapping[Phase, Sequence[Unit]], setup: SetupSeconds, workers: int
 ) -> Layout:
     """Return the layout, with each share in the order in which its units should run."""
-    planned: defaultdict[tuple[int, Phase], list[Unit]] = defaultdict(list)
+    planned: defaultdict[tuple[int, Phase, Needs], list[Unit]] = defaultdict(list)
     for phase in units:
         for unit in units[phase]:
-            planned[manifest.owners[unit.tests[0]], phase].append(unit)
+            planned[manifest.owners[unit.tests[0]], phase, unit.needs].append(unit)
     tests: list[list[int]] = []
     seconds: list[float] = []
     scope_stops, shares = [], []
-    for (shard, phase), own in sorted(planned.items()):
+    for (shard, phase, needs), own in sorted(planned.items()):
+        # Whether a later phase has room for two tests depends on the machine, so count on one.
         at_once = workers if phase == PARALLEL else 1
         if not manifest.keeps_order:
             own = _longest_first(own, at_once)
@@ -84,7 +95,7 @@ def lay_out(
                 seconds.append(round(max(unit.seconds + extra, _LEAST_SECONDS), 3))
                 extra = 0.0
             scope_stops.append(len(tests))
-        shares.append(Share(shard, phase, at_once, len(tests)))
+        shares.append(Share(shard, phase, at_once, len(tests), needs))
     values = {str(test): digests for test, digests in manifest.values.items()}
     return Layout(manifest.keys, values, tests, seconds, scope_stops, shares)
 
@@ -132,8 +143,15 @@ class Chooser:
         """Return the share that holds a unit."""
         return self._layout.shares[bisect_right(self._share_stops, unit)]
 
-    def choose(self, ranges: Iterable[Open], phase: Phase | None, *, skip: int = 0) -> range:
-        """Return the start of one of the ranges, or nothing. ``None`` stands for any phase.
+    def choose(
+        self,
+        ranges: Iterable[Open],
+        phase: Phase | None,
+        needs: Needs | None = None,
+        *,
+        skip: int = 0,
+    ) -> range:
+        """Return the start of one of the ranges, or nothing. ``None`` stands for any.
 
         Returned units come first, then the shard's own, then those of whoever has most left. A
         shard with more left than that takes nothing, and so moves on to its own next phase.
@@ -148,6 +166,7 @@ class Chooser:
             (not part.is_returned, share.shard != self._shard, -left[share.shard], part)
             for part, share in parts
             if phase in (None, share.phase)
+            and needs in (None, share.needs)
             and (part.is_returned or share.shard == self._shard or left[share.shard] > own_left)
         ]
         if not offers:

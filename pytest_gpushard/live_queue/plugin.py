@@ -20,7 +20,7 @@ from pytest_gpushard.receipts.reuse import earlier_attempts
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.parameter_values import match_items
 from pytest_gpushard.support.text import one_line, plural
-from pytest_gpushard.work import PARALLEL, Manifest, Phase, SetupSeconds, Unit
+from pytest_gpushard.work import Manifest, Phase, Round, SetupSeconds, Unit
 
 
 class LiveQueue(Feature):
@@ -47,8 +47,8 @@ class LiveQueue(Feature):
         self._units: list[list[int]] = []
         """The tests of each of the queue's units, as places in our manifest."""
         self._unit_of: dict[str, int] = {}
-        self._phase = PARALLEL
-        self._to_repeat: dict[Phase, list[int]] = {}
+        self._round = Round()
+        self._to_repeat: dict[Round, list[int]] = {}
         self._awaited: dict[int, list[str]] = {}
         """By claimed unit, the keys of its tests that have no verdict yet."""
         self._revoked: set[int] = set()
@@ -75,19 +75,19 @@ class LiveQueue(Feature):
             return manifest
 
     def claim(self) -> Sequence[int]:
-        """Return tests of the present phase. A re-run job gets those that it repeats first."""
-        if units := self._to_repeat.pop(self._phase, None):
+        """Return tests of the present round. A re-run job gets those that it repeats first."""
+        if units := self._to_repeat.pop(self._round, None):
             return self._hand_out(units, is_repeat=True)
-        return self._hand_out(self._member.claim(self._phase)) if self._member else ()
+        return self._hand_out(self._member.claim(*self._round)) if self._member else ()
 
     def claim_any_phase(self) -> Sequence[int]:
-        """Return tests of any phase, which then becomes the present one."""
+        """Return tests of any round, which then becomes the present one."""
         if self._to_repeat:
-            self._phase = min(self._to_repeat)
+            self._round = min(self._to_repeat)
             return self.claim()
         if not self._member or not (units := self._member.claim(None)):
             return ()
-        self._phase = self._chooser.share_of(units[0]).phase
+        self._round = self._chooser.share_of(units[0]).round
         return self._hand_out(units)
 
     def may_have_more(self) -> bool:
@@ -182,7 +182,7 @@ class LiveQueue(Feature):
             if not isinstance(found, str) and unit not in unknown and found.keys.issuperset(keys):
                 reused.update(keys)
             else:
-                self._to_repeat.setdefault(self._chooser.share_of(unit).phase, []).append(unit)
+                self._to_repeat.setdefault(self._chooser.share_of(unit).round, []).append(unit)
         if isinstance(found, str):
             return manifest._replace(resume_note=f"this shard repeats its earlier tests: {found}.")
         files = [

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.live_queue.choice import Chooser, Layout, Open
 from pytest_gpushard.support.secrets import MASK
-from pytest_gpushard.work import Phase
+from pytest_gpushard.work import Needs, Phase
 
 T = TypeVar("T")
 
@@ -215,10 +215,10 @@ class Member:
         self._has_left = False
         threading.Thread(target=self._beat, name="gpushard-queue", daemon=True).start()
 
-    def claim(self, phase: Phase | None) -> list[int]:
+    def claim(self, phase: Phase | None, needs: Needs | None = None) -> list[int]:
         """Lease the next units of a phase, or of any phase. The list is empty if none is due."""
         reply, skip = self._sync(Request(looks=True)), 0
-        while reply and (units := self._chooser.choose(reply.ranges, phase, skip=skip)):
+        while reply and (units := self._chooser.choose(reply.ranges, phase, needs, skip=skip)):
             reply = self._sync(Request(start=units.start, stop=units.stop, looks=True))
             # All who lose a race for a range would otherwise race again for its rest.
             skip = _RANDOM.randrange(1 << 16)

@@ -54,7 +54,10 @@ from pytest_gpushard.work import (
     PARALLEL,
     CollectedTest,
     FixtureStep,
+    Launch,
     Manifest,
+    Needs,
+    Observation,
     Phase,
     Stop,
     WorkSource,
@@ -125,6 +128,8 @@ class Events:
         """The running test has made progress, so its timeout starts again."""
         self.poisoned: Event[[]] = Event()
         """The running test has left this process unable to use its GPU."""
+        self.observed: Event[[Observation, Attempt]] = Event()
+        """In a worker, one run of a test has ended. The attempt is as far as it knows."""
         self.attempted: Event[[Attempt]] = Event()
         """One run of a test has ended."""
         self.notable_attempt: Event[[Attempt]] = Event()
@@ -208,10 +213,12 @@ class Seams:
 
         run.seams.reuse = lambda plan, units: Reuse(passed_units(units), ("4af06440f0de4005",))
     """
-    phase_environments: list[Callable[[Phase], dict[str, str]]] = field(default_factory=list)
-    """Each function gives environment variables for the tests of a phase::
+    launches: list[Callable[[Phase], Launch]] = field(default_factory=list)
+    """Each function adds to how the workers of a phase are started. A run without workers gets
+    only the variables, as it enters each phase after the parallel one::
 
-        run.seams.phase_environments.append(lambda phase: {"LOG_FILE": f"{phase.name}.log"})
+        run.seams.launches.append(lambda phase: Launch(variables={"LOG": f"{phase.name}.log"}))
+        run.seams.launches.append(lambda phase: Launch(wrapper=("nice", "-n5")))
     """
     priorities: list[Callable[[str], int]] = field(default_factory=list)
     """Each function scores a test file, alike in every process. Within each phase, files with a
@@ -238,6 +245,8 @@ class TestRules:
 
     phases: dict[pytest.Item, Phase] = field(default_factory=dict)
     """The phase of each test that is not in the parallel one."""
+    needs: dict[pytest.Item, Needs] = field(default_factory=dict)
+    """What each of those tests needs of the machine."""
     allowed_failures: dict[pytest.Item, str] = field(default_factory=dict)
     """The tests whose failure does not fail the job, each with the reason."""
     first_failures: dict[pytest.Item, str] = field(default_factory=dict)
@@ -254,6 +263,8 @@ class AttemptDraft:
 
     cause: Cause = ""
     attachments: dict[str, list[Any]] = field(default_factory=dict)
+    secrets: list[Secrets] = field(default_factory=list)
+    """The secrets at the time of its errors, since a teardown may remove their variables."""
     may_be_allowed: bool = True
     """False if the failure is not the test's own, so that quarantine must not cover it."""
 
@@ -305,8 +316,9 @@ class WorkerConfig:
     devices: Sequence[Device]
     """The GPUs of the whole run. The worker itself may see only some of them."""
     shared: SharedValues
+    phase: Phase
     slots: int
-    """How many workers run at once in this worker's phase."""
+    """How many workers run at once, this one included."""
     stacks_file: Path
     """Where the worker writes its stacks if it crashes or hangs."""
 
@@ -361,7 +373,7 @@ class Run:
         self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
         self.group = self._group(num_shards)
 
-        self.phase = PARALLEL
+        self.phase = self.worker.phase if self.worker else PARALLEL
         self.running: dict[str, tuple[str, float]] = {}
         """By worker name, the key of the test that it is running, and since when."""
         self.item: pytest.Item | None = None
@@ -440,6 +452,12 @@ class Run:
             return PARALLEL
         return phase
 
+    def excuse(self) -> str | None:
+        """Return why the attempt under way cannot fail the job, or None if it can."""
+        if self.item is None or not self.draft.may_be_allowed:
+            return None
+        return self.rules.allowed_failures.get(self.item)
+
     def repeats_of(self, item: pytest.Item) -> Repeats | None:
         """Return how a test is repeated, or None if it is not."""
         return self.seams.repeats(item) if self.seams.repeats else None
@@ -455,12 +473,11 @@ class Run:
         self.phase = phase
         self.events.phase_starting(phase)
 
-    def environment_of(self, phase: Phase) -> dict[str, str]:
-        """Return the environment variables that the features want for a phase."""
-        environment: dict[str, str] = {}
-        for variables_for in self.seams.phase_environments:
-            environment |= variables_for(phase)
-        return environment
+    def launch_in(self, phase: Phase, launch: Launch) -> Launch:
+        """Return a launch with all that the features want for a phase."""
+        for wishes_for in self.seams.launches:
+            launch = launch.adding(wishes_for(phase))
+        return launch
 
     @cached_property
     def devices(self) -> Sequence[Device]:

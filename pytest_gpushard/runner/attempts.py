@@ -1,15 +1,17 @@
-"""Sum up the reports of each run of a test as one attempt, in the process that runs it."""
+"""Observe each run of a test, in the process that runs it.
 
-import os
-from collections.abc import Callable, Generator
+The reports of one run become an ``Observation``, and that an ``Attempt`` for this process's
+listeners. A worker sends the observation on, and the controller makes the attempt that is stored.
+"""
+
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import count_unittest_subtest
-from pytest_gpushard.model import Activity, Attempt, Outcome
-from pytest_gpushard.receipts.format import masked
+from pytest_gpushard.model import Activity, Outcome
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
 from pytest_gpushard.runner.channel import text_of
@@ -17,7 +19,7 @@ from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.review import is_allowed_failure
 from pytest_gpushard.support.secrets import Secrets
-from pytest_gpushard.work import FixtureStep
+from pytest_gpushard.work import Findings, FixtureStep, Observation, make_attempt
 
 _SKIP_MARKS = ("skip", "skipif")
 _SCOPES = {"session": "session", "package": "session", "module": "module", "class": "class"}
@@ -34,7 +36,6 @@ class AttemptObserver(Feature):
         self._fixtures.register(run.config)
         self._reports: list[pytest.TestReport] = []
         self._failures: list[pytest.TestReport] = []
-        self._secrets: list[Secrets] = []
         self._started = 0.0
         self._number = 0
         self._key = ""
@@ -53,6 +54,7 @@ class AttemptObserver(Feature):
         try:
             result = yield
         except BaseException:
+            # An interrupt after the teardown, as in a wait for a retry, leaves a whole attempt.
             if self._reports and self._reports[-1].when == "teardown":
                 self._end_attempt(item, is_last=True)
             raise
@@ -66,12 +68,6 @@ class AttemptObserver(Feature):
         if self._reports and self._run.item:
             self._end_attempt(self._run.item, is_last=False)
             self._run.running[""] = (self._key, self._started)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        """Note the secrets at the time of an error, since a teardown may remove their variables."""
-        if call.excinfo and len(self._secrets) < _MAX_ERRORS:
-            self._secrets.append(Secrets(os.environ))
 
     @pytest.hookimpl(trylast=True)  # After the plugins that change a report.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -88,25 +84,31 @@ class AttemptObserver(Feature):
                 count_unittest_subtest(self._run.item)
 
     def _end_attempt(self, item: pytest.Item, *, is_last: bool) -> None:
-        run, reports, now = self._run, self._reports, walltime.now()
+        run, now = self._run, walltime.now()
+        seen = self._observe(item, now, is_last)
         self._number += 1
-        attempt = Attempt(
-            self._key,
-            "passed",
-            self._started,
-            now - self._started,
-            self._fixtures.take(),
-            self._worker,
-            is_last,
-            self._number,
-            phase=run.phase.name,
+        self._reports, self._started = [], now
+        # For a worker, the controller has the values in the manifest.
+        values = () if seen.outcome == "passed" or run.worker else self._fingerprints.of(item)
+        attempt = make_attempt(
+            seen, self._key, self._worker, run.phase, self._number, seen.is_last, values
         )
-        if run.rules.allowed_failures and item in run.rules.allowed_failures:
-            attempt = attempt._replace(excused=True)
+        run.record(attempt)
+        if run.worker:
+            run.events.observed(seen, attempt)
+
+    def _observe(self, item: pytest.Item, now: float, is_last: bool) -> Observation:
+        """Sum up the attempt under way. Each branch is one that a plain pass does not take."""
+        run, draft, reports = self._run, self._run.draft, self._reports
+        shared = self._fixtures.take()
+        outcome: Outcome = "passed"
+        findings: Findings = {}
+        if run.rules.allowed_failures and run.excuse() is not None:
+            findings["excused"] = True
         if run.seams.repeats and run.must_always_pass(item):
-            attempt = attempt._replace(repeat=True)
+            findings["repeat"] = True
         if item.user_properties or self._output.is_wanted:
-            attempt = self._output.add_to(attempt, reports)
+            findings |= self._output.of(reports, failures.with_present_secrets(draft.secrets))
         if self._failures:
             # The `flaky` package does not log a failure that it retries.
             if not is_last and not any(map(_is_failure, reports)):
@@ -114,28 +116,49 @@ class AttemptObserver(Feature):
             self._failures = []
         for report in reports:
             if report.outcome != "passed" or hasattr(report, "wasxfail"):
-                attempt = _with_outcome(attempt, item, reports)
-                if attempt.by_mark and item in run.rules.listed_skips:
-                    attempt = attempt._replace(listed=True)
-                if not run.worker:  # For a worker, the controller has them in the manifest.
-                    attempt = attempt._replace(values=self._fingerprints.of(item))
+                outcome = self._explain(item, reports, findings, has_shared=bool(shared))
+                is_last = is_last and all(str(each.outcome) != "rerun" for each in reports)
                 break
-        while self._secrets:
-            attempt = masked(attempt, self._secrets.pop())
         if self._watcher.job_variables:
-            attempt = attempt._replace(variables=self._watcher.take_job_variables())
-            if attempt.shared:  # A fixture may pass them on to any later test.
-                self._watcher.variables.update(attempt.variables)
-        draft = run.draft
-        if draft.cause or draft.attachments or not draft.may_be_allowed:
-            attempt = attempt._replace(
-                cause=draft.cause,
-                attachments=draft.attachments,
-                excused=attempt.excused and draft.may_be_allowed,
-            )
+            findings["variables"] = self._watcher.take_job_variables()
+            if shared:  # A fixture may pass them on to any later test.
+                self._watcher.variables.update(findings["variables"])
+        if draft.cause or draft.attachments or draft.secrets or not draft.may_be_allowed:
+            findings |= {"cause": draft.cause, "attachments": draft.attachments}
             run.draft = AttemptDraft()
-        self._reports, self._started = [], now
-        run.record(attempt)
+        return Observation(outcome, findings, self._started, now - self._started, shared, is_last)
+
+    def _explain(
+        self,
+        item: pytest.Item,
+        reports: list[pytest.TestReport],
+        findings: Findings,
+        *,
+        has_shared: bool,
+    ) -> Outcome:
+        """Return the outcome of reports that are not all passes, and add why to the findings."""
+        secrets = failures.with_present_secrets(self._run.draft.secrets)
+        if failed := [report for report in reports if _is_failure(report)]:
+            first, kept = failed[0], failed[:_MAX_ERRORS]
+            labels = "".join(_label(report, "\n", secrets) for report in kept)
+            findings |= {
+                "message": _label(first, " ", secrets) + failures.failure_message(first, secrets),
+                "details": labels + failures.failure_text(*kept, secrets=secrets),
+                "line": failures.failure_line(first, item),
+                "broke_fixture": has_shared and failed[-1].when == "teardown",
+            }
+            return "failed" if first.when == "call" else "error"
+        # A subtest that is skipped or expected to fail does not decide for its test.
+        for report in (report for report in reports if not hasattr(report, "context")):
+            if hasattr(report, "wasxfail") or report.skipped:
+                by_mark = report.when == "setup" and any(m in item.keywords for m in _SKIP_MARKS)
+                findings |= {
+                    "message": failures.skip_reason(report, secrets),
+                    "by_mark": by_mark,
+                    "listed": by_mark and item in self._run.rules.listed_skips,
+                }
+                return _marked_outcome(report)
+        return "passed"
 
 
 class _JunitOutput:
@@ -147,13 +170,13 @@ class _JunitOutput:
         self.is_wanted = self._logging != "no"
         self._logs_passes = self.is_wanted and config.getini("junit_log_passing_tests")
 
-    def add_to(self, attempt: Attempt, reports: list[pytest.TestReport]) -> Attempt:
-        """Return the attempt with the test's properties and captured output."""
+    def of(self, reports: list[pytest.TestReport], secrets: Sequence[Secrets]) -> Findings:
+        """Return a test's properties and captured output."""
+
+        def stored(value: object) -> str:
+            return failures.storable(text_of(value), failures.MAX_DETAILS, secrets)
+
         last = reports[-1]
-        properties = tuple(
-            (text_of(name), failures.storable(text_of(value), failures.MAX_DETAILS))
-            for name, value in last.user_properties
-        )
         out = err = ""
         if self._logs_passes or not all(report.passed for report in reports):
             if self._logging in ("log", "all") and last.caplog:
@@ -162,39 +185,16 @@ class _JunitOutput:
                 out += last.capstdout
             if self._logging in ("system-err", "out-err", "all"):
                 err = last.capstderr
-        out, err = (failures.storable(text, failures.MAX_DETAILS) for text in (out, err))
-        return attempt._replace(properties=properties, stdout=out, stderr=err)
+        properties = tuple((stored(name), stored(value)) for name, value in last.user_properties)
+        return {"properties": properties, "stdout": stored(out), "stderr": stored(err)}
 
 
-def _with_outcome(attempt: Attempt, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:
-    if failed := [report for report in reports if _is_failure(report)]:
-        first = failed[0]
-        labels = "".join(_labelled(report, "", "\n") for report in failed[:_MAX_ERRORS])
-        return attempt._replace(
-            outcome="failed" if first.when == "call" else "error",
-            final=attempt.final and all(str(report.outcome) != "rerun" for report in failed),
-            message=_labelled(first, failures.failure_message(first), " "),
-            details=labels + failures.failure_text(*failed[:10]),
-            line=failures.failure_line(first, item),
-            broke_fixture=bool(attempt.shared) and failed[-1].when == "teardown",
-        )
-    # A subtest that is skipped or expected to fail does not decide for its test.
-    for report in (report for report in reports if not hasattr(report, "context")):
-        if hasattr(report, "wasxfail") or report.skipped:
-            return attempt._replace(
-                outcome=_marked_outcome(report),
-                message=failures.skip_reason(report),
-                by_mark=report.when == "setup" and any(m in item.keywords for m in _SKIP_MARKS),
-            )
-    return attempt
-
-
-def _labelled(report: pytest.TestReport, text: str, separator: str) -> str:
-    """Put a subtest's name and parameters before its text."""
+def _label(report: pytest.TestReport, separator: str, secrets: Sequence[Secrets]) -> str:
+    """Return a subtest's name and parameters, to go before its text. Other reports have none."""
     if not hasattr(report, "context"):
-        return text
+        return ""
     label = (report.head_line or "").removeprefix(report.location[2]).strip()
-    return failures.storable(label, failures.MAX_MESSAGE) + separator + text
+    return failures.storable(label, failures.MAX_MESSAGE, secrets) + separator
 
 
 def _is_failure(report: pytest.TestReport) -> bool:

@@ -1,9 +1,13 @@
-"""Put our scheduler where xdist expects its own, give it its inputs, and carry out its actions."""
+"""Run the scheduler in xdist's controller: give it its inputs, and carry out its actions.
+
+``GpushardScheduling`` stands where xdist expects its own scheduler. ``ControllerLoop`` passes each
+action on: those about processes to the ``Pool``, and those about tests to the ``ReportForwarder``.
+"""
 
 import gc
 import sys
 from collections import Counter, deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
@@ -12,123 +16,107 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import restore_subtest_parameters
 from pytest_gpushard.compat.rerunfailures import set_rerun_counts
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.model import Attempt, Reads
+from pytest_gpushard.model import Reads
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.channel import unpack_report
 from pytest_gpushard.runner.core import protocol
 from pytest_gpushard.runner.core.balance import Costs
 from pytest_gpushard.runner.core.protocol import RetryDecision, Started
-from pytest_gpushard.runner.core.scheduler import Scheduler, SchedulerConfig
+from pytest_gpushard.runner.core.scheduler import Scheduler
+from pytest_gpushard.runner.core.slots import SchedulerConfig
 from pytest_gpushard.runner.ending import stop_like_worker
 from pytest_gpushard.runner.pool import Pool
 from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
 from pytest_gpushard.runner.review import allow_failure
-from pytest_gpushard.work import Manifest
+from pytest_gpushard.work import Manifest, Observation, make_attempt
+
+_MODES = ("load", "worksteal", "loadfile", "loadscope", "loadgroup")
 
 
-class ReportForwarder:
-    """Carries out the scheduler's actions that report on tests."""
+class GpushardScheduling(Feature):
+    """The pytest plugin of the controller. It also implements xdist's scheduler protocol.
 
-    def __init__(self, run: Run, pool: Pool) -> None:
+    Tests and their results travel as our own messages, so xdist needs little of that protocol.
+    """
+
+    def __init__(self, run: Run) -> None:
+        _refuse_what_we_cannot_honour(run.config)
         self._run = run
-        self._pool = pool
-        self._hook = run.config.hook
-        self._attempts: Counter[int] = Counter()
-        self._allowed_failures: Mapping[int, str] = {}
+        self._loop = ControllerLoop(run)
+        self._dispatcher = self._loop.scheduler.dispatcher
+        self.nodes: list[Any] = []
 
-    def announce_tests(self, manifest: Manifest) -> None:
-        """Tell the features which tests this run has."""
-        self._allowed_failures = manifest.allowed_failures
-        self._run.events.collected(manifest)
+    @pytest.hookimpl(tryfirst=True)  # Before any other scheduler, since the first answer wins.
+    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> "GpushardScheduling":
+        for other in config.hook.pytest_xdist_make_scheduler.get_hookimpls():
+            if other.plugin is not self and other.plugin_name != "dsession":
+                self._run.warn(
+                    f"the scheduler of {other.plugin_name} is not used. Keep tests on one worker "
+                    "with xdist_group marks or --gpushard-together."
+                )
+        return self
 
-    def announce_start(self, action: protocol.AnnounceStart) -> None:
-        """Tell pytest and the heartbeat that an attempt has started."""
-        started = action.started
-        self._hook.pytest_runtest_logstart(nodeid=started.nodeid, location=started.location)
-        self._run.running[action.worker] = (action.key, walltime.now())
+    @pytest.hookimpl(tryfirst=True)  # Before pytest's own hook, which does not know "rerun".
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        has_reruns = self._run.config.pluginmanager.has_plugin("rerunfailures")
+        if str(report.outcome) == "rerun" and not has_reruns:
+            return "rerun", "R", "RERUN"
+        return None
 
-    def publish(self, action: protocol.Publish) -> RetryDecision:
-        """Log an attempt's reports and record it. Return what finally becomes of the test."""
-        test, started, attempt = action.test, action.started, action.attempt
-        if action.reports is None:
-            attempt, report = _report_death(started, attempt)
-            reports = [report]
-        else:
-            reports = [self._load(started, packed) for packed in action.reports]
-        decision = action.decision or self._ask_plugins(action, reports)
-        if decision in ("retry-fresh", "retry-alone"):
-            reports = [report for report in reports if str(report.outcome) in ("failed", "rerun")]
-            for report in reports:
-                report.outcome = "rerun"  # type: ignore[assignment]
-        for report in reports:
-            if report.failed and attempt.excused:
-                allow_failure(report, self._allowed_failures[test])
-            if hasattr(report, "rerun"):
-                vars(report)["rerun"] = self._attempts[test]
-            self._pool.xdist.log_report(self._pool.node_of(action.worker), report)
-        self._hook.pytest_runtest_logfinish(nodeid=started.nodeid, location=started.location)
-        self._attempts[test] += 1
-        self._record(attempt._replace(final=decision == "settled", number=self._attempts[test]))
-        return decision
+    @pytest.hookimpl(wrapper=True, trylast=True)  # Inside the wrappers of other plugins.
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        """Pass a worker's early end on, once the other workers have finished their tests."""
+        try:
+            return (yield)
+        finally:
+            if self._loop.scheduler.stopped_by:
+                worker, stop = self._loop.scheduler.stopped_by
+                self._run.events.stopped(stop)
+                stop_like_worker(self._run.config, worker, stop)
 
-    def publish_teardown_error(self, action: protocol.PublishTeardownError) -> None:
-        """Log and record an error that came after the verdict of a worker's last test."""
-        attempt = action.attempt
-        if action.report is None:
-            attempt, report = _report_death(action.started, attempt)
-        else:
-            report = self._load(action.started, action.report)
-        self._pool.xdist.log_report(self._pool.node_of(action.worker), report)
-        self._record(attempt)
+    @property
+    def collection_is_completed(self) -> bool:
+        """Whether xdist should call ``schedule``."""
+        return self._dispatcher.has_begun or self._dispatcher.all_have_collected
 
-    def _ask_plugins(
-        self, action: protocol.Publish, reports: list[pytest.TestReport]
-    ) -> RetryDecision:
-        """Let a plugin ask for a retry, through the hook that xdist calls after a crash."""
-        config, request = self._run.config, _RetryRequest(self._run.config)
-        failed = next(report for report in reports if report.failed)
-        reruns = action.started.retry.reruns
-        set_rerun_counts(config, failed.nodeid, reruns, action.reruns_used)
-        config.hook.pytest_handlecrashitem(crashitem=failed.nodeid, report=failed, sched=request)
-        return "retry-fresh" if request.is_made else "settled"
+    @property
+    def has_pending(self) -> bool:
+        """Whether tests have been handed out."""
+        return self._dispatcher.has_begun
 
-    def _record(self, attempt: Attempt) -> None:
-        self._run.record(attempt._replace(phase=self._run.phase.name))
+    @property
+    def tests_finished(self) -> bool:
+        """Whether xdist's loop may end."""
+        return self._dispatcher.is_finished
 
-    def _load(self, started: Started, packed: bytes) -> pytest.TestReport:
-        data = unpack_report(packed) | {"nodeid": started.nodeid}
-        report: pytest.TestReport = self._hook.pytest_report_from_serializable(
-            config=self._run.config, data=data
+    def add_node(self, node: Any) -> None:
+        """Do nothing, because the pool has known the node since before it started."""
+
+    def add_node_collection(self, node: Any, ids: Sequence[str], *groups: object) -> None:
+        """Note that a worker has finished collecting."""
+        self._loop.handle(protocol.Ready(node.gateway.id))
+
+    def schedule(self) -> None:
+        """Hand out tests to the workers that wait for some."""
+        is_first = not self._dispatcher.has_begun
+        self._loop.handle(protocol.Begin())
+        if is_first and self._run.events.queued.listeners and not self._run.source:
+            self._run.events.queued(self._dispatcher.expected_order())
+
+
+def _refuse_what_we_cannot_honour(config: pytest.Config) -> None:
+    if config.option.dist not in _MODES:
+        raise GpushardError(
+            f"--dist={config.option.dist} does not run each test once. "
+            f"Use one of: {', '.join(_MODES)}."
         )
-        restore_subtest_parameters(report, data)
-        return report
-
-
-class _RetryRequest:
-    """What a plugin gets as the scheduler in ``pytest_handlecrashitem``."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.is_made = False
-
-    def mark_test_pending(self, nodeid: str) -> None:
-        self.is_made = True
-
-
-def _report_death(started: Started, attempt: Attempt) -> tuple[Attempt, pytest.TestReport]:
-    """Return the attempt in a form fit to be stored, and the report that its worker never sent."""
-    report = pytest.TestReport(
-        started.nodeid,
-        started.location,
-        {},
-        "failed",
-        attempt.details,
-        "teardown" if attempt.cause == "teardown" else "call",
-        duration=attempt.elapsed,
-    )
-    details = failures.storable(attempt.details, failures.MAX_DETAILS)
-    return attempt._replace(details=details), report
+    for spec in config.option.tx:
+        if "popen" not in spec.rpartition("*")[2].split("//") or "via=" in spec:
+            raise GpushardError(
+                f"--tx={spec} is on another machine, where a hung worker cannot be stopped. "
+                "Use -n here, and --shard to spread over machines."
+            )
 
 
 class ControllerLoop:
@@ -137,7 +125,7 @@ class ControllerLoop:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.scheduler = Scheduler(_scheduler_config(run), Costs(run.timings.table), run.source)
-        self._pool = Pool(run, self.scheduler, self.handle)
+        self._pool = Pool(run, self.scheduler.dispatcher, self.handle)
         self._pool.register(run.config)
         self._reports = ReportForwarder(run, self._pool)
         self._inputs: deque[protocol.Input] = deque()
@@ -152,7 +140,7 @@ class ControllerLoop:
         try:
             while self._inputs:
                 # Logging a failure may have reached --maxfail.
-                if self._pool.xdist.is_stopping and not self.scheduler.is_stopping:
+                if self._pool.xdist.is_stopping and not self.scheduler.dispatcher.is_stopping:
                     self._inputs.appendleft(protocol.Stopping())
                 event = self._inputs.popleft()
                 if isinstance(event, protocol.Received) and self.scheduler.listens_to(event.worker):
@@ -168,13 +156,13 @@ class ControllerLoop:
             case protocol.AnnounceStart():
                 self._reports.announce_start(action)
             case protocol.Publish():
-                self.handle(protocol.Published(action.worker, self._reports.publish(action)))
-            case protocol.PublishTeardownError():
-                self._reports.publish_teardown_error(action)
+                decision = self._reports.publish(action)
+                if action.awaits_answer:
+                    self.handle(protocol.Published(action.worker, decision))
             case protocol.AnnounceTests():
                 self._reports.announce_tests(action.manifest)
             case protocol.Start():
-                pool.start(action.slot)
+                pool.start(action)
             case protocol.Send():
                 pool.send(action)
             case protocol.Kill():
@@ -229,96 +217,107 @@ def _scheduler_config(run: Run) -> SchedulerConfig:
     )
 
 
-_MODES = ("load", "worksteal", "loadfile", "loadscope", "loadgroup")
+class ReportForwarder:
+    """Carries out the scheduler's actions that report on tests."""
 
+    _manifest: Manifest
 
-class GpushardScheduling(Feature):
-    """The pytest plugin of the controller. It also implements xdist's scheduler protocol.
-
-    Tests and their results travel as our own messages, so xdist needs little of that protocol.
-    """
-
-    def __init__(self, run: Run) -> None:
-        _refuse_what_we_cannot_honour(run.config)
+    def __init__(self, run: Run, pool: Pool) -> None:
         self._run = run
-        self._loop = ControllerLoop(run)
-        self._scheduler = self._loop.scheduler
-        self.nodes: list[Any] = []
+        self._pool = pool
+        self._hook = run.config.hook
+        self._attempts: Counter[int] = Counter()
 
-    @pytest.hookimpl(tryfirst=True)  # Before any other scheduler, since the first answer wins.
-    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> "GpushardScheduling":
-        for other in config.hook.pytest_xdist_make_scheduler.get_hookimpls():
-            if other.plugin is not self and other.plugin_name != "dsession":
-                self._run.warn(
-                    f"the scheduler of {other.plugin_name} is not used. Keep tests on one worker "
-                    "with xdist_group marks or --gpushard-together."
-                )
-        return self
+    def announce_tests(self, manifest: Manifest) -> None:
+        """Tell the features which tests this run has."""
+        self._manifest = manifest
+        self._run.events.collected(manifest)
 
-    @pytest.hookimpl(tryfirst=True)  # Before pytest's own hook, which does not know "rerun".
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        has_reruns = self._run.config.pluginmanager.has_plugin("rerunfailures")
-        if str(report.outcome) == "rerun" and not has_reruns:
-            return "rerun", "R", "RERUN"
-        return None
+    def announce_start(self, action: protocol.AnnounceStart) -> None:
+        """Tell pytest and the heartbeat that an attempt has started."""
+        started = action.started
+        self._hook.pytest_runtest_logstart(nodeid=started.nodeid, location=started.location)
+        self._run.running[action.worker] = (action.key, walltime.now())
 
-    @pytest.hookimpl(wrapper=True, trylast=True)  # Inside the wrappers of other plugins.
-    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        """Pass a worker's early end on, once the other workers have finished their tests."""
-        try:
-            return (yield)
-        finally:
-            if self._scheduler.stopped_by:
-                worker, stop = self._scheduler.stopped_by
-                self._run.events.stopped(stop)
-                stop_like_worker(self._run.config, worker, stop)
-
-    @property
-    def collection_is_completed(self) -> bool:
-        """Whether xdist should call ``schedule``."""
-        return self._scheduler.has_begun or self._scheduler.all_have_collected
-
-    @property
-    def has_pending(self) -> bool:
-        """Whether tests have been handed out."""
-        return self._scheduler.has_begun
-
-    @property
-    def tests_finished(self) -> bool:
-        """Whether xdist's loop may end."""
-        return self._scheduler.is_finished
-
-    def add_node(self, node: Any) -> None:
-        """Do nothing, because the pool has known the node since before it started."""
-
-    def add_node_collection(self, node: Any, ids: Sequence[str], *groups: object) -> None:
-        """Note that a worker has finished collecting."""
-        self._loop.handle(protocol.Ready(node.gateway.id))
-
-    def schedule(self) -> None:
-        """Hand out tests to the workers that wait for some."""
-        is_first = not self._scheduler.has_begun
-        self._loop.handle(protocol.Begin())
-        if is_first and self._run.events.queued.listeners and not self._run.source:
-            self._run.events.queued(self._scheduler.expected_order())
-
-
-def _refuse_what_we_cannot_honour(config: pytest.Config) -> None:
-    if config.option.dist not in _MODES:
-        raise GpushardError(
-            f"--dist={config.option.dist} does not run each test once. "
-            f"Use one of: {', '.join(_MODES)}."
+    def publish(self, action: protocol.Publish) -> RetryDecision:
+        """Log an attempt's reports and record it. Return what finally becomes of the test."""
+        run, manifest = self._run, self._manifest
+        worker, test, started, seen = action.worker, action.test, action.started, action.seen
+        if action.reports is None:
+            reports = [_report_death(started, seen)]
+            # No worker has lived to make this text fit to be stored.
+            details = failures.storable(seen.findings["details"], failures.MAX_DETAILS)
+            seen.findings["details"] = details
+        else:
+            reports = [self._load(started, packed) for packed in action.reports]
+        decision = action.decision or self._ask_plugins(action, reports)
+        if decision in ("retry-fresh", "retry-alone"):
+            # As pytest-rerunfailures does, log only the failures of an attempt that is retried.
+            reports = [report for report in reports if str(report.outcome) in ("failed", "rerun")]
+            for report in reports:
+                report.outcome = "rerun"  # type: ignore[assignment]
+        for report in reports:
+            if report.failed and seen.findings.get("excused"):
+                allow_failure(report, manifest.allowed_failures[test])
+            if hasattr(report, "rerun"):  # A fresh worker has counted from 0 again.
+                vars(report)["rerun"] = self._attempts[test]
+            self._pool.xdist.log_report(self._pool.node_of(worker), report)
+        number = 1  # A late error is no further run of its test.
+        if decision != "late":
+            self._hook.pytest_runtest_logfinish(nodeid=started.nodeid, location=started.location)
+            number = self._attempts[test] = self._attempts[test] + 1
+        key, values = manifest.keys[test], manifest.values.get(test, ())
+        run.record(
+            make_attempt(seen, key, worker, run.phase, number, decision == "settled", values)
         )
-    for spec in config.option.tx:
-        if "popen" not in spec.rpartition("*")[2].split("//") or "via=" in spec:
-            raise GpushardError(
-                f"--tx={spec} is on another machine, where a hung worker cannot be stopped. "
-                "Use -n here, and --shard to spread over machines."
-            )
+        return decision
+
+    def _ask_plugins(
+        self, action: protocol.Publish, reports: list[pytest.TestReport]
+    ) -> RetryDecision:
+        """Let a plugin ask for a retry, through the hook that xdist calls after a crash."""
+        config, request = self._run.config, _RetryRequest(self._run.config)
+        failed = next(report for report in reports if report.failed)
+        reruns = action.started.retry.reruns
+        set_rerun_counts(config, failed.nodeid, reruns, action.reruns_used)
+        config.hook.pytest_handlecrashitem(crashitem=failed.nodeid, report=failed, sched=request)
+        return "retry-fresh" if request.is_made else "settled"
+
+    def _load(self, started: Started, packed: bytes) -> pytest.TestReport:
+        data = unpack_report(packed) | {"nodeid": started.nodeid}
+        report: pytest.TestReport = self._hook.pytest_report_from_serializable(
+            config=self._run.config, data=data
+        )
+        restore_subtest_parameters(report, data)
+        return report
+
+
+class _RetryRequest:
+    """What a plugin gets as the scheduler in ``pytest_handlecrashitem``."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.is_made = False
+
+    def mark_test_pending(self, nodeid: str) -> None:
+        self.is_made = True
+
+
+def _report_death(started: Started, seen: Observation) -> pytest.TestReport:
+    """Return the report that a dead worker never sent."""
+    return pytest.TestReport(
+        started.nodeid,
+        started.location,
+        {},
+        "failed",
+        seen.findings["details"],
+        "teardown" if seen.cause == "teardown" else "call",
+        duration=seen.elapsed,
+    )
 
 
 class UnusedLibraries(Feature):
-    """Hides them from the garbage collector until Python exits, as this process runs no test.
+    """Hides what the conftests import from the garbage collector, as this process runs no test.
 
     Make it before the first conftest is loaded.
     """

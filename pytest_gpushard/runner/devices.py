@@ -1,9 +1,11 @@
-"""Share out the visible GPUs among the workers, and apply each worker's share."""
+"""Tell the allocator which GPUs there are, and apply the share that it gives a worker.
+
+``Gpus`` works in the controller, and ``device_features`` returns the parts that work in a worker.
+"""
 
 import json
 import os
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -20,14 +22,17 @@ from pytest_gpushard.gpu import (
 )
 from pytest_gpushard.gpu.health import is_missing_device
 from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.channel import send
+from pytest_gpushard.runner.core.balance import Machine
+from pytest_gpushard.runner.core.protocol import ChoosesGpus
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.work import PARALLEL, Phase
+from pytest_gpushard.work import Launch
 
 MEMORY_FRACTION = "GPUSHARD_MEMORY_FRACTION"
 _NARROWING = "_GPUSHARD_NARROWING"
 _CONTEXT_GIB = 0.85
 """What each process takes outside any allocator."""
-_SHARES = pytest.StashKey[list[list[Device]]]()
+_FIX = 'Set devices = "all" (--gpushard-devices=all) to leave the choice to the suite.'
 
 
 class Narrowing(NamedTuple):
@@ -47,47 +52,39 @@ class Narrowing(NamedTuple):
         return cls(*json.loads(text)) if text else None
 
 
-def device_environment(run: Run, phase: Phase, slot: int, slots: int) -> dict[str, str]:
-    """Return the variables that give one worker its devices, and its share of their memory."""
-    is_pinned = bool(_pins(run)[slot])
-    if phase.gpus and not is_pinned:
-        return _narrow_to(usable_at_once(run.devices)[: phase.gpus])
-    if phase != PARALLEL or slots == 1 or not run.devices:
-        return {}
-    environment: dict[str, str] = {}
-    if not is_pinned and run.settings.devices == "spread" and len(run.devices) > 1:
-        environment |= _narrow_to(_shares(run)[slot])
-    if run.settings.memory_share:
-        environment |= _memory_limits(_shares(run)[slot], _shares(run))
-    return environment
+class Gpus:
+    """Translates between the machine's devices and the numbers by which the allocator knows them.
 
-
-def _pins(run: Run) -> list[dict[str, str]]:
-    """Return, for each slot, the variables with which the user's xdist spec chooses its devices.
-
-    They come from ``--tx popen//env:NAME=VALUE``, or from ``pytest_xdist_setupnodes``.
+    A user pins a slot with ``--tx popen//env:NAME=VALUE``, or in ``pytest_xdist_setupnodes``.
     """
-    names = choosing_variables(run.devices)
-    return [
-        {name: spec.env[name] for name in names if name in spec.env}
-        for spec in worker_specs(run.config)
-    ]
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._devices = list(run.devices)
+        gpus = tuple(range(len(run.devices)))
+        usable = tuple(map(run.devices.index, usable_at_once(run.devices)))
+        names, pins = choosing_variables(run.devices), {}
+        for slot, spec in enumerate(worker_specs(run.config)):
+            if pin := {name: spec.env[name] for name in names if name in spec.env}:
+                pins[slot] = tuple(map(self._place_of, devices_in(os.environ | pin)))
+        spreads = run.settings.devices == "spread"
+        self.machine = Machine(run.worker_count, gpus, usable, spreads, pins)
 
-def _shares(run: Run) -> list[list[Device]]:
-    """Return the devices of each parallel slot. An unpinned slot gets the least used GPU."""
-    if _SHARES not in run.config.stash:
-        pins = _pins(run)
-        shares = {slot: devices_in(os.environ | pin) for slot, pin in enumerate(pins) if pin}
-        users = Counter(_identity(device) for share in shares.values() for device in share)
-        for slot in range(len(pins)):
-            if slot not in shares:
-                shares[slot] = list(run.devices)
-                if run.settings.devices == "spread":
-                    shares[slot] = [min(run.devices, key=lambda each: users[_identity(each)])]
-                users.update(map(_identity, shares[slot]))
-        run.config.stash[_SHARES] = [shares[slot] for slot in range(len(pins))]
-    return run.config.stash[_SHARES]
+    def variables_for(self, slot: int, launch: Launch) -> dict[str, str]:
+        """Return the variables that give one worker its devices, and its share of their memory."""
+        devices = [self._devices[gpu] for gpu in launch.devices]
+        variables: dict[str, str] = {}
+        if slot not in self.machine.pins and launch.devices != self.machine.gpus:
+            variables |= _narrow_to(devices)
+        if self._run.settings.memory_share and launch.sharers > 1:
+            variables |= _memory_limits(devices, launch.sharers)
+        return variables
+
+    def _place_of(self, device: Device) -> int:
+        """Return a pinned device's place in our list. One that the caller hid is added to it."""
+        if _identity(device) not in map(_identity, self._devices):
+            self._devices.append(device)
+        return list(map(_identity, self._devices)).index(_identity(device))
 
 
 def _identity(device: Device) -> Hashable:
@@ -101,11 +98,7 @@ def _narrow_to(devices: Sequence[Device]) -> dict[str, str]:
     return changes | {_NARROWING: json.dumps(Narrowing(before, {**before, **changes}))}
 
 
-def _memory_limits(own: Sequence[Device], shares: Sequence[Sequence[Device]]) -> dict[str, str]:
-    users = Counter(_identity(device) for share in shares for device in share)
-    sharers = max((users[_identity(device)] for device in own), default=0)
-    if sharers <= 1:
-        return {}
+def _memory_limits(own: Sequence[Device], sharers: int) -> dict[str, str]:
     fraction = memory_fraction(min(device.memory_bytes for device in own), sharers)
     return {
         MEMORY_FRACTION: str(fraction),
@@ -119,9 +112,6 @@ def memory_fraction(memory_bytes: int, sharers: int) -> float:
     gib = memory_bytes / (1 << 30)
     usable = (gib - _CONTEXT_GIB * sharers) / gib if gib else 0.9
     return max(round(usable / sharers, 2), 0.01)
-
-
-_FIX = 'Set devices = "all" (--gpushard-devices=all) to leave the choice to the suite.'
 
 
 def device_features(run: Run) -> list[Feature]:
@@ -194,6 +184,7 @@ class OwnChoiceWatch(Feature):
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        send(self._run.config, ChoosesGpus())
         self._run.warn(
             f"the suite sets {' and '.join(chosen)} after gpushard has given each worker its GPU. "
             "The suite's value stands, but it could count only that GPU, so all workers may now "

@@ -1,7 +1,12 @@
-"""Turn a report's failure into text that is fit to be stored."""
+"""Turn a report's failure into text that is fit to be stored.
+
+A text is masked before it is shortened, because a cut could leave half of a secret. ``secrets``
+are those to mask, and are by default those of the present environment.
+"""
 
 import os
 import re
+from collections.abc import Sequence
 from itertools import dropwhile, islice
 
 import pytest
@@ -24,14 +29,31 @@ _DIFFERENCE = re.compile(
 """How NumPy, PyTorch and doctest start the lines that compare two values."""
 
 
-def skip_reason(report: Report) -> str:
+def storable(text: str, limit: int, secrets: Sequence[Secrets] = ()) -> str:
+    """Remove colour codes and secrets from text, and its middle if it is too long."""
+    if text:
+        text = without_escapes(text)
+        for each in secrets or [Secrets(os.environ)]:
+            text = each.mask(text)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+
+
+def with_present_secrets(earlier: Sequence[Secrets]) -> list[Secrets]:
+    """Add the environment's secrets to some earlier ones, unless they are the same."""
+    now = Secrets(os.environ)
+    return [*(each for each in earlier if vars(each) != vars(now)), now]
+
+
+def skip_reason(report: Report, secrets: Sequence[Secrets] = ()) -> str:
     """Return why a test was skipped or expected to fail."""
     if isinstance(report.longrepr, tuple):
-        return storable(report.longrepr[2].removeprefix("Skipped: "), MAX_MESSAGE)
-    return storable(getattr(report, "wasxfail", ""), MAX_MESSAGE)
+        return storable(report.longrepr[2].removeprefix("Skipped: "), MAX_MESSAGE, secrets)
+    return storable(getattr(report, "wasxfail", ""), MAX_MESSAGE, secrets)
 
 
-def failure_message(report: Report) -> str:
+def failure_message(report: Report, secrets: Sequence[Secrets] = ()) -> str:
     """Return one line that says why a test failed."""
     crash = getattr(report.longrepr, "reprcrash", None)
     lines = without_escapes(crash.message if crash else report.longreprtext).splitlines()
@@ -41,7 +63,7 @@ def failure_message(report: Report) -> str:
     reason = _reason([line.strip() for line in lines if line.strip()])
     if crash and _BARE_EXCEPTION.fullmatch(reason):
         reason = f"{reason.rstrip(':')}: raised at {os.path.basename(crash.path)}:{crash.lineno}"
-    return storable(reason, MAX_MESSAGE)
+    return storable(reason, MAX_MESSAGE, secrets)
 
 
 def _reason(lines: list[str]) -> str:
@@ -57,7 +79,7 @@ def _reason(lines: list[str]) -> str:
     return "; ".join([first, *islice(filter(_DIFFERENCE.match, rest), 2)])
 
 
-def failure_text(*reports: Report) -> str:
+def failure_text(*reports: Report, secrets: Sequence[Secrets] = ()) -> str:
     """Return the tracebacks of one attempt's failed reports, then its captured output.
 
     Each of the two is shortened by itself, because the error lies between them.
@@ -66,8 +88,8 @@ def failure_text(*reports: Report) -> str:
     sections = dict.fromkeys(each for report in reports for each in _own_sections(report))
     output = "".join(f"\n--- {title} ---\n{content}" for title, content in sections)
     room = MAX_DETAILS - 100  # Leave space for the notes on what was left out.
-    output = storable(output, max(room - len(traceback), room // 2))
-    return storable(traceback, room - len(output)) + output
+    output = storable(output, max(room - len(traceback), room // 2), secrets)
+    return storable(traceback, room - len(output), secrets) + output
 
 
 def _own_sections(report: Report) -> list[tuple[str, str]]:
@@ -103,12 +125,3 @@ def failure_line(report: Report, item: pytest.Item) -> int:
 def _indented(text: str) -> str:
     """Restore the margin of a traceback's first line of source, which pytest strips."""
     return f"    {text}" if text.startswith(("def ", "async def ", "@")) else text
-
-
-def storable(text: str, limit: int) -> str:
-    """Remove colour codes and secrets from text, and its middle if it is too long."""
-    if text:
-        text = Secrets(os.environ).mask(without_escapes(text))
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"

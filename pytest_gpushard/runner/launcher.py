@@ -33,7 +33,256 @@ from pytest_gpushard.runner.preload.watch import Refusal
 from pytest_gpushard.runner.process import WorkerProcess
 from pytest_gpushard.settings import Settings
 
+Environment = Mapping[str, str]
+
+MASTER_PORT = "MASTER_PORT"
+"""Where the ranks of a distributed test meet. Each worker has its own."""
+_LAUNCHER = pytest.StashKey["Launcher"]()
+_OUR_MODULES = ("pytest_gpushard.plugin.features", "pytest_gpushard.runner.worker")
+_OUR_PLUGINS = ("pytest_gpushard", "pytest_rerunfailures", "xdist")
+"""The plugins that a parent imports. We cannot vouch for others, so each worker imports those."""
+_MAX_IMPORT_SECONDS = 300.0
+_GRACE_SECONDS = 1.0
 _FORK_SECONDS = 30.0
+
+
+class Launcher:
+    """Starts a run's worker processes and their warm parents, and kills them all at its end.
+
+    One parent usually serves every worker. If a library reads a variable in which workers differ,
+    such as the one that chooses a GPU, there is a parent for each value.
+    """
+
+    def __init__(
+        self, settings: Settings, project: Project, plugins: Sequence[str], rewritten: Sequence[str]
+    ) -> None:
+        """``plugins`` are modules of pytest's plugins. It rewrites the asserts in ``rewritten``."""
+        self.warn: Warn = lambda message: None
+        self._project = project
+        self._plugins = [*(x for x in plugins if package_of(x) in _OUR_PLUGINS), *_OUR_MODULES]
+        self._rewritten = rewritten
+        self._settings = settings
+        self._folder = Path(tempfile.mkdtemp(prefix="gpushard-workers-"))
+        # With one seed, a set of strings has the same order in every worker.
+        self._hash_seed = secrets.randbits(32)
+        self._processes: list[WorkerProcess] = []
+        self._forks = supervisor.IS_SUPPORTED and settings.preload != "off"
+        self._parents: list[WarmParent] = []
+        self._expected: Sequence[Environment] = ()
+        self._refused: set[str] = set()
+        self._unsuited: set[str] = set()
+        """Those of the refused modules over which a worker gave up."""
+        self.libraries: list[str] = []
+        """The modules to preload, in order."""
+        if self.learns:
+            self.learn(recall(settings))
+        elif self._forks:
+            self.libraries += dict.fromkeys(settings.preload)
+        self._stop_watching: Callable[[], None] | None = None
+
+    @staticmethod
+    def of(config: pytest.Config, settings: Settings) -> "Launcher":
+        """Return the run's launcher, and make it on the first call."""
+        if _LAUNCHER not in config.stash:
+            plugins, rewritten = plugin_modules(config), marked_for_rewriting(config)
+            config.stash[_LAUNCHER] = Launcher(settings, Project.of(config), plugins, rewritten)
+            config.add_cleanup(config.stash[_LAUNCHER].close)
+        return config.stash[_LAUNCHER]
+
+    @property
+    def learns(self) -> bool:
+        """Whether the libraries are the vouched ones that workers use, and not the user's list."""
+        return supervisor.IS_SUPPORTED and self._settings.preload == "auto"
+
+    def hash_seed_in(self, environment: Environment) -> int | None:
+        """Return the hash seed of a worker with this environment, or None if it draws its own."""
+        seed = environment.get("PYTHONHASHSEED", str(self._hash_seed))
+        return int(seed) if seed.isdecimal() else None
+
+    def start_early(self) -> None:
+        """Start a parent now, so that it imports while this process loads its conftests.
+
+        A conftest may set variables first. The parent is then started again, with those.
+        """
+        packages = set(map(package_of, self.libraries))
+
+        @contextmanager
+        def before_first_library(name: str) -> Iterator[None]:
+            if package_of(name) in packages:
+                self._settle_environment()
+            yield
+
+        self._provide_for(os.environ)
+        self._stop_watching = surround_imports(before_first_library)
+
+    def expect(self, environments: Sequence[Environment]) -> None:
+        """Have parents ready for the workers that will start next."""
+        self._settle_environment()
+        self._expected = environments
+        self.tend()
+
+    def learn(self, modules: Collection[str]) -> None:
+        """Preload the vouched ones of these modules, for the workers that start later."""
+        if self.learns:
+            known = {*self.libraries, *self._refused}
+            new = [module for module in VOUCHED if module in modules and module not in known]
+            self.libraries += new
+            with self._surviving_a_parent():
+                for parent in self._parents:
+                    parent.preload(new)
+
+    def fit_among(self, modules: Iterable[str]) -> list[str]:
+        """Return those of the modules over which no worker has given up."""
+        return [module for module in modules if module not in self._unsuited]
+
+    def remember(self, used: Iterable[str]) -> None:
+        """Keep, for the next run, the libraries that suited the workers of this one."""
+        if self.learns:
+            remember(self._settings, sorted(self.fit_among(used), key=VOUCHED.index))
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Replace the parents, since some of their modules did not suit a worker."""
+        if not self._unsuited.issuperset(refusal.modules):
+            self._unsuited.update(refusal.modules)
+            self._drop(refusal)
+            self._retire(self._parents)
+
+    def tend(self) -> None:
+        """Hear from the parents, end those that are not needed, and start those that are."""
+        with self._surviving_a_parent():
+            for parent in self._parents:
+                for refusal in parent.take_refusals():
+                    self._drop(refusal)
+        # One that is still importing is not needed once another has proved to suit its workers.
+        self._retire(
+            parent
+            for parent in self._parents
+            if not parent.is_ready and not parent.has_forked and self._ready_for(parent.environment)
+        )
+        for environment in self._expected:
+            self._provide_for(environment)
+
+    def start(
+        self,
+        command: list[str],
+        environment: Environment,
+        wrapper: Sequence[str] = (),
+        *,
+        may_fork: bool,
+        may_wait: bool,
+    ) -> WorkerProcess:
+        """Start a worker. With ``may_wait``, a parent that is still importing is waited for."""
+        process, asked = self._new_process(), walltime.now()
+        while may_fork and self._forks:
+            self.tend()
+            self._provide_for(environment)
+            if parent := self._ready_for(environment):
+                process.waited = walltime.now() - asked
+                with self._surviving_a_parent():
+                    parent.fork(process, command[-1], dict(environment))
+                    return process
+            if not may_wait:
+                break
+            time.sleep(0.002)
+        process.spawn(command, environment, wrapper, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        return process
+
+    def kill_all(self) -> None:
+        """Kill every process that was started, and wait a moment for them to be gone."""
+        self._forks = False
+        self._retire(self._parents)
+        processes = [process for process in self._processes if hasattr(process, "popen")]
+        self._processes = []
+        for process in processes:
+            process.kill()
+        deadline = walltime.now() + _GRACE_SECONDS
+        for process in processes:
+            process.wait_for_all(deadline - walltime.now())
+
+    def close(self) -> None:
+        """Kill every process, and delete their files."""
+        if self._stop_watching:
+            self._stop_watching()
+        self.kill_all()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _ready_for(self, environment: Environment) -> "WarmParent | None":
+        suited = (each for each in self._parents if each.is_ready and each.suits(environment))
+        return next(suited, None)
+
+    def _provide_for(self, environment: Environment) -> None:
+        """Start a parent with this environment, unless there is one that can be expected to suit.
+
+        Until a parent has imported everything, any variable in which workers differ may matter.
+        """
+        is_usual = not self.libraries or _is_alike(os.environ, environment)
+        for parent in self._parents:
+            is_proven = parent.is_ready or parent.has_forked
+            is_likely = is_proven or is_usual or _is_alike(parent.environment, environment)
+            if is_likely and parent.suits(environment):
+                return
+        if self._forks:
+            with self._surviving_a_parent():
+                self._parents.append(WarmParent(self._new_process(), environment, self._setup()))
+                self._parents[-1].preload(self.libraries)
+
+    def _setup(self) -> Setup:
+        limit = start_limit(self._settings.timeout, self._settings.start_timeout or 0.0)
+        return Setup(
+            self._project,
+            self._rewritten,
+            self._plugins,
+            min(limit, _MAX_IMPORT_SECONDS),
+            os.getpid(),
+        )
+
+    def _settle_environment(self) -> None:
+        """Start the early parent again if a conftest has changed a variable. This acts once."""
+        stop_watching, self._stop_watching = self._stop_watching, None
+        if stop_watching:
+            stop_watching()
+            if self.libraries:
+                self._retire(p for p in self._parents if not _is_alike(p.environment, os.environ))
+            self._provide_for(os.environ)
+
+    def _drop(self, refusal: Refusal) -> None:
+        dropped = [module for module in self.libraries if module in refusal.modules]
+        self._refused.update(refusal.modules)
+        self.libraries = [module for module in self.libraries if module not in dropped]
+        # With "auto" the user has asked for nothing, and there is nothing to correct.
+        if dropped and not self.learns:
+            self.warn(
+                f"{dropped[0]} is not preloaded, because {refusal.reason}. "
+                f"Take {', '.join(dropped)} out of `preload`."
+            )
+
+    def _retire(self, parents: Iterable["WarmParent"]) -> None:
+        for parent in list(parents):
+            self._parents.remove(parent)
+            parent.retire()
+
+    @contextmanager
+    def _surviving_a_parent(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._forks = False
+            self._retire(self._parents)
+            self.warn(
+                f"the warm parent has failed ({error}), so each worker imports everything by "
+                "itself. Set --gpushard-preload=off if this happens again."
+            )
+
+    def _new_process(self) -> WorkerProcess:
+        self._processes.append(
+            WorkerProcess(Path(tempfile.mkdtemp(dir=self._folder)), self._hash_seed)
+        )
+        return self._processes[-1]
+
+
+def _is_alike(one: Environment, other: Environment) -> bool:
+    """Return whether two environments differ only in the variables that we give each worker."""
+    return all("GPUSHARD" in name or name == MASTER_PORT for name, _ in one.items() ^ other.items())
 
 
 class WarmParent:
@@ -178,245 +427,3 @@ class ForkedProcess:
     def kill(self) -> None:
         """Send it SIGKILL."""
         self.send_signal(signal.SIGKILL)
-
-
-Environment = Mapping[str, str]
-
-_LAUNCHER = pytest.StashKey["Launcher"]()
-_OUR_MODULES = ("pytest_gpushard.plugin.features", "pytest_gpushard.runner.worker")
-_OUR_PLUGINS = ("pytest_gpushard", "pytest_rerunfailures", "xdist")
-"""The plugins that a parent imports. We cannot vouch for others, so each worker imports those."""
-_MAX_IMPORT_SECONDS = 300.0
-_GRACE_SECONDS = 1.0
-
-
-class Launcher:
-    """Starts a run's worker processes and their warm parents, and kills them all at its end.
-
-    One parent usually serves every worker. If a library reads a variable in which workers differ,
-    such as the one that chooses a GPU, there is a parent for each value.
-    """
-
-    def __init__(
-        self, settings: Settings, project: Project, plugins: Sequence[str], rewritten: Sequence[str]
-    ) -> None:
-        """``plugins`` are modules of pytest's plugins. It rewrites the asserts in ``rewritten``."""
-        self.warn: Warn = lambda message: None
-        self._project = project
-        self._plugins = [*(x for x in plugins if package_of(x) in _OUR_PLUGINS), *_OUR_MODULES]
-        self._rewritten = rewritten
-        self._settings = settings
-        self._folder = Path(tempfile.mkdtemp(prefix="gpushard-workers-"))
-        # With one seed, a set of strings has the same order in every worker.
-        self._hash_seed = secrets.randbits(32)
-        self._processes: list[WorkerProcess] = []
-        self._forks = supervisor.IS_SUPPORTED and settings.preload != "off"
-        self._parents: list[WarmParent] = []
-        self._expected: Sequence[Environment] = ()
-        self._refused: set[str] = set()
-        self._unsuited: set[str] = set()
-        """Those of the refused modules over which a worker gave up."""
-        self.libraries: list[str] = []
-        """The modules to preload, in order."""
-        if self.learns:
-            self.learn(recall(settings))
-        elif self._forks:
-            self.libraries += dict.fromkeys(settings.preload)
-        self._stop_watching: Callable[[], None] | None = None
-
-    @staticmethod
-    def of(config: pytest.Config, settings: Settings) -> "Launcher":
-        """Return the run's launcher, and make it on the first call."""
-        if _LAUNCHER not in config.stash:
-            plugins, rewritten = plugin_modules(config), marked_for_rewriting(config)
-            config.stash[_LAUNCHER] = Launcher(settings, Project.of(config), plugins, rewritten)
-            config.add_cleanup(config.stash[_LAUNCHER].close)
-        return config.stash[_LAUNCHER]
-
-    @property
-    def learns(self) -> bool:
-        """Whether the libraries are the vouched ones that workers use, and not the user's list."""
-        return supervisor.IS_SUPPORTED and self._settings.preload == "auto"
-
-    def hash_seed_in(self, environment: Environment) -> int | None:
-        """Return the hash seed of a worker with this environment, or None if it draws its own."""
-        seed = environment.get("PYTHONHASHSEED", str(self._hash_seed))
-        return int(seed) if seed.isdecimal() else None
-
-    def start_early(self) -> None:
-        """Start a parent now, so that it imports while this process loads its conftests.
-
-        A conftest may set variables first. The parent is then started again, with those.
-        """
-        packages = set(map(package_of, self.libraries))
-
-        @contextmanager
-        def before_first_library(name: str) -> Iterator[None]:
-            if package_of(name) in packages:
-                self._settle_environment()
-            yield
-
-        self._provide_for(os.environ)
-        self._stop_watching = surround_imports(before_first_library)
-
-    def expect(self, environments: Sequence[Environment]) -> None:
-        """Have parents ready for the workers that will start next."""
-        self._settle_environment()
-        self._expected = environments
-        self.tend()
-
-    def learn(self, modules: Collection[str]) -> None:
-        """Preload the vouched ones of these modules, for the workers that start later."""
-        if self.learns:
-            known = {*self.libraries, *self._refused}
-            new = [module for module in VOUCHED if module in modules and module not in known]
-            self.libraries += new
-            with self._surviving_a_parent():
-                for parent in self._parents:
-                    parent.preload(new)
-
-    def fit_among(self, modules: Iterable[str]) -> list[str]:
-        """Return those of the modules over which no worker has given up."""
-        return [module for module in modules if module not in self._unsuited]
-
-    def remember(self, used: Iterable[str]) -> None:
-        """Keep, for the next run, the libraries that suited the workers of this one."""
-        if self.learns:
-            remember(self._settings, sorted(self.fit_among(used), key=VOUCHED.index))
-
-    def refuse(self, refusal: Refusal) -> None:
-        """Replace the parents, since some of their modules did not suit a worker."""
-        if not self._unsuited.issuperset(refusal.modules):
-            self._unsuited.update(refusal.modules)
-            self._drop(refusal)
-            self._retire(self._parents)
-
-    def tend(self) -> None:
-        """Hear from the parents, end those that are not needed, and start those that are."""
-        with self._surviving_a_parent():
-            for parent in self._parents:
-                for refusal in parent.take_refusals():
-                    self._drop(refusal)
-        self._retire(
-            parent
-            for parent in self._parents
-            if not parent.is_ready and not parent.has_forked and self._ready_for(parent.environment)
-        )
-        for environment in self._expected:
-            self._provide_for(environment)
-
-    def start(
-        self, command: list[str], environment: Environment, *, may_fork: bool, may_wait: bool
-    ) -> WorkerProcess:
-        """Start a worker. With ``may_wait``, a parent that is still importing is waited for."""
-        process, asked = self._new_process(), walltime.now()
-        while may_fork and self._forks:
-            self.tend()
-            self._provide_for(environment)
-            if parent := self._ready_for(environment):
-                process.waited = walltime.now() - asked
-                with self._surviving_a_parent():
-                    parent.fork(process, command[-1], dict(environment))
-                    return process
-            if not may_wait:
-                break
-            time.sleep(0.002)
-        process.spawn(command, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        return process
-
-    def kill_all(self) -> None:
-        """Kill every process that was started, and wait a moment for them to be gone."""
-        self._forks = False
-        self._retire(self._parents)
-        processes = [process for process in self._processes if hasattr(process, "popen")]
-        self._processes = []
-        for process in processes:
-            process.kill()
-        deadline = walltime.now() + _GRACE_SECONDS
-        for process in processes:
-            process.wait_for_all(deadline - walltime.now())
-
-    def close(self) -> None:
-        """Kill every process, and delete their files."""
-        if self._stop_watching:
-            self._stop_watching()
-        self.kill_all()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _ready_for(self, environment: Environment) -> WarmParent | None:
-        suited = (each for each in self._parents if each.is_ready and each.suits(environment))
-        return next(suited, None)
-
-    def _provide_for(self, environment: Environment) -> None:
-        """Start a parent with this environment, unless there is one that can be expected to suit.
-
-        Until a parent has imported everything, any variable in which workers differ may matter.
-        """
-        is_usual = not self.libraries or _is_alike(os.environ, environment)
-        for parent in self._parents:
-            is_proven = parent.is_ready or parent.has_forked
-            is_likely = is_proven or is_usual or _is_alike(parent.environment, environment)
-            if is_likely and parent.suits(environment):
-                return
-        if self._forks:
-            with self._surviving_a_parent():
-                self._parents.append(WarmParent(self._new_process(), environment, self._setup()))
-                self._parents[-1].preload(self.libraries)
-
-    def _setup(self) -> Setup:
-        limit = start_limit(self._settings.timeout, self._settings.start_timeout or 0.0)
-        return Setup(
-            self._project,
-            self._rewritten,
-            self._plugins,
-            min(limit, _MAX_IMPORT_SECONDS),
-            os.getpid(),
-        )
-
-    def _settle_environment(self) -> None:
-        """Start the early parent again if a conftest has changed a variable. This acts once."""
-        stop_watching, self._stop_watching = self._stop_watching, None
-        if stop_watching:
-            stop_watching()
-            if self.libraries:
-                self._retire(p for p in self._parents if not _is_alike(p.environment, os.environ))
-            self._provide_for(os.environ)
-
-    def _drop(self, refusal: Refusal) -> None:
-        dropped = [module for module in self.libraries if module in refusal.modules]
-        self._refused.update(refusal.modules)
-        self.libraries = [module for module in self.libraries if module not in dropped]
-        # With "auto" the user has asked for nothing, and there is nothing to correct.
-        if dropped and not self.learns:
-            self.warn(
-                f"{dropped[0]} is not preloaded, because {refusal.reason}. "
-                f"Take {', '.join(dropped)} out of `preload`."
-            )
-
-    def _retire(self, parents: Iterable[WarmParent]) -> None:
-        for parent in list(parents):
-            self._parents.remove(parent)
-            parent.retire()
-
-    @contextmanager
-    def _surviving_a_parent(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._forks = False
-            self._retire(self._parents)
-            self.warn(
-                f"the warm parent has failed ({error}), so each worker imports everything by "
-                "itself. Set --gpushard-preload=off if this happens again."
-            )
-
-    def _new_process(self) -> WorkerProcess:
-        self._processes.append(
-            WorkerProcess(Path(tempfile.mkdtemp(dir=self._folder)), self._hash_seed)
-        )
-        return self._processes[-1]
-
-
-def _is_alike(one: Environment, other: Environment) -> bool:
-    """Return whether two environments differ only in our own variables."""
-    return all("GPUSHARD" in name for name, _ in one.items() ^ other.items())

@@ -2,9 +2,11 @@
 
 import os
 import pickle
+import socket
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,14 +26,15 @@ from pytest_gpushard.compat.xdist import (
 from pytest_gpushard.model import WorkerRecord
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.core import protocol
+from pytest_gpushard.runner.core.balance import allocate
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
 from pytest_gpushard.runner.core.protocol import ImportTimes
-from pytest_gpushard.runner.core.scheduler import Scheduler
-from pytest_gpushard.runner.devices import device_environment
+from pytest_gpushard.runner.core.slots import Dispatcher
+from pytest_gpushard.runner.devices import Gpus
 from pytest_gpushard.runner.ending import running_in
-from pytest_gpushard.runner.launcher import Launcher
+from pytest_gpushard.runner.launcher import MASTER_PORT, Launcher
 from pytest_gpushard.runner.process import WorkerProcess
-from pytest_gpushard.work import PARALLEL, Manifest, Phase, Stop
+from pytest_gpushard.work import PARALLEL, Launch, Manifest, Phase, Stop
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 1.0
@@ -43,6 +46,7 @@ class _Connection:
     """A worker's process, and xdist's object for talking to it."""
 
     slot: int
+    port: str
     process: WorkerProcess
     record: WorkerRecord
     began_importing: float | None = None
@@ -76,30 +80,31 @@ class Pool(Feature):
     """The worker processes of a run. It calls ``report`` with each input, in the main thread."""
 
     def __init__(
-        self, run: Run, scheduler: Scheduler, report: Callable[[protocol.Input], None]
+        self, run: Run, dispatcher: Dispatcher, report: Callable[[protocol.Input], None]
     ) -> None:
         self._run = run
-        self._scheduler = scheduler
+        self._dispatcher = dispatcher
         self._report = report
         self._connections: dict[str, _Connection] = {}
         self._first_names: dict[int, str] = {}
-        self._slots_to_fill = list(range(len(scheduler.slots)))
+        self._starts: list[protocol.Start] = []
+        """The workers that xdist is about to ask for."""
         self._closed = threading.Event()
         self._main_thread = threading.current_thread()
         self._launcher = Launcher.of(run.config, run.settings)
         self._launcher.warn = run.warn
         self._used_libraries: dict[str, None] = {}
-        run.events.collected.listen(self._note_phases)
+        run.events.collected.listen(self._expect_later_rounds)
         run.config.add_cleanup(self._stop_all)
 
     def node_of(self, worker: str) -> Any:
         """Return xdist's object for a worker."""
         return self._connections[worker].node
 
-    def start(self, slot: int) -> None:
+    def start(self, action: protocol.Start) -> None:
         """Start a worker for a slot."""
-        self._slots_to_fill = [slot]
-        self.xdist.start_worker(slot)
+        self._starts = [action]
+        self.xdist.start_worker(action.slot)
 
     def send(self, action: protocol.Send) -> None:
         """Send a command. If the worker has just died it is dropped, and the news is on its way."""
@@ -137,7 +142,12 @@ class Pool(Feature):
         results = yield  # The suite's own hook may choose each worker's devices.
         self.xdist = XdistController(config, self._launch, self._crashed)
         end_rerun_connections_with_workers(config)
-        self._launcher.expect([self._environment(PARALLEL, slot) for slot in self._slots_to_fill])
+        self._gpus = Gpus(self._run)
+        # Ranks that meet at the user's one port would collide, whichever GPUs they have.
+        ports = (spec.env.get(MASTER_PORT, os.getenv(MASTER_PORT)) for spec in worker_specs(config))
+        machine = self._gpus.machine._replace(keeps_apart=not any(ports))
+        self._starts = self._dispatcher.first_starts(machine)
+        self._expect((PARALLEL, *start) for start in self._starts)
         threading.Thread(target=self._tick, name="gpushard-watch", daemon=True).start()
         return results
 
@@ -154,9 +164,9 @@ class Pool(Feature):
             self.xdist.post(partial(self._receive, name, data))
 
         channel.setcallback(forward, endmarker=None)
-        slots, stacks_file = len(self._scheduler.slots), connection.process.stacks_file
+        slots, stacks_file = len(self._dispatcher.slots), connection.process.stacks_file
         worker = WorkerConfig(
-            name, run.settings, run.started, run.devices, run.shared, slots, stacks_file
+            name, run.settings, run.started, run.devices, run.shared, run.phase, slots, stacks_file
         )
         node.workerinput["gpushard_config"] = pickle.dumps(worker)
         node.workerinput["gpushard_channel"] = channel
@@ -194,16 +204,19 @@ class Pool(Feature):
     @pytest.hookimpl(tryfirst=True)  # Before xdist's hook, which would wait for hung workers.
     def pytest_sessionfinish(self) -> None:
         self._stop_all()
-        if self._scheduler.has_begun:
+        if self._dispatcher.has_begun:
             self._launcher.remember(self._used_libraries)
 
     def _launch(self, spec: Any, command: list[str]) -> Any:
-        phase, slot, asked = self._run.phase, self._slots_to_fill.pop(0), walltime.now()
+        phase, asked = self._run.phase, walltime.now()
+        slot, launch = self._starts.pop(0)
+        launch, environment = self._complete(phase, slot, launch)
+        port = environment.setdefault(MASTER_PORT, self._free_port())
         # Waiting for a parent would hold up the results of the workers that are running tests.
-        is_idle = all(worker.state != "working" for worker in self._scheduler.workers.values())
-        may_fork = not spec.python and not spec.chdir  # A parent has our Python and our folder.
-        environment = self._environment(phase, slot)
-        process = self._launcher.start(command, environment, may_fork=may_fork, may_wait=is_idle)
+        is_idle = all(worker.state != "working" for worker in self._dispatcher.workers.values())
+        process = self._launcher.start(
+            command, environment, launch.wrapper, may_fork=launch.may_fork, may_wait=is_idle
+        )
         record = WorkerRecord(
             spec.id,
             launched=round(asked, 3),
@@ -212,23 +225,49 @@ class Pool(Feature):
             forked=process.is_forked,
             hash_seed=self._launcher.hash_seed_in(environment),
         )
-        self._connections[spec.id] = _Connection(slot, process, record)
+        self._connections[spec.id] = _Connection(slot, port, process, record)
         self._report(protocol.Launched(spec.id, slot))
         return process.popen
 
-    def _environment(self, phase: Phase, slot: int) -> dict[str, str]:
-        run = self._run
-        return {
+    def _complete(self, phase: Phase, slot: int, launch: Launch) -> tuple[Launch, dict[str, str]]:
+        """Add the features' and the user's wishes to a launch. Return it, and its environment."""
+        spec = worker_specs(self._run.config)[slot]
+        launch = self._run.launch_in(phase, launch)
+        if spec.python or spec.chdir:  # A parent has our Python and our folder.
+            launch = launch._replace(may_fork=False)
+        return launch, {
             **os.environ,
             "GPUSHARD_NEW_WORKER": "learning" if self._launcher.learns else "plain",
-            **run.environment_of(phase),
-            **device_environment(run, phase, slot, run.worker_count),
-            **worker_specs(run.config)[slot].env,
+            **launch.variables,
+            **self._gpus.variables_for(slot, launch),
+            **spec.env,
         }
 
-    def _note_phases(self, manifest: Manifest) -> None:
-        later = sorted(set(manifest.phases.values()) - {PARALLEL})
-        self._launcher.expect([self._environment(phase, 0) for phase in later])
+    def _free_port(self) -> str:
+        """Return a port that nothing uses now, and that no living worker was given."""
+        taken = {connection.port for connection in self._connections.values()}
+        while True:
+            with socket.socket() as probe:
+                try:
+                    probe.bind(("", 0))
+                except OSError:  # A sandbox forbids it, so no test can listen either.
+                    return "0"
+                if (port := str(probe.getsockname()[1])) not in taken:
+                    return port
+
+    def _expect(self, starts: Iterable[tuple[Phase, int, Launch]]) -> None:
+        """Have warm parents ready for these workers."""
+        launches = (self._complete(*start) for start in starts)
+        self._launcher.expect([environment for launch, environment in launches if launch.may_fork])
+
+    def _expect_later_rounds(self, manifest: Manifest) -> None:
+        sizes = Counter(map(manifest.round_of, manifest.phases))
+        self._expect(
+            (phase, slot, launch)
+            for (phase, needs), tests in sorted(sizes.items())
+            if phase != PARALLEL
+            for slot, launch in enumerate(allocate(needs, self._dispatcher.machine)[:tests])
+        )
 
     def _note_imports(self, connection: _Connection | None, times: ImportTimes) -> None:
         if connection:
@@ -274,7 +313,7 @@ class Pool(Feature):
         if traceback := getattr(error, "formatted", ""):  # An exception ended its pytest.
             self._report(protocol.Crashed(name, protocol.ProcessEnd("raised an error"), traceback))
             return
-        worker = self._scheduler.workers[name]
+        worker = self._dispatcher.workers[name]
         if worker.state != "leaving" or worker.activity:
             self._run.config.hook.pytest_testnodedown(node=node, error=error)
         self._report(protocol.Crashed(name, connection.describe_end()))

@@ -1,4 +1,7 @@
-"""Watch and kill a worker's process, with all the processes that its tests started."""
+"""Start, watch and kill a worker's process, with all the processes that its tests started.
+
+The worker writes its stacks to a file as it dies (``record_stacks``), and the controller reads it.
+"""
 
 import faulthandler
 import os
@@ -6,7 +9,7 @@ import pickle
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +21,7 @@ from pytest_gpushard.runner.supervisor import DUMP_SIGNAL
 
 _MAX_STACK_BYTES = 1 << 16
 _DUMP_SECONDS = 0.5
+_PLUMBING = ("_pytest", "pluggy", "execnet", "xdist", "pytest_gpushard")
 
 
 class WorkerProcess:
@@ -33,14 +37,33 @@ class WorkerProcess:
         self.killed_at: float | None = None
         self.waited = 0.0
         """The seconds that it waited for its warm parent."""
+        self._pid_file = folder / "pid"
+        """Only a worker within a wrapper writes it."""
         self._hash_seed = hash_seed
 
-    def spawn(self, command: list[str], environment: Mapping[str, str], **options: Any) -> None:
-        """Start a new Python. The command's last word is the statement that it runs."""
+    def spawn(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        wrapper: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        """Start a new Python. The command's last word is the statement that it runs.
+
+        A wrapper runs below the supervisor, which can then kill it with all the rest.
+        """
         hidden = {} if "PYTHONHASHSEED" in environment else {"PYTHONHASHSEED": str(self._hash_seed)}
+        *python, statement = command
         module = f"__import__('runpy').run_path({supervisor.__file__!a})"
-        prelude = f"{module}['start']({str(self.status_file)!a}, {list(hidden)!a})"
-        command = [*command[:-1], f"{prelude};{command[-1]}"]
+        if wrapper:
+            prelude = f"{module}['enter']({str(self._pid_file)!a}, {list(hidden)!a}, {os.getpid()})"
+            wrapped = [*wrapper, *python, f"{prelude};{statement}"]
+            statement = f"{module}['wrap']({str(self.status_file)!a}, {wrapped!a})"
+        else:
+            statement = (
+                f"{module}['start']({str(self.status_file)!a}, {list(hidden)!a});{statement}"
+            )
+        command = [*python, statement]
         self.popen = subprocess.Popen(command, env={**environment, **hidden}, **options)
 
     @property
@@ -87,15 +110,20 @@ class WorkerProcess:
         if supervisor.IS_SUPPORTED and self.popen.poll() is None:
             self.popen.send_signal(supervisor.KILL_ALL_SIGNAL)
             self.popen.send_signal(signal.SIGCONT)
-        elif not supervisor.IS_SUPPORTED or self.popen.returncode:
+        elif not supervisor.IS_SUPPORTED or self.popen.returncode:  # No supervisor can do it.
             self._signal_group(getattr(signal, "SIGKILL", signal.SIGTERM))
             self.popen.kill()
 
     def dump_stacks(self) -> None:
         """Make the worker write the stacks of its threads, and wait briefly for that."""
-        if supervisor.DUMP_SIGNAL is not None and self.stacks_file.exists():
-            self.popen.send_signal(supervisor.DUMP_SIGNAL)
-            self.wait(_DUMP_SECONDS)
+        if DUMP_SIGNAL is None or not self.stacks_file.exists():
+            return
+        if self._pid_file.exists():  # The supervisor would signal the wrapper.
+            with suppress(OSError):
+                os.kill(int(self._pid_file.read_text()), DUMP_SIGNAL)
+        else:
+            self.popen.send_signal(DUMP_SIGNAL)
+        self.wait(_DUMP_SECONDS)
 
     def stacks(self) -> str:
         """Return the stacks that the worker wrote as it died, or ""."""
@@ -118,9 +146,6 @@ class WorkerProcess:
         if hasattr(os, "killpg"):
             with suppress(OSError):
                 os.killpg(self.popen.pid, number)
-
-
-_PLUMBING = ("_pytest", "pluggy", "execnet", "xdist", "pytest_gpushard")
 
 
 def record_stacks(path: Path) -> None:

@@ -1,8 +1,7 @@
-"""Correct each report that would let a fault pass, before any other plugin logs it.
+"""Correct a test's reports before any other plugin logs them.
 
-Show and record a failure without letting it fail the job, as quarantine does.
-
-A feature names such tests in ``run.rules.allowed_failures``.
+``ReportReview`` fails what would let a fault pass. ``AllowedFailures`` does the opposite for the
+tests in ``run.rules.allowed_failures``: their failures are shown and recorded, but fail no job.
 """
 
 import gc
@@ -16,6 +15,11 @@ from pytest_gpushard.gpu.health import CudaDriver, is_out_of_memory, tells_of_de
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run, forget_last_error
+from pytest_gpushard.work import PARALLEL
+
+_EXCUSED = "gpushard_excused"
+_MAX_SECRETS = 10
+"""An attempt notes this many different sets of secrets."""
 
 
 class ReportReview(Feature):
@@ -39,7 +43,11 @@ class ReportReview(Feature):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        error = call.excinfo.value if call.excinfo else None
+        error = None
+        if call.excinfo:
+            error, draft = call.excinfo.value, self._run.draft
+            if len(draft.secrets) < _MAX_SECRETS:
+                draft.secrets = failures.with_present_secrets(draft.secrets)
         shared_step, self._shared_step = self._shared_step, ""
         # Kernels fail after their launch, so any step can pass and leave a dead context behind.
         if not (error or shared_step or call.when == "call" or self._health.can_ask):
@@ -95,7 +103,10 @@ class HealthCheck:
         self._run = run
         self._driver = CudaDriver()
         self._ask_plugins = run.config.hook.pytest_gpushard_dead_context
-        self._runs_in_parallel = run.worker is not None and run.worker.runs_in_parallel
+        # In a later phase, workers that run side by side each have GPUs of their own.
+        self._shares_gpus = (
+            bool(run.worker and run.worker.runs_in_parallel) and run.phase == PARALLEL
+        )
         self._first: pytest.Item | None = None
         self.can_ask = False
         """Whether a driver or a hook answered last time, so that a quiet death would be seen."""
@@ -114,7 +125,7 @@ class HealthCheck:
             # Words alone may come from what an earlier test did to the context.
             run.draft.cause = "poisoned" if is_certain or item is self._first else "suspected"
             self._blame(item, report, reason)
-        elif error and report.failed and self._runs_in_parallel and is_out_of_memory(error):
+        elif error and report.failed and self._shares_gpus and is_out_of_memory(error):
             run.draft.cause = "oom"
             forbid_reruns_here(item)
         return bool(reason)
@@ -131,7 +142,7 @@ class HealthCheck:
         self.can_ask = has_hook or code is not None
         if code:
             return f"the CUDA driver answers with error {code}", True
-        if error is None or code is not None:
+        if error is None or code is not None:  # A healthy driver outweighs an error's words.
             return "", False
         if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             error = error.__context__  # Its own text is a reason that someone wrote.
@@ -148,6 +159,7 @@ class HealthCheck:
         run.is_poisoned = True
         forbid_reruns_here(item)
         run.events.poisoned()
+        # Without workers no fresh process can follow, so the run must stop here.
         is_harmless = item is item.session.items[-1] and run.draft.cause == "poisoned"
         if not run.worker and not is_harmless:
             item.session.shouldfail = (
@@ -160,9 +172,6 @@ class HealthCheck:
         if attempt.failed and (not attempt.final or attempt.cause == "oom"):
             forget_last_error()
             gc.collect()
-
-
-_EXCUSED = "gpushard_excused"
 
 
 def allow_failure(report: pytest.TestReport, reason: str) -> None:
@@ -186,12 +195,7 @@ class AllowedFailures(Feature):
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before any plugin logs the report.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         """Change the report only now, so that pytest-rerunfailures has seen the real failure."""
-        is_own = self._run.draft.may_be_allowed
-        if (
-            self._run.item
-            and is_own
-            and (reason := self._run.rules.allowed_failures.get(self._run.item))
-        ):
+        if reason := self._run.excuse():
             is_subtest = hasattr(report, "context")
             # pytest would yet fail a passing test for its subtests.
             inherits = self._subtest_failed and report.when == "call" and not is_subtest

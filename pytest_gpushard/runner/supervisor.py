@@ -49,7 +49,26 @@ def start(status_file: str, hidden_variables: list[str], controller: int = 0) ->
     signal.signal(signal.SIGCHLD, usual_handler)
     prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
-    # Suites take the parent's id as a key that all workers share.
+    _pass_as_child_of(controller)
+
+
+def wrap(status_file: str, command: list[str]) -> NoReturn:
+    """Run a wrapper's command in the worker's place. The Python that it starts calls ``enter``."""
+    start(status_file, [])
+    os.execvp(command[0], command)
+
+
+def enter(pid_file: str, hidden_variables: list[str], controller: int) -> None:
+    """Do for a worker within a wrapper what ``start`` does for the others."""
+    for name in hidden_variables:
+        os.environ.pop(name, None)
+    with open(pid_file, "w") as file:
+        file.write(str(os.getpid()))
+    _pass_as_child_of(controller)
+
+
+def _pass_as_child_of(controller: int) -> None:
+    """Change ``os.getppid``, since suites take that id as a key that all workers share."""
     worker, real_getppid = os.getpid(), os.getppid
     os.getppid = lambda: controller if os.getpid() == worker else real_getppid()
 

@@ -3,10 +3,6 @@
 pytest's hooks get the next test as ``nextitem``, and None in a process's last test. So xdist's loop
 takes the next test off the queue before it runs the present one. Our loop takes it as late as it
 can, usually as the teardown begins, so an idle worker can still have it until then.
-
-Find out before a test starts whether it may be retried after a crash.
-
-The controller needs the answer when the worker is dead, and can no longer be asked.
 """
 
 import io
@@ -52,7 +48,6 @@ from pytest_gpushard.runner.core.protocol import (
     Retiring,
     RetryRule,
     Started,
-    TeardownFailed,
     TearingDown,
     TestsReturned,
     TornDown,
@@ -61,7 +56,7 @@ from pytest_gpushard.runner.core.protocol import (
 from pytest_gpushard.runner.preload.libraries import package_of
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.process import record_stacks
-from pytest_gpushard.work import Manifest
+from pytest_gpushard.work import PARALLEL, Findings, Manifest, Observation
 
 _HEAD_START_SECONDS = 10.0
 """How long we let pytest-timeout act on a mark first, since it can keep the worker alive."""
@@ -101,13 +96,13 @@ class WorkerLoop(Feature):
         self._is_in_attempt = self._has_verdict = self._has_failed_report = False
         self._deadline = math.inf
         self._reports: list[bytes] = []
-        self._attempt: Attempt | None = None
+        self._ended: tuple[Observation, Attempt] | None = None
         # Only the controller knows which failures count: it retries some.
         self._maxfail, self._failures = run.config.option.maxfail or 0, 0
         run.config.option.maxfail = 0
         run.events.collected.listen(self._send_manifest)
         run.warn.listen(lambda message: self._send(Warned(message)))
-        run.events.attempted.listen(self._end_attempt)
+        run.events.observed.listen(self._end_attempt)
         run.events.read.listen(self._send)
         run.events.progressed.listen(self._restart_timeout)
         run.events.in_shared_fixture.listen(lambda step: self._send(InSharedFixture(step)))
@@ -128,6 +123,7 @@ class WorkerLoop(Feature):
         self._xdist.take_over(self._obey, self._keep_report)
         time.sleep(vars(session.config)["workerinput"].get("rampdelay", 0))
         session.config.pluginmanager.add_hookcall_monitoring(self._before_hook, lambda *_: None)
+        # A plugin that takes nextitem with the whole protocol must get the real one at once.
         decides_early = any(
             "nextitem" in hook.argnames
             and package_of(hook.function.__module__) not in _PASS_NEXTITEM_ON
@@ -137,6 +133,7 @@ class WorkerLoop(Feature):
         previous: pytest.Item | None = None
         while not (session.shouldfail or session.shouldstop) and self._take_test():
             item = session.items[self._index]
+            # The last teardown kept fixtures for a test that another worker has taken since.
             if previous and self._announced not in (item, unknown):
                 self._tear_down(previous, item)
             if decides_early:
@@ -178,7 +175,10 @@ class WorkerLoop(Feature):
             run, items = self._run, self._session.items
             keeps_order = must_keep_order(run, items, self._collected)
             scopes = fixture_scopes(run, items)
-            self._send(Collected(manifest._replace(keeps_order=keeps_order, scopes=scopes)))
+            later = (place for place, phase in manifest.phases.items() if phase != PARALLEL)
+            needs = {place: run.rules.needs[items[place]] for place in later}
+            manifest = manifest._replace(keeps_order=keeps_order, scopes=scopes, needs=needs)
+            self._send(Collected(manifest))
 
     def _take_test(self) -> bool:
         """Wait for a test, and make it the running one. Return False to stop."""
@@ -299,40 +299,36 @@ class WorkerLoop(Feature):
         report = finish_teardown(previous, following)
         # In a poisoned process every teardown may fail, and the culprit is already named.
         if report and not self._run.is_poisoned:
-            attempt = Attempt(
-                self._run.key(previous),
-                "error",
-                started,
-                worker=self._worker.name,
-                final=False,
-                message=failures.failure_message(report),
-                details=failures.failure_text(report),
-                cause="teardown",
-            )
+            findings: Findings = {
+                "message": failures.failure_message(report),
+                "details": failures.failure_text(report),
+                "cause": "teardown",
+            }
             data = previous.config.hook.pytest_report_to_serializable(
                 config=previous.config, report=report
             )
-            self._send(TeardownFailed(attempt, pack_report(data)))
+            self._send(Ended(Observation("error", findings, started), [pack_report(data)]))
         self._send(TornDown())
 
     def _keep_report(self, data: dict[str, Any]) -> None:
         self._reports.append(pack_report(data))
         self._has_failed_report |= data["outcome"] == "failed"
 
-    def _end_attempt(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def _end_attempt(self, seen: Observation, attempt: Attempt) -> None:
+        self._ended = seen, attempt
 
     def _flush(self) -> None:
         """Send the attempt that has ended, with its reports."""
-        if (attempt := self._attempt) is None:
+        if self._ended is None:
             return
+        seen, attempt = self._ended
         self._stay_if_overdue()
         self._is_in_attempt = False
         self._has_verdict |= attempt.final
         self._failures += attempt.fails_the_job
         waits = self._awaits_answer = bool(self._maxfail) and attempt.fails_the_job
-        self._send(Ended(self._index, attempt, self._reports, self._has_failed_report, waits))
-        self._attempt, self._reports, self._has_failed_report = None, [], False
+        self._send(Ended(seen, self._reports, self._has_failed_report, waits))
+        self._ended, self._reports, self._has_failed_report = None, [], False
 
     def _retire(self) -> None:
         self._stopping = True
@@ -410,7 +406,10 @@ def fixture_scopes(run: Run, items: Sequence[pytest.Item]) -> dict[int, str]:
 
 
 def rule_for(run: Run, item: pytest.Item) -> RetryRule:
-    """Return what the options and marks of pytest-rerunfailures allow for a test."""
+    """Return what the options and marks of pytest-rerunfailures allow for a test.
+
+    It is found out before the test starts, since the controller needs it when the worker is dead.
+    """
     if run.must_always_pass(item):
         return RetryRule(must_always_pass=True)
     if not (reruns := rerun_count(item)):

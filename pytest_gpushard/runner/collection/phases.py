@@ -1,4 +1,7 @@
-"""Sort tests into the parallel, serial and regression phases."""
+"""Give each test its phase and its needs, from its marks and the settings.
+
+A test marked ``gpus(n)`` belongs to the serial phase, where it has its GPUs to itself.
+"""
 
 from collections.abc import Generator
 from typing import Any
@@ -9,11 +12,11 @@ from pytest_gpushard.gpu import usable_at_once
 from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest, Phase
+from pytest_gpushard.work import ALONE, REGRESSION, SERIAL, Launch, Manifest, Needs, Round
 
 
 class PhaseSorter(Feature):
-    """Gives each test its phase, from its marks and the settings, and orders the tests by phase."""
+    """Gives each test its round, and orders the tests by phase."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -24,8 +27,8 @@ class PhaseSorter(Feature):
 
     def _sort(self, items: list[pytest.Item]) -> None:
         """Give each test its phase. It runs before planning, since phases cost differently."""
-        phases = self._run.rules.phases
-        latest_of_unit: dict[str | None, Phase] = {}
+        key = self._run.key
+        of_unit: dict[str | None, Round] = {}
         has_globs = bool(self._serial or self._regression)
         inherited: dict[int, set[str]] = {}
         for item in items:
@@ -36,17 +39,17 @@ class PhaseSorter(Feature):
                 }
             if item.own_markers:
                 marks = marks | {mark.name for mark in item.own_markers}
-            if (marks or has_globs) and (phase := self._phase_of(item, marks)) != PARALLEL:
-                phases[item] = phase
-                unit = self._together.unit_of(self._run.key(item))
-                latest_of_unit[unit] = max(phase, latest_of_unit.get(unit, phase))
-        latest_of_unit.pop(None, None)
-        if not latest_of_unit:
+            if (marks or has_globs) and (own := self._round_of(item, marks)):
+                self._assign(item, own)
+                unit = self._together.unit_of(key(item))
+                of_unit[unit] = _for_both(own, of_unit.get(unit, own))
+        of_unit.pop(None, None)
+        if not of_unit:
             return
-        # Tests that `together` binds all run in the latest phase of any of them.
+        # Tests that `together` binds all run in a round that suits each of them.
         for item in items:
-            if latest := latest_of_unit.get(self._together.unit_of(self._run.key(item))):
-                phases[item] = latest
+            if common := of_unit.get(self._together.unit_of(key(item))):
+                self._assign(item, common)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before the manifest is made.
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None]:
@@ -57,21 +60,40 @@ class PhaseSorter(Feature):
                 PhaseWalker(self._run).register(session.config)
         return (yield)
 
-    def _phase_of(self, item: pytest.Item, marks: set[str]) -> Phase:
-        phase = PARALLEL
+    def _round_of(self, item: pytest.Item, marks: set[str]) -> Round | None:
+        """Return a test's round, or None for the parallel one."""
+        is_serial = "serial" in marks or self._covers(self._serial, item)
+        needs = ALONE if is_serial else None
         if "gpus" in marks:
-            wanted, present = _gpus_wanted(item), len(usable_at_once(self._run.devices))
+            wanted, present = _gpus_wanted(item), self._gpus
             if wanted > present:
                 reason = f"needs {plural(wanted, 'GPU')}, and {present} can be seen"
                 item.add_marker(pytest.mark.skip(reason=reason))
-            phase = SERIAL._replace(gpus=wanted if wanted < present else 0)
-        elif "serial" in marks or self._covers(self._serial, item):
-            phase = SERIAL
-        is_regression = "gpu_regression" in marks or self._covers(self._regression, item)
-        return REGRESSION if is_regression else phase
+            needs = Needs(wanted, alone=is_serial or 2 * wanted > present)
+        if "gpu_regression" in marks or self._covers(self._regression, item):
+            return Round(REGRESSION, ALONE)
+        return None if needs is None else Round(SERIAL, needs)
+
+    def _assign(self, item: pytest.Item, own: Round) -> None:
+        phase, needs = own
+        # One that needs every GPU can use the worker of the other tests that run alone.
+        if phase == REGRESSION or (needs.gpus and needs.gpus >= self._gpus):
+            needs = ALONE
+        self._run.rules.phases[item], self._run.rules.needs[item] = phase, needs
+
+    @property
+    def _gpus(self) -> int:
+        return len(usable_at_once(self._run.devices))
 
     def _covers(self, globs: Globs, item: pytest.Item) -> bool:
         return bool(globs) and globs.covers(self._run.key(item))
+
+
+def _for_both(one: Round, other: Round) -> Round:
+    """Return the later phase, with the greater needs."""
+    phase = max(one.phase, other.phase)
+    gpus = max(one.needs.gpus, other.needs.gpus)
+    return Round(phase, Needs(gpus, alone=one.needs.alone or other.needs.alone))
 
 
 def _gpus_wanted(item: pytest.Item) -> int:
@@ -95,9 +117,8 @@ class PhaseWalker(Feature):
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before the attempt's clock starts.
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         run = self._run
-        # One process cannot change its devices, so here gpus(n) is no phase of its own.
-        if (phase := run.phase_of(item)).name != run.phase.name:
-            for name, value in run.environment_of(phase).items():
+        if (phase := run.phase_of(item)) != run.phase:
+            for name, value in run.launch_in(phase, Launch()).variables.items():
                 self._patch.setenv(name, value)
             run.enter_phase(phase)
         return (yield)

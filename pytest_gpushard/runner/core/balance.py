@@ -1,26 +1,82 @@
-"""Group tests into units, estimate their cost, and spread them over the workers."""
+"""Work out who gets what: the GPUs of each worker, and the tests of each worker.
+
+``allocate`` shares out the GPUs. ``make_units`` groups the tests, ``Costs`` estimates them, and
+``assign`` and ``take_over`` spread them. Nothing here knows what a worker is doing.
+"""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpushard.keys import Globs, class_of, function_of, join_key, split_key
-from pytest_gpushard.model import Attempt, TimingTable
+from pytest_gpushard.keys import Globs, join_key, split_key
+from pytest_gpushard.model import TimingTable
 from pytest_gpushard.support.longest_first import longest_first
 from pytest_gpushard.support.ties import connected
 from pytest_gpushard.timings.estimates import Estimator
-from pytest_gpushard.work import Manifest, SetupSeconds, Unit
+from pytest_gpushard.work import Launch, Manifest, Needs, Observation, SetupSeconds, Unit, ties_of
+
+_GOOD_ENOUGH = 1.01
+_CUTS_PER_WORKER = 8
+_LONG_SHARE = 0.03
+"""A unit is long when it takes this much of one worker's share, and stands out in its file."""
+
+
+class Machine(NamedTuple):
+    """What there is to share out. A GPU is its place in the machine's list."""
+
+    workers: int
+    """How many may run at once."""
+    gpus: tuple[int, ...] = ()
+    """Those that the caller made visible."""
+    usable: tuple[int, ...] = ()
+    """Those of them that one process can use together."""
+    spreads: bool = True
+    """Whether each of several workers gets one GPU, and not all of them."""
+    pins: Mapping[int, tuple[int, ...]] = {}
+    """By slot, the GPUs that the user has chosen for its workers."""
+    keeps_apart: bool = True
+    """False if workers would get in each other's way even with GPUs of their own."""
+
+
+def allocate(needs: Needs, machine: Machine) -> list[Launch]:
+    """Return a launch for each worker that may run tests with these needs at the same time."""
+    if needs.gpus:
+        at_once = min(machine.workers, len(machine.usable) // needs.gpus)
+        # Where the user chooses the GPUs, we cannot tell that two workers have different ones.
+        if needs.alone or machine.pins or not (machine.spreads and machine.keeps_apart):
+            at_once = 1
+        starts = range(0, max(at_once, 1) * needs.gpus, needs.gpus)
+        shares = [machine.pins.get(0, machine.usable[at : at + needs.gpus]) for at in starts]
+    elif needs.alone or machine.workers == 1:
+        shares = [machine.pins.get(0, machine.gpus)]
+    else:
+        shares = _spread(machine)
+    users = Counter(gpu for share in shares for gpu in share)
+    return [Launch(share, max(map(users.__getitem__, share), default=1)) for share in shares]
+
+
+def _spread(machine: Machine) -> list[tuple[int, ...]]:
+    """Return the GPUs of workers that may share them. An unpinned one gets the least used."""
+    users = Counter(gpu for share in machine.pins.values() for gpu in share)
+    shares = []
+    for slot in range(machine.workers):
+        share = machine.pins.get(slot, machine.gpus)
+        if slot not in machine.pins and machine.spreads and share:
+            share = (min(share, key=users.__getitem__),)
+            users.update(share)
+        shares.append(share)
+    return shares
 
 
 def make_units(
     manifest: Manifest, seconds: Mapping[int, float], dist: str, together: Globs
 ) -> list[Unit]:
-    """Return the units for the tests in ``seconds``. Tests that share any tie are in one unit."""
+    """Return the units for the tests in ``seconds``, which are those of one round."""
     uncut = {join_key(file.path, name) for file in manifest.files for name in file.uncut}
     ties = {
-        test: _ties(manifest.keys[test], manifest.groups.get(test, ()), dist, together, uncut)
+        test: ties_of(manifest.keys[test], manifest.groups.get(test, ()), dist, together, uncut)
         for test in seconds
     }
     # Nothing tells the results of two tests with one id apart, unless one worker has them all.
@@ -34,6 +90,7 @@ def make_units(
             _scope_of(manifest, tests[0]),
             sum(seconds[test] for test in tests),
             manifest.priorities.get(split_key(manifest.keys[tests[0]])[0], 0),
+            manifest.round_of(tests[0]).needs,
         )
         for tests in connected(ties)
     ]
@@ -41,21 +98,6 @@ def make_units(
 
 def _scope_of(manifest: Manifest, test: int) -> str:
     return manifest.scopes.get(test) or split_key(manifest.keys[test])[0]
-
-
-def _ties(
-    key: str, groups: Iterable[str], dist: str, together: Globs, uncut: set[str]
-) -> list[Hashable]:
-    ties: list[Hashable] = [("group", name) for name in groups]
-    if dist == "loadfile":
-        ties.append(("scope", split_key(key)[0]))
-    elif dist == "loadscope":
-        ties.append(("scope", class_of(key)))
-    if unit := together.unit_of(key):
-        ties.append(("together", unit))
-    if uncut and function_of(key) in uncut:
-        ties.append(("set", function_of(key)))
-    return ties
 
 
 class Costs:
@@ -86,20 +128,14 @@ class Costs:
         """Convert seconds on this machine into the timings' seconds."""
         return real_seconds * (self._expected / self._actual if self._actual > 0 else 1.0)
 
-    def learn(self, attempt: Attempt) -> None:
+    def learn(self, key: str, seen: Observation) -> None:
         """Correct the estimates with an attempt that has just ended."""
-        self._expected += self.test(attempt.key)
-        self._actual += attempt.own_seconds
-        file = split_key(attempt.key)[0]
-        shared = attempt.shared or {}
+        file, name = split_key(key)
+        shared = seen.shared or {}
+        self._expected += self._estimator.seconds(file, name)
+        self._actual += seen.elapsed - sum(shared.values())
         self._setups[file] = max(self._setups.get(file, 0.0), shared.get("module", 0.0))
         self._session = max(self._session, shared.get("session", 0.0))
-
-
-_GOOD_ENOUGH = 1.01
-_CUTS_PER_WORKER = 8
-_LONG_SHARE = 0.03
-"""A unit is long when it takes this much of one worker's share, and stands out in its file."""
 
 
 class _Piece(NamedTuple):
@@ -169,6 +205,7 @@ def take_over(waiting: Sequence[Unit], busy_seconds: float, setup: SetupSeconds)
         while waiting[start - 1].scope == scope:
             start -= 1
     elif scope != waiting[-1].scope:
+        # Leave the file that is under way, and take only the later ones.
         while waiting[start].scope == scope:
             start += 1
     elif remaining + busy_seconds <= 2 * setup(scope):

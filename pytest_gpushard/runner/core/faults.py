@@ -1,6 +1,4 @@
-"""Decide when a worker has failed, describe it, and choose which failures get another attempt.
-
-Decide which failures get another attempt in a fresh process.
+"""Decide when a worker has failed, describe that, and choose the failures to retry elsewhere.
 
 pytest-rerunfailures retries an ordinary failure inside the worker. The controller decides about
 the others: a crash, a timeout, a dead GPU context, and running out of GPU memory.
@@ -9,12 +7,12 @@ the others: a crash, a timeout, a dead GPU context, and running out of GPU memor
 import re
 from collections import Counter
 
-from pytest_gpushard.model import Attempt, Cause
+from pytest_gpushard.model import Cause, Outcome
 from pytest_gpushard.runner.core.protocol import CRASH_ERRORS, ProcessEnd, RetryDecision, RetryRule
-from pytest_gpushard.runner.core.state import Worker
+from pytest_gpushard.runner.core.slots import Worker
 from pytest_gpushard.support.parameter_values import function_with_other_values
 from pytest_gpushard.support.text import duration
-from pytest_gpushard.work import Manifest
+from pytest_gpushard.work import Findings, Manifest, Observation
 
 EXIT_SECONDS = 10.0
 """How long a process may take to exit once its pytest has finished, or once it is killed."""
@@ -64,8 +62,11 @@ def collection_mismatch(name: str, expected: Manifest, found: Manifest) -> str:
     return ""
 
 
-def attempt_for_death(worker: Worker, key: str, end: ProcessEnd, now: float) -> Attempt:
-    """Return the failed attempt for a worker that died in a test, or in a teardown after one."""
+def observe_death(worker: Worker, end: ProcessEnd, now: float, *, is_allowed: bool) -> Observation:
+    """Return what is known of a worker that died in a test, or in a teardown after one.
+
+    ``is_allowed`` says whether a failure of that test cannot fail the job.
+    """
     assert worker.last_test
     cause: Cause
     if worker.activity == "teardown":
@@ -80,18 +81,15 @@ def attempt_for_death(worker: Worker, key: str, end: ProcessEnd, now: float) -> 
     details = f"{message}\nwhile {doing} {worker.last_test.nodeid}\n\n{end.stacks}".strip()
     if worker.failure:
         details += f"\n\nThe test had already failed:\n{worker.failure}"
-    return Attempt(
-        key,
-        "error" if cause == "teardown" else "failed",
-        round(worker.since, 3),
-        round(now - worker.since, 3),
-        worker=worker.name,
-        final=cause != "teardown",  # The test itself already has its verdict.
-        message=message,
-        details=details,
-        line=max((worker.last_test.location[1] or 0) + 1, 0),
-        cause=cause,
-    )
+    line = max((worker.last_test.location[1] or 0) + 1, 0)
+    findings: Findings = {"message": message, "details": details, "line": line, "cause": cause}
+    if cause != "teardown":
+        # Quarantine covers a test's own code, and no fixture that others share.
+        findings["excused"] = is_allowed and not worker.in_shared_fixture
+        findings["repeat"] = worker.last_test.retry.must_always_pass
+    outcome: Outcome = "error" if cause == "teardown" else "failed"
+    started, elapsed = round(worker.since, 3), round(now - worker.since, 3)
+    return Observation(outcome, findings, started, elapsed)
 
 
 def crash_outside_tests(worker: Worker, end: ProcessEnd, when: str) -> str:
@@ -104,69 +102,69 @@ class Retries:
     """The record of each test's failures, and the rules that use it."""
 
     def __init__(self) -> None:
-        self._reruns_used: Counter[int] = Counter()
+        self.reruns_used: Counter[int] = Counter()
+        """By test, how many of its reruns it has used up."""
         self._first_messages: dict[int, str] = {}
-        self._suspects: dict[int, Attempt] = {}
-
-    def reruns_used(self, test: int) -> int:
-        """Return how many of its reruns a test has used up."""
-        return self._reruns_used[test]
+        self._suspects: dict[int, str] = {}
+        """The tests that met a dead context under cover of xfail or quarantine, and where."""
 
     def history_of(self, test: int) -> tuple[int, str] | None:
         """Return a test's used reruns and its first failure, or None if it has not failed."""
         if test not in self._first_messages:
             return None
-        return self._reruns_used[test], self._first_messages[test]
+        return self.reruns_used[test], self._first_messages[test]
 
     def decide(
-        self, worker: Worker, test: int, attempt: Attempt, *, has_failed_report: bool
+        self, worker: Worker, test: int, seen: Observation, *, has_failed_report: bool
     ) -> RetryDecision | None:
         """Decide what follows a worker's last attempt at a test. None leaves it to the plugins."""
         assert worker.last_test
-        if attempt.cause in ("", "teardown"):
+        if seen.cause in ("", "teardown"):
             return "settled"
         if not has_failed_report:
             # An xfail mark or quarantine covers a dead context only if this test killed it.
             # A fresh process shows whether it did.
-            if attempt.cause == "suspected" and test not in self._suspects:
-                self._suspects[test] = attempt
+            if seen.cause == "suspected" and test not in self._suspects:
+                self._suspects[test] = worker.name
                 return "retry-fresh"
             return "settled"
         if worker.in_shared_fixture == "teardown":
             return "settled"  # A retry of the test would not repeat that teardown.
         if not worker.may_retry:
             return "settled"
-        if attempt.cause in CRASH_ERRORS and not _allows(worker.last_test.retry, attempt):
+        if seen.cause in CRASH_ERRORS and not _allows(worker.last_test.retry, seen):
             return "settled"
-        if attempt.cause == "oom":
+        if seen.cause == "oom":
             return "retry-alone"
         if worker.last_test.retry.must_always_pass:
             return "settled"
         return None
 
     def note(
-        self, test: int, attempt: Attempt, decision: RetryDecision | None, rule: RetryRule
+        self, worker: Worker, test: int, seen: Observation, decision: RetryDecision | None
     ) -> str:
-        """Add an attempt to the record. Return a reason to fail the run, or ""."""
-        if attempt.failed:
-            self._first_messages.setdefault(test, attempt.message)
+        """Add an attempt to the record. Return the end of a reason to fail the run, or ""."""
+        assert worker.last_test
+        if seen.failed:
+            self._first_messages.setdefault(test, seen.findings.get("message", ""))
             # A failure that other tests may have caused costs no rerun.
             if decision != "retry-alone" and test not in self._suspects:
-                self._reruns_used[test] += 1
-        if self._suspects.get(test, attempt) is attempt:
+                self.reruns_used[test] += 1
+        # A suspect's worker retires, so an attempt on another one is the fresh process's.
+        if self._suspects.get(test, worker.name) == worker.name:
             return ""
-        first = self._suspects.pop(test)
-        if attempt.cause in ("poisoned", *CRASH_ERRORS) or rule.reruns:
+        first_worker = self._suspects.pop(test)
+        if seen.cause in ("poisoned", *CRASH_ERRORS) or worker.last_test.retry.reruns:
             return ""
         return (
-            f"{first.key} met a dead GPU context on worker {first.worker}, but not in a fresh "
+            f"met a dead GPU context on worker {first_worker}, but not in a fresh "
             "process. An earlier test may have killed that context, which neither xfail nor "
             "quarantine covers. Look at that worker's earlier tests, or allow --reruns."
         )
 
 
-def _allows(rule: RetryRule, attempt: Attempt) -> bool:
-    text = f"{CRASH_ERRORS[attempt.cause].__name__}: {attempt.message}"
+def _allows(rule: RetryRule, seen: Observation) -> bool:
+    text = f"{CRASH_ERRORS[seen.cause].__name__}: {seen.findings['message']}"
     if any(re.search(pattern, text) for pattern in rule.never):
         return False
     return not rule.only or any(re.search(pattern, text) for pattern in rule.only)

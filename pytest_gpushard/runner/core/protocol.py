@@ -1,23 +1,24 @@
 """Define what the workers, the controller and the scheduler say to each other.
 
-A message names a test by its ``item``: its index among the worker's own collected items.
+A worker sends a ``Message``. The controller gives the scheduler an ``Input``, and carries out each
+``Action`` that comes back. A message names a test by its ``item``: its index among the worker's own
+collected items.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from pytest_gpushard.model import Attempt, Reads
-from pytest_gpushard.work import FixtureStep, Manifest, Phase, Stop
+from pytest_gpushard.model import Reads
+from pytest_gpushard.work import FixtureStep, Launch, Manifest, Observation, Phase, Stop
 
 Location = tuple[str, int | None, str]
 
 CRASH_ERRORS: dict[str, type[Exception]] = {"crash": ChildProcessError, "timeout": TimeoutError}
 """The error that the filters of pytest-rerunfailures see, for each cause of a worker's death."""
 
-
-RetryDecision = Literal["settled", "retrying", "retry-fresh", "retry-alone"]
-"""What follows an attempt: nothing, or a retry in the same process, in a new one, or in the
-serial phase."""
+RetryDecision = Literal["settled", "retrying", "retry-fresh", "retry-alone", "late"]
+"""What follows an attempt: nothing, or a retry in the same process, in a new one, or in the serial
+phase. ``late`` is for an error in a teardown that comes after the test's verdict."""
 
 
 class RetryRule(NamedTuple):
@@ -30,6 +31,9 @@ class RetryRule(NamedTuple):
     """The test is repeated, and no retry may make up for a failed try."""
 
 
+# Messages: from a worker to the controller
+
+
 class Collected(NamedTuple):
     """The worker has collected these tests."""
 
@@ -40,6 +44,10 @@ class Warned(NamedTuple):
     """A feature in the worker has a warning for the user."""
 
     message: str
+
+
+class ChoosesGpus(NamedTuple):
+    """The suite has put its own choice of GPUs in the place of ours."""
 
 
 class ImportTimes(NamedTuple):
@@ -79,10 +87,12 @@ class Failing(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """An attempt has ended. Its reports travel together, so that a crash cannot split them."""
+    """An attempt has ended. Its reports travel together, so that a crash cannot split them.
 
-    item: int
-    attempt: Attempt
+    Between ``TearingDown`` and ``TornDown``, it tells of an error in that teardown.
+    """
+
+    seen: Observation
     reports: Sequence[bytes]
     has_failed_report: bool = False
     """Whether a report has a failure that neither an xfail mark nor quarantine covers."""
@@ -112,13 +122,6 @@ class TornDown(NamedTuple):
     """The teardown that ``TearingDown`` announced is over."""
 
 
-class TeardownFailed(NamedTuple):
-    """The teardown that ``TearingDown`` announced has raised an error."""
-
-    attempt: Attempt
-    report: bytes
-
-
 class Retiring(NamedTuple):
     """The worker's GPU context is dead, so the worker exits after this test."""
 
@@ -145,6 +148,7 @@ class Finished(NamedTuple):
 Message = (
     Collected
     | Warned
+    | ChoosesGpus
     | Reads
     | ImportTimes
     | Started
@@ -156,13 +160,15 @@ Message = (
     | Abandoned
     | TearingDown
     | TornDown
-    | TeardownFailed
     | Retiring
     | TestsReturned
     | DebuggerSays
     | Stop
     | Finished
 )
+
+
+# Inputs: from the controller to the scheduler
 
 
 class Launched(NamedTuple):
@@ -190,7 +196,7 @@ class Begin(NamedTuple):
 
 
 class Published(NamedTuple):
-    """A ``Publish`` action has been carried out, and this is what finally becomes of the test."""
+    """A ``Publish`` that awaits an answer is carried out, and this becomes of the test."""
 
     worker: str
     decision: RetryDecision
@@ -265,10 +271,14 @@ Input = (
 )
 
 
+# Actions: from the scheduler to the controller
+
+
 class Start(NamedTuple):
     """Start a worker for a slot, and answer with ``Launched``."""
 
     slot: int
+    launch: Launch
 
 
 class Send(NamedTuple):
@@ -310,27 +320,19 @@ class AnnounceStart(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """Give an attempt to pytest's hooks and to the features, and answer with ``Published``."""
+    """Give an attempt to pytest's hooks and to the features."""
 
     worker: str
     test: int
     started: Started
-    attempt: Attempt
+    seen: Observation
     reports: Sequence[bytes] | None
     """None if the worker died, so that the controller must make a report."""
     decision: RetryDecision | None
     """None leaves it to the plugins' ``pytest_handlecrashitem`` hooks to ask for a retry."""
-    reruns_used: int
-
-
-class PublishTeardownError(NamedTuple):
-    """Report an error in a teardown that came after the verdict of a worker's last test."""
-
-    worker: str
-    started: Started
-    attempt: Attempt
-    report: bytes | None
-    """None if the worker died, so that the controller must make a report."""
+    reruns_used: int = 0
+    awaits_answer: bool = False
+    """Answer with ``Published``: the decision is open, or this failure may stop the run."""
 
 
 class Warn(NamedTuple):
@@ -368,7 +370,6 @@ Action = (
     | AnnounceTests
     | AnnounceStart
     | Publish
-    | PublishTeardownError
     | Warn
     | Fail
     | StopRun
