@@ -1,9 +1,4 @@
-"""Define the ``gpushard`` command, which loads each subcommand on demand.
-
-Let a command finish when the reader of its output has gone, as in ``gpushard merge | head``.
-
-Otherwise the next line printed would end the command, without its files and with exit code 1.
-"""
+"""Define the ``gpushard`` command, which loads each subcommand on demand."""
 
 import importlib
 import inspect
@@ -34,7 +29,7 @@ _COMMANDS = {
     "clocks": "clocks.cli",
     "matrix": "matrix.cli",
     "kernels": "kernels.cli",
-    "doctor": "doctor.cli",
+    "doctor": "doctor",
 }
 """The module that defines each command, in the order of ``--help``."""
 
@@ -67,7 +62,7 @@ class _Commands(click.Group):
     """Imports a command only when it is asked for, and shows our errors as messages."""
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        with ignoring_closed_pipes():
+        with _ignoring_closed_pipes():
             return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -103,25 +98,11 @@ def _in_our_style(command: C) -> C:
     return command
 
 
-@_in_our_style
-@click.group("gpushard", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="gpushard")
-def main() -> None:
-    """Plan shards, verify their receipts, and keep what they measured.
-
-    Exits 0 when all is well, 1 when tests failed or things differ, 2 on bad usage or input,
-    and 3 when shards are incomplete or inconsistent.
-
-    To turn a switch off, write it as in --fail-on-flaky=false.
-
-    \b
-    Example:
-        gpushard merge --update-timings
-    """
-
-
 class _Output(io.FileIO):
-    """Drops what it is given once nobody reads it."""
+    """Drops what it is given once nobody reads it, as in ``gpushard merge | head``.
+
+    Otherwise the next line printed would end the command, without its files and with exit code 1.
+    """
 
     def write(self, data: Any, /) -> int:
         try:
@@ -131,7 +112,7 @@ class _Output(io.FileIO):
 
 
 @contextmanager
-def ignoring_closed_pipes() -> Iterator[None]:
+def _ignoring_closed_pipes() -> Iterator[None]:
     """Replace stdout and stderr with streams that drop their text if their pipe is closed."""
     with ExitStack() as stack:
         for redirect, current, stream in (
@@ -151,3 +132,20 @@ def ignoring_closed_pipes() -> Iterator[None]:
             stack.callback(tolerant.flush)
             stack.enter_context(redirect(tolerant))
         yield
+
+
+@_in_our_style
+@click.group("gpushard", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpushard")
+def main() -> None:
+    """Plan shards, verify their receipts, and keep what they measured.
+
+    Exits 0 when all is well, 1 when tests failed or things differ, 2 on bad usage or input,
+    and 3 when shards are incomplete or inconsistent.
+
+    To turn a switch off, write it as in --fail-on-flaky=false.
+
+    \b
+    Example:
+        gpushard merge --update-timings
+    """

@@ -22,6 +22,8 @@ T = TypeVar("T")
 _CLEAR_LINE = "\r\x1b[K"
 _LINE_UP = "\x1b[A"
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
 
 class Exit(IntEnum):
     """Lists the exit codes of the ``gpushard`` command."""
@@ -30,9 +32,6 @@ class Exit(IntEnum):
     FAILED = 1
     USAGE = 2
     INCOMPLETE = 3
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 
 
 def setting_options(*names: str) -> Callable[[F], F]:

@@ -38,9 +38,6 @@ from typing import (
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
 
-MISSING = object()
-"""Stands for an absent field. Every type but ``Any`` refuses it."""
-
 OTHER_KEYS = object()
 """Marks the field whose entries are stored as keys of the record itself."""
 
@@ -238,6 +235,4 @@ def _whole_number(value: Any) -> int:
 
 
 def _refuse(value: object, expected: str) -> NoReturn:
-    if value is MISSING:
-        raise DecodeError("is missing")
     raise DecodeError(f"must be {expected}, not {reprlib.repr(value):.60}")

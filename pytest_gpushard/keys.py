@@ -10,9 +10,15 @@ from itertools import pairwise
 
 from pytest_gpushard.errors import GpushardError
 
-MAX_DOUBLE_STARS = 3
+_MAX_DOUBLE_STARS = 3
 MAX_DEPTH = 16
 """Classes nested deeper than this are not split between shards."""
+
+_FOLDERS = "(?:[^/:]+/)*"
+_WILDCARDS = {"**/": _FOLDERS, "**": "[^:]*", "*": "[^/:]*", "?": "[^/:]"}
+_PARAMETER_WILDCARDS = {"*": ".*", "?": "."}
+_STARS = (_WILDCARDS["*"], _PARAMETER_WILDCARDS["*"])
+_REPEATS = (*_STARS, _WILDCARDS["**"], _FOLDERS)
 
 
 def split_key(key: str) -> tuple[str, str]:
@@ -34,6 +40,14 @@ def function_of(name: str) -> str:
 def class_of(name: str) -> str:
     """Return the ``Outer::Inner`` part of a name, or ``""`` for a plain function."""
     return function_of(name).rpartition("::")[0]
+
+
+def scopes_around(function: str) -> list[str]:
+    """Return a function, its classes from the inside out, and ``""`` for the file."""
+    if "::" not in function:
+        return [function, ""] if function else [""]
+    parts = function.split("::", MAX_DEPTH)[:MAX_DEPTH]
+    return ["::".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
 def normalize_key(key: str) -> str:
@@ -80,21 +94,14 @@ class Globs:
         return next(filter(self.covers, prefixes), key)
 
 
-_FOLDERS = "(?:[^/:]+/)*"
-_WILDCARDS = {"**/": _FOLDERS, "**": "[^:]*", "*": "[^/:]*", "?": "[^/:]"}
-_PARAMETER_WILDCARDS = {"*": ".*", "?": "."}
-_STARS = (_WILDCARDS["*"], _PARAMETER_WILDCARDS["*"])
-_REPEATS = (*_STARS, _WILDCARDS["**"], _FOLDERS)
-
-
 def _translate(pattern: str, number: int) -> str:
     """Return a glob as a regular expression. ``number`` makes its group names unique."""
     head, bracket, parameters = pattern.partition("[")
     head = re.sub(r"(?:\*\*/)+", "**/", re.sub(r"\*{3,}", "**", head))
-    if head.count("**") > MAX_DOUBLE_STARS:
+    if head.count("**") > _MAX_DOUBLE_STARS:
         raise GpushardError(
             f"the glob {pattern[:200]!r} could take very long to match. "
-            f"Use ** at most {MAX_DOUBLE_STARS} times in it."
+            f"Use ** at most {_MAX_DOUBLE_STARS} times in it."
         )
     start = "" if "/" in split_key(head)[0] else _FOLDERS
     parts = [
@@ -122,11 +129,3 @@ def _without_backtracking(parts: Sequence[str], prefix: str) -> str:
             regex[first] = f"(?=(?P<{name}>{parts[first]}?"
             regex[second - 1] += f"))(?P={name})"
     return "".join(regex)
-
-
-def scopes_around(function: str) -> list[str]:
-    """Return a function, its classes from the inside out, and ``""`` for the file."""
-    if "::" not in function:
-        return [function, ""] if function else [""]
-    parts = function.split("::", MAX_DEPTH)[:MAX_DEPTH]
-    return ["::".join(parts[:length]) for length in range(len(parts), -1, -1)]

@@ -10,12 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pytest_gpushard.decode import DecodeError, Range, decode_as
-from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.decode import Range
 from pytest_gpushard.keys import fold, normalize_key
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Comparison, Measurement
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import check_version, locked, parse_json, read_text, write_text
+from pytest_gpushard.support.files import (
+    locked,
+    read_stored,
+    read_text,
+    write_text,
+)
 
 _LEAST_MEDIAN = 1e-12
 VERSION = 1
@@ -50,6 +54,36 @@ class _Row(NamedTuple):
     median: Annotated[float, Range(_LEAST_MEDIAN, MAX_SECONDS)]
     name: str = ""
     spread: Annotated[float, Range(0, MAX_SECONDS)] = 0.0
+
+
+class _Document(NamedTuple):
+    baselines: tuple[_Row, ...]
+
+
+def read_baselines(path: Path) -> dict[Subject, Baseline]:
+    """Return the baselines in a file, or none if the file does not exist.
+
+    A bad entry is an error, because skipping it would let its test pass unchecked.
+    """
+    if not path.exists():
+        return {}
+    stored = read_stored(_Document, read_text(path, limit=_MAX_BYTES), path, VERSION, _FIX)
+    return {
+        Subject(normalize_key(test), name, device, clock): Baseline(median, spread)
+        for test, device, clock, median, name, spread in stored.baselines
+    }
+
+
+def update_baselines(settings: Settings, fresh: Mapping[Subject, Baseline]) -> Path:
+    """Write the ``fresh`` baselines, keep all others, and return the file's path."""
+    path = settings.baseline_path
+    with locked(settings.state_dir / "baseline.lock"):
+        replaced = {subject.normalized() for subject in fresh}
+        kept = {s: b for s, b in read_baselines(path).items() if s.normalized() not in replaced}
+        entries = sorted((kept | dict(fresh)).items())
+        rows = ",\n".join(f"  {json.dumps(s._asdict() | b._asdict())}" for s, b in entries)
+        write_text(path, f'{{"version": {VERSION}, "baselines": [\n{rows}\n]}}\n')
+    return path
 
 
 def baseline_of(subject: Subject, baselines: Mapping[Subject, Baseline]) -> Baseline | None:
@@ -90,6 +124,7 @@ def new_baselines(attempts: Iterable[Attempt]) -> dict[Subject, Baseline]:
     found = defaultdict(list)
     for attempt in attempts:
         for each in attempt.measurements:
+            # A spoiled measurement under a lock has failed its test, and is no baseline.
             if _is_possible(each) and not (each.spoiled and each.locked_mhz):
                 found[subject_of(attempt.key, each)].append(each)
     return {
@@ -107,41 +142,3 @@ def _is_possible(measurement: Measurement) -> bool:
         _LEAST_MEDIAN <= measurement.median <= MAX_SECONDS
         and 0 <= measurement.spread <= MAX_SECONDS
     )
-
-
-def read_baselines(path: Path) -> dict[Subject, Baseline]:
-    """Return the baselines in a file, or none if the file does not exist.
-
-    A bad entry is an error, because skipping it would let its test pass unchecked.
-    """
-    if not path.exists():
-        return {}
-    data = parse_json(read_text(path, limit=_MAX_BYTES), path, _FIX)
-    if not isinstance(data, dict):
-        raise GpushardError(f"{path} is not a baseline file. {_FIX}")
-    check_version(data.get("version"), VERSION, path)
-    if not isinstance(data.get("baselines"), list):
-        raise GpushardError(f'{path} has no list of "baselines". {_FIX}')
-    rows = enumerate(data["baselines"], 1)
-    return dict(_entry(row, f"{path}, baseline {number}") for number, row in rows)
-
-
-def update_baselines(settings: Settings, fresh: Mapping[Subject, Baseline]) -> Path:
-    """Write the ``fresh`` baselines, keep all others, and return the file's path."""
-    path = settings.baseline_path
-    with locked(settings.state_dir / "baseline.lock"):
-        replaced = {subject.normalized() for subject in fresh}
-        kept = {s: b for s, b in read_baselines(path).items() if s.normalized() not in replaced}
-        entries = sorted((kept | dict(fresh)).items())
-        rows = ",\n".join(f"  {json.dumps(s._asdict() | b._asdict())}" for s, b in entries)
-        write_text(path, f'{{"version": {VERSION}, "baselines": [\n{rows}\n]}}\n')
-    return path
-
-
-def _entry(data: object, place: str) -> tuple[Subject, Baseline]:
-    try:
-        row = decode_as(_Row, data)
-    except DecodeError as error:
-        raise GpushardError(f"{place}: {error}. {_FIX}") from None
-    subject = Subject(normalize_key(row.test), row.name, row.device, row.clock)
-    return subject, Baseline(row.median, row.spread)

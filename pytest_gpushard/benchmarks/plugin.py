@@ -31,7 +31,23 @@ from pytest_gpushard.work import REGRESSION
 _BASELINES = SharedKey[dict[Subject, Baseline]]("baselines")
 _PROBLEMS = SharedKey[list[Problem]]("problems")
 _JUDGE = "gpushard-RegressionJudge"
-MEASURED = pytest.StashKey[list[Measurement]]()
+_MEASURED = pytest.StashKey[list[Measurement]]()
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the baselines and the problems once, so that all workers have the same."""
+    yield RegressionSummary(run)
+    if source := run.settings.problems:
+        cache = run.settings.downloads_dir
+        run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Check the clocks and parametrize the problems, if the settings name them."""
+    if run.settings.clocks:
+        yield ClockCheck(run)
+    if run.settings.problems:
+        yield Problems(run)
 
 
 class GpuBenchmark:
@@ -44,7 +60,7 @@ class GpuBenchmark:
         self._item = item
         self._run = run
         self._measured: list[Measurement] = []
-        item.stash[MEASURED] = self._measured
+        item.stash[_MEASURED] = self._measured
         if run and not run.config.pluginmanager.has_plugin(_JUDGE):
             RegressionJudge(run).register(run.config)
 
@@ -103,7 +119,7 @@ class RegressionJudge(Feature):
         if self._run.is_confirming:  # The leak check is running the test again, unreported.
             return report
         # Ignore the measurements of a failed test: its kernel may give wrong results.
-        if call.when == "call" and (measured := item.stash.get(MEASURED, None)) and report.passed:
+        if call.when == "call" and (measured := item.stash.get(_MEASURED, None)) and report.passed:
             self._run.attach(MEASUREMENTS, *measured)
             objections = "\n".join(filter(None, map(objection, measured)))
             if objections and not hasattr(report, "wasxfail"):
@@ -175,22 +191,6 @@ class Problems(Feature):
                     f"{', '.join(map(str, mark.args))}, and the list has only {kinds}."
                 )
             metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Read the baselines and the problems once, so that all workers have the same."""
-    yield RegressionSummary(run)
-    if source := run.settings.problems:
-        cache = run.settings.downloads_dir
-        run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
-
-
-def where_tests_run(run: Run) -> Iterator[Feature]:
-    """Check the clocks and parametrize the problems, if the settings name them."""
-    if run.settings.clocks:
-        yield ClockCheck(run)
-    if run.settings.problems:
-        yield Problems(run)
 
 
 def locked_mhz(run: Run, item: pytest.Item) -> int:

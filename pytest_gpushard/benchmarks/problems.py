@@ -11,7 +11,7 @@ from typing import Any
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.support.files import parse_json
 
-MAX_PROBLEMS = 200_000
+_MAX_PROBLEMS = 200_000
 _MAX_ID = 150
 _FIX = 'Write a JSON list of {"kernelType": "gemm", "problem": {"M": 256, ...}}.'
 
@@ -49,8 +49,8 @@ def parse_problems(text: str, source: str) -> list[Problem]:
     rows = parse_json(text, source, _FIX)
     if not isinstance(rows, list) or not rows:
         raise GpushardError(f"{source} lists no problems. {_FIX}")
-    if len(rows) > MAX_PROBLEMS:
-        raise GpushardError(f"{source} has over {MAX_PROBLEMS:,} problems. Split the list.")
+    if len(rows) > _MAX_PROBLEMS:
+        raise GpushardError(f"{source} has over {_MAX_PROBLEMS:,} problems. Split the list.")
     problems = (_problem(row, f"{source}, problem {number}") for number, row in enumerate(rows, 1))
     distinct = {_fingerprint(problem): problem for problem in problems}
     uses = Counter(problem.id for problem in distinct.values())

@@ -8,7 +8,7 @@ from pytest_gpushard.support.text import listing
 _UPDATE = "gpushard merge --update-baseline"
 
 
-def short_time(seconds: float) -> str:
+def _short_time(seconds: float) -> str:
     """Format a duration in the unit that suits it, such as ``412.5 us``."""
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
         if seconds >= size:
@@ -18,7 +18,7 @@ def short_time(seconds: float) -> str:
 
 def figures(measurement: Measurement) -> str:
     """Describe a measurement's time, spread, rates, device and clock."""
-    parts = [f"{short_time(measurement.median)}, spread {measurement.spread:.1%}"]
+    parts = [f"{_short_time(measurement.median)}, spread {measurement.spread:.1%}"]
     if rate := measurement.bytes_per_second:
         parts.append(f"{rate / 1e9:,.4g} GB/s")
     if rate := measurement.flops_per_second:
@@ -32,7 +32,7 @@ def against_baseline(measurement: Measurement) -> str:
         return "no baseline"
     change = f"{measurement.median / measurement.baseline - 1:+.1%}"
     verdict = {"slower": "SLOWER: ", "faster": "stale baseline: "}.get(measurement.comparison, "")
-    return f"{verdict}{change} against {short_time(measurement.baseline)}"
+    return f"{verdict}{change} against {_short_time(measurement.baseline)}"
 
 
 def label(attempt: Attempt, measurement: Measurement) -> str:
@@ -64,8 +64,8 @@ def objection(measurement: Measurement) -> str:
         )
     if measurement.comparison == "slower" and measurement.baseline:
         return (
-            f"Slower than its baseline{name}: {short_time(measurement.median)} against "
-            f"{short_time(measurement.baseline)} "
+            f"Slower than its baseline{name}: {_short_time(measurement.median)} against "
+            f"{_short_time(measurement.baseline)} "
             f"({measurement.median / measurement.baseline - 1:+.1%}) on {measurement.device}, "
             f"{measurement.clock}.\nIf that is meant: {_UPDATE}"
         )

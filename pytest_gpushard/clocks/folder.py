@@ -4,8 +4,6 @@ Each GPU has up to four files there. ``.lease`` is locked by the job whose turn 
 ``.holder`` names that job. ``.json`` is the record of a clock lock, and whoever has locked
 ``.claim`` may act on it. The kernel frees both file locks when their process dies.
 
-Record what a run is about to change on a GPU, so that the change can be undone.
-
 Any user can write a record and root may act on it, so it holds only names and numbers of a checked
 shape. It never names a program or a path.
 """
@@ -19,15 +17,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from pytest_gpushard.decode import MISSING, DecodeError, Range, Rule, decode_as
+from pytest_gpushard.decode import Range, Rule
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu.device import Device, Vendor
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import check_version, decode, parse_json
+from pytest_gpushard.support.files import decode, read_stored
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -49,24 +47,45 @@ _Tile = Annotated[
 ]
 _Tiles = Annotated[tuple[_Tile, ...], Rule(lambda tiles: len(tiles) <= 64, "up to 64 tiles")]
 
+_DEFAULT_VARIABLE = "GPUSHARD_DEFAULT_LOCK_DIR"
+"""Moves the folder for a whole machine. Unlike ``GPUSHARD_LOCK_DIR``, it leaves the plugin off."""
+
+_MAX_BYTES = 1 << 16
+_POLL_SECONDS = 0.02
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+_PATIENCE_SECONDS = 0.2
+"""The first wait, in which a job that has just taken the lease can write its ``.holder`` file."""
+_RECHECK_SECONDS = 5.0
+
 
 @dataclass(frozen=True)
 class Record:
-    """Describes the clock lock on one card, and how to restore the card."""
+    """Describes the clock lock on one card, and how to restore the card.
+
+    No field has a default, so a stored record that lacks one is refused.
+    """
 
     vendor: Vendor
     index: _Number
     uuid: Annotated[str, Rule(_UUID.fullmatch, "a GPU's UUID")]
-    mhz: _Number = 0
+    mhz: _Number
     """The locked clock, or 0 once it is certain that the clock was not changed."""
-    enables_persistence: bool = False
-    ranges: _Tiles = ()
+    enables_persistence: bool
+    ranges: _Tiles
     """Each Intel tile, with the lowest and the highest MHz that it was found with."""
-    owner: _Text = ""
-    token: _Text = ""
+    owner: _Text
+    token: _Text
     """Tells one lock from a later one on the same card."""
-    boot: _Text = ""
+    boot: _Text
     """The id of the boot in which the lock was made. A restart ends every lock."""
+
+    @classmethod
+    def of(
+        cls, card: Device, *, enables_persistence: bool = False, ranges: _Tiles = ()
+    ) -> "Record":
+        """Return the record of a card that is not locked yet."""
+        return cls(card.vendor, card.index, card.uuid, 0, enables_persistence, ranges, "", "", "")
 
     @property
     def card(self) -> Device:
@@ -95,34 +114,19 @@ def render_record(record: Record) -> str:
 
 def parse_record(text: str, source: object) -> Record:
     """Return the record in ``text``, or raise ``GpushardError`` if any field is not valid."""
-    data = parse_json(text, source, _FIX)
-    if not isinstance(data, dict):
-        raise GpushardError(f"{source} is not the record of a clock lock. {_FIX}")
-    check_version(data.get("version"), VERSION, source)
-    # A stored record must have every field, including those with a default.
-    absent = {field.name: MISSING for field in fields(Record)}
-    try:
-        record = decode_as(Record, absent | data)
-    except DecodeError as error:
-        raise GpushardError(f"{source}: {error}. {_FIX}") from None
+    record = read_stored(Record, text, source, VERSION, _FIX)
     if record.vendor == "nvidia" and not record.uuid.startswith("GPU-"):
         raise GpushardError(f'{source}: "uuid" names no NVIDIA GPU. {_FIX}')
     return record
 
 
-DEFAULT_VARIABLE = "GPUSHARD_DEFAULT_LOCK_DIR"
-"""Moves the folder for a whole machine. Unlike ``GPUSHARD_LOCK_DIR``, it leaves the plugin off."""
-
-_MAX_BYTES = 1 << 16
-_POLL_SECONDS = 0.02
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-
-
 def lock_folder(settings: Settings, environ: Mapping[str, str]) -> "LockFolder":
-    """Return the folder named by ``lock-dir``, else by ``DEFAULT_VARIABLE``, else the default."""
+    """Return the folder named by ``lock-dir``, else by ``_DEFAULT_VARIABLE``, else the default."""
     # Not TMPDIR, which CI systems set for each job.
     shared = Path("/tmp" if os.name == "posix" else tempfile.gettempdir()) / "gpushard-locks"
-    return LockFolder(Path(settings.lock_dir or environ.get(DEFAULT_VARIABLE) or shared).absolute())
+    return LockFolder(
+        Path(settings.lock_dir or environ.get(_DEFAULT_VARIABLE) or shared).absolute()
+    )
 
 
 class LockFolder:
@@ -227,11 +231,6 @@ class LockFolder:
 def _require_plain(status: os.stat_result) -> None:
     if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
         raise OSError("it is a link, or is not a plain file")
-
-
-_PATIENCE_SECONDS = 0.2
-"""The first wait, in which a job that has just taken the lease can write its ``.holder`` file."""
-_RECHECK_SECONDS = 5.0
 
 
 class Leases:

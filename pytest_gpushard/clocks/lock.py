@@ -34,8 +34,13 @@ from pytest_gpushard.settings import Settings
 
 _CLAIM_SECONDS = 30.0
 """How long to wait for a dead run's watchdog to finish."""
-AUTO_SHARE = 2 / 3
+_AUTO_SHARE = 2 / 3
 """The share of the top clock that ``auto`` aims at. Power and heat limits apply despite a lock."""
+
+_GLANCE_SECONDS = 0.2
+"""How long to wait for a claim. A process that only reads the record holds it for less."""
+
+State = Literal["held", "left", "restored", "expired", "failed", "unreadable"]
 
 
 class ClockLock:
@@ -95,7 +100,7 @@ class ClockLock:
         self._held.callback(claim.release)
         # The job that we waited for may have died. Undo its lock first, or the survey would take
         # it for the card's normal state.
-        if finding := restore_claimed(self._folder, name, self._environ):
+        if finding := _restore_claimed(self._folder, name, self._environ):
             if finding.state == "failed":
                 raise ClockError(str(finding))
             self._warn(str(finding))
@@ -137,8 +142,69 @@ def choose_clock(wanted: int | str, steps_of_cards: Sequence[Collection[int]]) -
     common = set.intersection(*known)
     if not common:
         raise ClockError("the GPUs have no clock in common. Make only one model visible.")
-    target = wanted if isinstance(wanted, int) else AUTO_SHARE * max(common)
+    target = wanted if isinstance(wanted, int) else _AUTO_SHARE * max(common)
     return min(common, key=lambda step: (abs(step - target), step))
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Hold back SIGINT and SIGTERM until the block ends, then raise the first that arrived."""
+    received: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        # A handler that Python did not install could not be put back.
+        if is_main_thread and signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A record in the lock folder, and what has become of it."""
+
+    name: str
+    state: State
+    record: Record | None = None
+    problem: str = ""
+
+    def __str__(self) -> str:
+        if self.record is None:
+            return self.problem
+        gpu, owner = label(self.record), self.record.owner
+        at = f"at {self.record.mhz} MHz"
+        if not self.record.mhz:  # The clock was refused, after persistence mode was turned on.
+            at = "in persistence mode"
+        return {
+            "held": f"{gpu} is held {at} by a run that is still going ({owner}).",
+            "left": f"{gpu} was left {at} by a dead run ({owner}). Run `gpushard clocks reset`.",
+            "restored": f"restored {gpu}, which a dead run had left {at} ({owner}).",
+            "expired": f"{gpu} has a record from before the machine restarted, and no lock.",
+            "failed": f"cannot restore {gpu}, which a dead run left {at}: {self.problem}",
+        }[self.state]
+
+
+def find_records(folder: LockFolder) -> list[Finding]:
+    """Return the state of each record in the folder. Change no GPU and no record."""
+    return _visit(folder, None)
+
+
+def leftover_records(settings: Settings) -> list[Finding]:
+    """Return the records that a dead run left or that cannot be read. Change nothing."""
+    findings = find_records(lock_folder(settings, os.environ))
+    return [each for each in findings if each.state in ("left", "unreadable")]
+
+
+def restore_leftovers(folder: LockFolder, environ: Mapping[str, str]) -> list[Finding]:
+    """Restore each recorded GPU whose run is dead, and return the state of every record."""
+    return _visit(folder, environ)
 
 
 def _cards_of(devices: Sequence[Device]) -> list[Device]:
@@ -176,72 +242,7 @@ def _naming(card: Device) -> Iterator[None]:
         raise ClockError(f"{label(card)}: {error}") from None
 
 
-@contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Hold back SIGINT and SIGTERM until the block ends, then raise the first that arrived."""
-    received: list[int] = []
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-        # A handler that Python did not install could not be put back.
-        if is_main_thread and signal.getsignal(number) is not None
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
-
-
-_GLANCE_SECONDS = 0.2
-"""How long to wait for a claim. A process that only reads the record holds it for less."""
-
-State = Literal["held", "left", "restored", "expired", "failed", "unreadable"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A record in the lock folder, and what has become of it."""
-
-    name: str
-    state: State
-    record: Record | None = None
-    problem: str = ""
-
-    def __str__(self) -> str:
-        if self.record is None:
-            return self.problem
-        gpu, owner = label(self.record), self.record.owner
-        at = f"at {self.record.mhz} MHz" if self.record.mhz else "in persistence mode"
-        return {
-            "held": f"{gpu} is held {at} by a run that is still going ({owner}).",
-            "left": f"{gpu} was left {at} by a dead run ({owner}). Run `gpushard clocks reset`.",
-            "restored": f"restored {gpu}, which a dead run had left {at} ({owner}).",
-            "expired": f"{gpu} has a record from before the machine restarted, and no lock.",
-            "failed": f"cannot restore {gpu}, which a dead run left {at}: {self.problem}",
-        }[self.state]
-
-
-def find_records(folder: LockFolder) -> list[Finding]:
-    """Return the state of each record in the folder. Change no GPU and no record."""
-    return _visit(folder, None)
-
-
-def leftover_records(settings: Settings) -> list[Finding]:
-    """Return the records that a dead run left or that cannot be read. Change nothing."""
-    findings = find_records(lock_folder(settings, os.environ))
-    return [each for each in findings if each.state in ("left", "unreadable")]
-
-
-def restore_leftovers(folder: LockFolder, environ: Mapping[str, str]) -> list[Finding]:
-    """Restore each recorded GPU whose run is dead, and return the state of every record."""
-    return _visit(folder, environ)
-
-
-def restore_claimed(folder: LockFolder, name: str, environ: Mapping[str, str]) -> Finding | None:
+def _restore_claimed(folder: LockFolder, name: str, environ: Mapping[str, str]) -> Finding | None:
     """Restore the named GPU and delete its record. Return None if it has no record.
 
     The caller must hold the GPU's claim, which proves that the run that wrote the record is dead.
@@ -275,7 +276,7 @@ def _visit_one(folder: LockFolder, name: str, environ: Mapping[str, str] | None)
         return Finding(name, "held", record)
     try:
         if environ is not None:
-            return restore_claimed(folder, name, environ)
+            return _restore_claimed(folder, name, environ)
         if (record := folder.read_record(name)) is None:  # Its run ended while we waited.
             return None
         return Finding(name, "expired" if _has_expired(record) else "left", record)

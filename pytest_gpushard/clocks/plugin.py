@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from pytest_gpushard.clocks.lock import ClockLock
 
 
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Guard the regression phase."""
+    if run.runs_tests:
+        yield ClockGuard(run)
+
+
 class ClockGuard(Feature):
     """Hold the leases and the clock lock from the start of the regression phase to its end.
 
@@ -122,9 +128,3 @@ class ClockGuard(Feature):
         if reporter := self._run.config.pluginmanager.get_plugin("terminalreporter"):
             reporter.write_line(one_line(f"gpushard: {message}"))
             reporter.flush()
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Guard the regression phase."""
-    if run.runs_tests:
-        yield ClockGuard(run)

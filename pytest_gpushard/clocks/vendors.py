@@ -23,7 +23,18 @@ from pytest_gpushard.gpu.device import (
     value_at,
 )
 from pytest_gpushard.gpu.vendors import tool_environment
-from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.text import whole_number
+
+_NO_PERMISSION = re.compile(r"permission|privilege|\broot\b|\bsudo\b", re.IGNORECASE)
+_NOT_SUPPORTED = re.compile(r"not.supported|unsupported", re.IGNORECASE)
+
+_TOLERANCE_MHZ = 10
+_SETTLE_SECONDS = 1.0
+_IDLE = 0x1
+
+_T = TypeVar("_T")
+
+_MAX_MHZ = 100_000
 
 
 class ClockError(GpushardError):
@@ -65,42 +76,6 @@ def label(card: Device | Record) -> str:
     return f"GPU {card.index}" + (f" ({card.uuid})" if card.uuid else "")
 
 
-_NO_PERMISSION = re.compile(r"permission|privilege|\broot\b|\bsudo\b", re.IGNORECASE)
-_NOT_SUPPORTED = re.compile(r"not.supported|unsupported", re.IGNORECASE)
-
-
-class _Answer(NamedTuple):
-    status: int
-    text: str
-
-    @property
-    def lacks_permission(self) -> bool:
-        return _NO_PERMISSION.search(self.text) is not None
-
-
-def change(environ: Mapping[str, str], tool: str, *arguments: str) -> None:
-    """Run a command that changes a GPU. Raise ``Declined`` if it refuses, even with status 0."""
-    program = _find(environ, tool)
-    # Without root, rocm-smi calls plain sudo itself, which may wait for a password.
-    answer = None
-    if tool != "rocm-smi" or os.geteuid() == 0:
-        answer = _run(environ, program, *arguments)
-    if answer is None or answer.lacks_permission:
-        sudo = shutil.which("sudo", path=environ.get("PATH", ""))
-        if sudo is None:
-            raise Declined(_needs_root(program, "there is no sudo"))
-        answer = _run(environ, sudo, "-n", program, *arguments)
-        if answer.status and answer.lacks_permission:
-            raise Declined(_needs_root(program, answer.text))
-    if answer.status or _NOT_SUPPORTED.search(answer.text):
-        # A tool that was killed by a signal may already have made the change.
-        kind = Declined if answer.status >= 0 else ClockError
-        raise kind(
-            f"`{tool} {' '.join(arguments)}` refused with status {answer.status} ({answer.text}). "
-            "Use a GPU and a driver that allow it."
-        )
-
-
 def missing_permission(environ: Mapping[str, str], tool: str) -> str:
     """Return why ``change`` would lack permission, or "". This asks sudo, and runs no tool."""
     if os.geteuid() == 0:
@@ -112,44 +87,6 @@ def missing_permission(environ: Mapping[str, str], tool: str) -> str:
     if answer.status:
         return _needs_root(program, answer.text or "sudo does not allow it")
     return ""
-
-
-def _needs_root(program: str, cause: str) -> str:
-    return (
-        f"changing clocks needs root ({cause}). Run as root (a container must also be privileged), "
-        f"or add this line to sudoers: {user_name()} ALL=(root) NOPASSWD: {program}"
-    )
-
-
-def _find(environ: Mapping[str, str], tool: str) -> str:
-    program = shutil.which(tool, path=environ.get("PATH", ""))
-    if program is None:
-        raise Declined(f"{tool} is not on PATH. Install it, or add its folder.")
-    return os.path.abspath(program)
-
-
-def _run(environ: Mapping[str, str], *command: str) -> _Answer:
-    try:
-        done = subprocess.run(
-            command,
-            env={**environ, "LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=TIMEOUT_SECONDS,
-            start_new_session=True,  # So that Ctrl-C cannot stop it halfway.
-            check=False,
-        )
-    except (OSError, subprocess.SubprocessError) as error:
-        raise ClockError(f"{command[0]} did not answer ({error}). Check the driver.") from None
-    return _Answer(done.returncode, " ".join(done.stdout.decode(errors="replace").split())[:500])
-
-
-_TOLERANCE_MHZ = 10
-_SETTLE_SECONDS = 1.0
-_IDLE = 0x1
-
-_T = TypeVar("_T")
 
 
 class _AskTheTool(Exception):
@@ -171,7 +108,7 @@ class NvidiaSetter:
         if not card.uuid.startswith("GPU-"):
             raise Declined("neither NVML nor nvidia-smi knows it. Check the driver.")
         is_off = self._is_persistent(card.uuid) is False
-        found = Record("nvidia", card.index, card.uuid, enables_persistence=is_off)
+        found = Record.of(card, enables_persistence=is_off)
         return Survey(found, self._steps(card.uuid))
 
     def lock(self, record: Record, warn: Warn) -> None:
@@ -269,9 +206,6 @@ def _through_nvml(uuid: str, call: Callable[[Any, Any], _T]) -> _T:
         ) from None
 
 
-_MAX_MHZ = 100_000
-
-
 class AmdSetter:
     """The ``Setter`` for AMD. It uses performance determinism, which only caps the clock."""
 
@@ -290,7 +224,7 @@ class AmdSetter:
             raise Declined(
                 f"something else has set its performance level to {level}. Set that to auto first."
             )
-        return Survey(Record("amd", card.index, card.uuid), self._steps(card.index))
+        return Survey(Record.of(card), self._steps(card.index))
 
     def lock(self, record: Record, warn: Warn) -> None:
         """Turn performance determinism on at ``record.mhz``, and check that it is on."""
@@ -369,7 +303,7 @@ class IntelSetter:
         if any(low >= high for _, low, high in ranges):
             raise Declined("something else has pinned its frequency. Widen the range first.")
         steps = set.intersection(*(set(tile.steps) for tile in tiles.values()))
-        return Survey(Record("intel", card.index, card.uuid, ranges=ranges), steps)
+        return Survey(Record.of(card, ranges=ranges), steps)
 
     def lock(self, record: Record, warn: Warn) -> None:
         """Pin each of the record's tiles at ``record.mhz``."""
@@ -426,6 +360,69 @@ def _numbers(row: object, key: str) -> list[int]:
     value = value_at(row, key)
     text = str(value) if isinstance(value, float) else text_at(row, key)
     return [int(each) for each in re.findall(r"(?<![-.\d])\d{1,5}(?!\d)", text)]
+
+
+class _Answer(NamedTuple):
+    status: int
+    text: str
+
+    @property
+    def lacks_permission(self) -> bool:
+        return _NO_PERMISSION.search(self.text) is not None
+
+
+def change(environ: Mapping[str, str], tool: str, *arguments: str) -> None:
+    """Run a command that changes a GPU. Raise ``Declined`` if it refuses, even with status 0."""
+    program = _find(environ, tool)
+    # Without root, rocm-smi calls plain sudo itself, which may wait for a password.
+    answer = None
+    if tool != "rocm-smi" or os.geteuid() == 0:
+        answer = _run(environ, program, *arguments)
+    if answer is None or answer.lacks_permission:
+        sudo = shutil.which("sudo", path=environ.get("PATH", ""))
+        if sudo is None:
+            raise Declined(_needs_root(program, "there is no sudo"))
+        answer = _run(environ, sudo, "-n", program, *arguments)
+        if answer.status and answer.lacks_permission:
+            raise Declined(_needs_root(program, answer.text))
+    if answer.status or _NOT_SUPPORTED.search(answer.text):
+        # A tool that was killed by a signal may already have made the change.
+        kind = Declined if answer.status >= 0 else ClockError
+        raise kind(
+            f"`{tool} {' '.join(arguments)}` refused with status {answer.status} ({answer.text}). "
+            "Use a GPU and a driver that allow it."
+        )
+
+
+def _needs_root(program: str, cause: str) -> str:
+    return (
+        f"changing clocks needs root ({cause}). Run as root (a container must also be privileged), "
+        f"or add this line to sudoers: {user_name()} ALL=(root) NOPASSWD: {program}"
+    )
+
+
+def _find(environ: Mapping[str, str], tool: str) -> str:
+    program = shutil.which(tool, path=environ.get("PATH", ""))
+    if program is None:
+        raise Declined(f"{tool} is not on PATH. Install it, or add its folder.")
+    return os.path.abspath(program)
+
+
+def _run(environ: Mapping[str, str], *command: str) -> _Answer:
+    try:
+        done = subprocess.run(
+            command,
+            env={**environ, "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=TIMEOUT_SECONDS,
+            start_new_session=True,  # So that Ctrl-C cannot stop it halfway.
+            check=False,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise ClockError(f"{command[0]} did not answer ({error}). Check the driver.") from None
+    return _Answer(done.returncode, " ".join(done.stdout.decode(errors="replace").split())[:500])
 
 
 SETTERS: dict[Vendor, Callable[[Mapping[str, str]], Setter]] = {

@@ -13,10 +13,9 @@ from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Receipt
-from pytest_gpushard.support.files import MAX_BYTES, check_version, replacing
+from pytest_gpushard.support.files import MAX_BYTES, read_stored, replacing
 
 if TYPE_CHECKING:
     from coverage import CoverageData
@@ -85,7 +84,7 @@ def read_archive(receipt: Receipt) -> Archive:
         raise GpushardError(f"{path} is missing.")
     try:
         archive = _unpack(path)
-    except (OSError, EOFError, KeyError, ValueError, RuntimeError, DecodeError) as error:
+    except (OSError, EOFError, KeyError, ValueError, RuntimeError) as error:
         raise GpushardError(f"{path} is damaged ({error}).") from None
     except (zipfile.BadZipFile, zlib.error):
         raise GpushardError(f"{path} is truncated or damaged.") from None
@@ -124,9 +123,7 @@ def _unpack(path: Path) -> Archive:
             with zipped.open(name) as member:
                 return member.read(zipped.getinfo(name).file_size + 1)
 
-        document = json.loads(read(_NOTE))
-        check_version(document.get("version") if isinstance(document, dict) else 0, VERSION, path)
-        note = decode_as(Note, document)
+        note = read_stored(Note, read(_NOTE).decode(), path, VERSION, "The file is damaged.")
         if not isinstance(json.loads(note.options), dict):
             raise ValueError("its options are no table")
         for name in (*note.names.values(), *note.reported):

@@ -21,6 +21,24 @@ if TYPE_CHECKING:
     from coverage import Coverage
 
 
+REPORT_OPTIONS = (
+    *("report:exclude_lines", "report:partial_branches", "report:partial_branches_always"),
+    *("report:precision", "report:show_missing", "report:skip_covered", "report:skip_empty"),
+    *("report:sort", "report:contexts", "run:source", "xml:package_depth"),
+    *("html:title", "html:show_contexts", "html:skip_covered", "html:skip_empty"),
+    *("json:pretty_print", "json:show_contexts", "lcov:line_checksums"),
+)
+"""The options that a merge takes from a shard. None of them loads code or names an output."""
+
+DESTINATION_OPTIONS = {
+    "html": "html:directory",
+    "xml": "xml:output",
+    "json": "json:output",
+    "lcov": "lcov:output",
+}
+_TERMINAL_KINDS = ("term", "term-missing")
+
+
 @dataclass(frozen=True)
 class Total:
     """Holds the coverage of all shards of a group."""
@@ -77,7 +95,7 @@ def combine(archives: Sequence[Archive], required: float, folders: Folders, warn
             cov = _joined(archives, places, folders.root, Path(scratch))
             percent = cov.report(files, file=io.StringIO(), output_format="total")
             shown, is_enough = judge_coverage(cov, percent, required)
-            table = terminal_table(cov, files, asked)
+            table = _terminal_table(cov, files, asked)
         except (CoverageException, sqlite3.Error, ImportError, TypeError, ValueError) as error:
             raise GpushardError(
                 f"coverage.py says: {str(error).rstrip('.')}. Give all shards the same --cov "
@@ -85,15 +103,15 @@ def combine(archives: Sequence[Archive], required: float, folders: Folders, warn
             ) from None
         written = []
         for kind, where in {"data": "", **asked}.items():
-            if kind in TERMINAL_KINDS:
+            if kind in _TERMINAL_KINDS:
                 continue
             try:
                 if kind == "data":
-                    with replacing(checked_destination(folders.reports / ".coverage")) as file:
+                    with replacing(_checked_destination(folders.reports / ".coverage")) as file:
                         file.write(Path(cov.get_data().data_filename()).read_bytes())
                 else:
-                    path = checked_destination(folders.reports / (where or f"coverage-{kind}"))
-                    write_report(cov, files, kind, path)
+                    path = _checked_destination(folders.reports / (where or f"coverage-{kind}"))
+                    _write_report(cov, files, kind, path)
                     written.append(str(path))
             except (GpushardError, CoverageException, OSError, TypeError, ValueError) as error:
                 warn(f"the coverage report {kind!r} is not written: {error}")
@@ -159,27 +177,9 @@ def _joined(
     return cov
 
 
-REPORT_OPTIONS = (
-    *("report:exclude_lines", "report:partial_branches", "report:partial_branches_always"),
-    *("report:precision", "report:show_missing", "report:skip_covered", "report:skip_empty"),
-    *("report:sort", "report:contexts", "run:source", "xml:package_depth"),
-    *("html:title", "html:show_contexts", "html:skip_covered", "html:skip_empty"),
-    *("json:pretty_print", "json:show_contexts", "lcov:line_checksums"),
-)
-"""The options that a merge takes from a shard. None of them loads code or names an output."""
-
-DESTINATION_OPTIONS = {
-    "html": "html:directory",
-    "xml": "xml:output",
-    "json": "json:output",
-    "lcov": "lcov:output",
-}
-TERMINAL_KINDS = ("term", "term-missing")
-
-
-def terminal_table(cov: "Coverage", files: Sequence[str], asked: Mapping[str, str]) -> list[str]:
+def _terminal_table(cov: "Coverage", files: Sequence[str], asked: Mapping[str, str]) -> list[str]:
     """Return the lines of the terminal report, if one was asked for."""
-    if not any(kind in asked for kind in TERMINAL_KINDS):
+    if not any(kind in asked for kind in _TERMINAL_KINDS):
         return []
     table = io.StringIO()
     cov.report(
@@ -191,7 +191,7 @@ def terminal_table(cov: "Coverage", files: Sequence[str], asked: Mapping[str, st
     return table.getvalue().splitlines()
 
 
-def checked_destination(path: Path) -> Path:
+def _checked_destination(path: Path) -> Path:
     """Return a path that an archive names, if it is in the working folder and not git's own."""
     real, here = Path(os.path.realpath(path)), Path.cwd().resolve()
     if not real.is_relative_to(here) or ".git" in map(str.lower, real.relative_to(here).parts):
@@ -202,7 +202,7 @@ def checked_destination(path: Path) -> Path:
     return path
 
 
-def write_report(cov: "Coverage", files: Sequence[str], kind: str, path: Path) -> None:
+def _write_report(cov: "Coverage", files: Sequence[str], kind: str, path: Path) -> None:
     """Write one report."""
     if kind == "html":
         cov.html_report(files, directory=str(path))

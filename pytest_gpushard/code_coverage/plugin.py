@@ -6,7 +6,7 @@ import sqlite3
 import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -35,13 +35,24 @@ if TYPE_CHECKING:
     from coverage import Coverage, CoverageData
 
 
+_SOURCE_OPTIONS = ("run:source", "run:source_pkgs", "run:source_dirs")
+_SCOPE_OPTIONS = (*_SOURCE_OPTIONS, "run:branch", "run:include", "run:omit")
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Take the threshold over from pytest-cov, if this run is a shard."""
+    is_shard = run.runs_tests and run.settings.shard and not run.settings.replay
+    if is_shard and (pytest_cov := PytestCov.of(run.config)):
+        yield ShardCoverage(run, pytest_cov)
+
+
 class ShardCoverage(Feature):
     """Saves what pytest-cov has measured. The only shard of a run also keeps its threshold."""
 
     def __init__(self, run: Run, pytest_cov: PytestCov) -> None:
         self._run = run
         self._pytest_cov = pytest_cov
-        self._scope = scope_of(pytest_cov.coverage, run.config.rootpath)
+        self._scope = _scope_of(pytest_cov.coverage, run.config.rootpath)
         self._receipt = ""
         self._at_hand: Sequence[Receipt] = ()
         self._resumed: list[Receipt] = []
@@ -91,7 +102,7 @@ class ShardCoverage(Feature):
             return
         try:
             earlier = list(map(read_archive, self._resumed))
-            add_to_data_file(self._pytest_cov, note, earlier, self._run.config.rootpath)
+            _add_to_data_file(self._pytest_cov, note, earlier, self._run.config.rootpath)
         except (GpushardError, CoverageException, OSError, ValueError) as error:
             self._run.warn(f"coverage.py's data file lacks the reused tests: {error}")
 
@@ -103,11 +114,7 @@ class ShardCoverage(Feature):
             )
 
 
-_SOURCE_OPTIONS = ("run:source", "run:source_pkgs", "run:source_dirs")
-_SCOPE_OPTIONS = (*_SOURCE_OPTIONS, "run:branch", "run:include", "run:omit")
-
-
-def scope_of(cov: "Coverage", root: Path) -> str:
+def _scope_of(cov: "Coverage", root: Path) -> str:
     """Return a digest of the options that decide what is measured, alike on every machine."""
     return digest_of([json.dumps(_options(cov, _SCOPE_OPTIONS)).replace(str(root), "")])
 
@@ -144,7 +151,7 @@ def gather(pytest_cov: PytestCov, receipt: str, scope: str, root: Path) -> Archi
     return Archive(note, _content_of(data, secrets) if names else b"", sources)
 
 
-def add_to_data_file(
+def _add_to_data_file(
     pytest_cov: PytestCov, own: Note, earlier: Iterable[Archive], root: Path
 ) -> None:
     """Add what earlier attempts measured to ``.coverage``, which a later command may append to."""
@@ -164,10 +171,8 @@ def _options(cov: "Coverage", names: tuple[str, ...]) -> dict[str, Any]:
 
     options = {}
     for name in names:
-        try:
+        with suppress(CoverageException):  # An older coverage.py lacks it.
             options[name] = cov.get_option(name)
-        except CoverageException:  # An older coverage.py lacks it.
-            continue
     return options
 
 
@@ -229,10 +234,3 @@ def _destinations(cov: "Coverage", asked: Mapping[str, str | None], cwd: Path) -
 def _from(folder: Path, path: str) -> str:
     """Return a path relative to a folder, if it lies inside."""
     return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Take the threshold over from pytest-cov, if this run is a shard."""
-    is_shard = run.runs_tests and run.settings.shard and not run.settings.replay
-    if is_shard and (pytest_cov := PytestCov.of(run.config)):
-        yield ShardCoverage(run, pytest_cov)

@@ -1,8 +1,6 @@
-"""Carry out triage's proposals in a JSON list or in a repository's issues.
+"""Carry out triage's proposals in a JSON list or in a repository's ``DISABLED`` issues.
 
-Write the titles and bodies of ``DISABLED`` issues, in the form that ``parse_issue`` reads.
-
-In bodies, test ids and messages go in code blocks, so that GitHub does not read them as Markdown.
+In an issue, test ids and messages go in code blocks, so that GitHub does not read them as Markdown.
 """
 
 import os
@@ -15,9 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_gpushard.disabled.entries import Entry, Matcher
-from pytest_gpushard.disabled.formats import parse_issue, parse_list
+from pytest_gpushard.disabled.formats import AGGREGATE_PHRASE, editing, parse_issue, parse_list
 from pytest_gpushard.disabled.issues import Issue, Tracker
-from pytest_gpushard.disabled.native import editing
 from pytest_gpushard.disabled.triage import Disable, ListState, Review, widened
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.history.failures import bisect_command
@@ -25,12 +22,11 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.support.files import read_text
 from pytest_gpushard.support.secrets import masked_words
 
-SIGNATURE = "Opened by `gpushard disabled triage`. Close this issue to enable what it names."
+_SIGNATURE = "Opened by `gpushard disabled triage`. Close this issue to enable what it names."
 
 _MAX_TITLE = 256
 _MAX_BODY = 65_536
 _MAX_EVIDENCE = 20_000
-_PHRASE = "disable the following tests:"
 _RECEIPTS = "Before you bisect, download the receipt of a job that failed into `.gpushard/runs`."
 
 
@@ -55,94 +51,8 @@ class Draft:
         )
 
 
-def single_draft(entry: Entry, flaky: Mapping[str, Disable]) -> Draft:
-    """Draft an issue that names one test in its title. ``flaky`` has the proposals by key."""
-    body = f"{_platforms_line(entry)}\n\n{diagnosis_text([flaky[entry.test]])}\n\n{SIGNATURE}"
-    return Draft(f"DISABLED {entry.test}", body.lstrip(), [entry])
-
-
-def aggregate_draft(file: str, entries: Sequence[Entry], flaky: Mapping[str, Disable]) -> Draft:
-    """Draft an issue that lists several tests of one file in its body."""
-    lines = (
-        f"{each.test}: {', '.join(each.platforms)}" if each.platforms else each.test
-        for each in entries
-    )
-    reasons = diagnosis_text(flaky[each.test] for each in entries)
-    body = f"These are flaky, so {_PHRASE}\n{_fenced(lines)}\n\n{reasons}\n\n{SIGNATURE}"
-    title = f"DISABLED MULTIPLE flaky tests in {' '.join(file.split())}"
-    return Draft(title[:_MAX_TITLE].rstrip(), body, entries)
-
-
-def diagnosis_text(proposals: Iterable[Disable]) -> str:
-    """Return a code block with each flaky test's evidence, rate, first error and bisect command.
-
-    Each line starts with a dash or a label, so none is mistaken for a ``Platforms:`` line or a
-    fence. Secrets in an error are masked, since an issue may be public.
-    """
-    lines = []
-    for each in proposals:
-        rate = each.failures / max(each.attempts, 1)
-        lines += [
-            f"- {each.key}: {each.evidence}",
-            f"  Rate: {rate:.1%} ({each.failures:,} of {each.attempts:,} attempts failed)",
-            f"  First error: {' '.join(masked_words(each.first_error.split(' '), os.environ))}",
-            f"  Find the cause: {bisect_command(each.key)}",
-        ]
-    return f"{_fenced(map(_printable, lines))}\n\n{_RECEIPTS}"
-
-
-def evidence_text(sentences: Mapping[str, str]) -> str:
-    """Return a code block with each test's evidence.
-
-    Each line starts with a dash, so that none is mistaken for a ``Platforms:`` line or a fence.
-    """
-    lines = "\n".join(f"- {_printable(f'{test}: {why}')}" for test, why in sentences.items())
-    return _fenced([lines[:_MAX_EVIDENCE]])
-
-
-def with_platforms_of(entry: Entry, body: str) -> str:
-    """Return a single issue's body, with its ``Platforms:`` lines replaced by the entry's."""
-    rest = [line for line in body.split("\n") if not line.strip().lower().startswith("platforms:")]
-    text = "\n".join(rest).strip()
-    return f"{_platforms_line(entry)}\n\n{text}".lstrip()
-
-
-def without_tests(title: str, body: str, tests: Iterable[str]) -> str:
-    """Return an aggregate issue's body without the lines that list these tests."""
-    healthy = set(tests)
-    start = re.search(_PHRASE, body, re.IGNORECASE)
-    offset = start.end() if start else 0
-
-    def is_healthy(line: str) -> bool:
-        return any(each.test in healthy for each in _parse(title, f"{_PHRASE}\n{_fenced([line])}"))
-
-    kept = (line for line in body[offset:].split("\n") if not is_healthy(line))
-    return body[:offset] + "\n".join(kept)
-
-
-def _platforms_line(entry: Entry) -> str:
-    return f"Platforms: {', '.join(entry.platforms)}" if entry.platforms else ""
-
-
-def _fenced(lines: Iterable[str]) -> str:
-    # Only a line of nothing but backticks ends the block, and no id or list item is one.
-    return "\n".join(["```", *lines, "```"])
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def _parse(title: str, body: str) -> list[Entry]:
-    return parse_issue(title, body, "", lambda message: None)
-
-
-def _meaning(entries: Iterable[Entry]) -> set[tuple[str, frozenset[str]]]:
-    return {(entry.test, frozenset(entry.platforms)) for entry in entries}
-
-
 class Destination(Protocol):
-    """A target stores the entries that triage reads and changes."""
+    """A destination stores the entries that triage reads and changes."""
 
     def state(self) -> ListState:
         """Return the current entries, and when they last changed."""
@@ -152,7 +62,7 @@ class Destination(Protocol):
 
 
 class ListDestination:
-    """This target keeps the entries in a local JSON list."""
+    """Keeps the entries in a local JSON list."""
 
     def __init__(self, path: Path, warn: Warn) -> None:
         self._path = path
@@ -200,7 +110,7 @@ class ListDestination:
 
 
 class IssueDestination:
-    """This target keeps the entries in a repository's ``DISABLED`` issues."""
+    """Keeps the entries in a repository's ``DISABLED`` issues."""
 
     def __init__(self, tracker: Tracker, aggregate_from: int, warn: Warn) -> None:
         self._tracker = tracker
@@ -215,7 +125,7 @@ class IssueDestination:
         self._unlabelled = {
             (issue.title, issue.url)
             for issue in issues
-            if not issue.counts and SIGNATURE in issue.body
+            if not issue.counts and _SIGNATURE in issue.body
         }
 
     def state(self) -> ListState:
@@ -257,18 +167,20 @@ class IssueDestination:
             yield from map(self._open, self._drafts(file, entries, flaky))
 
     def _enable(self, issue: Issue, healthy: Mapping[str, str]) -> str:
-        comment = f"Healthy again:\n\n{evidence_text(healthy)}"
+        comment = f"Healthy again:\n\n{_evidence_text(healthy)}"
         if all(entry.test in healthy for entry in self._entries[issue]):
             self._tracker.edit(issue, comment, state="closed", state_reason="completed")
             return f"Closed {issue.url}"
-        body = without_tests(issue.title, issue.body, healthy)
+        body = _without_tests(issue.title, issue.body, healthy)
         self._tracker.edit(issue, comment, body=body)
         return f"Took the healthy tests out of {issue.url}"
 
     def _disable_again(self, issue: Issue, new: Entry, proposal: Disable) -> str:
-        comment = f"Flaky again:\n\n{diagnosis_text([proposal])}"
-        entry = widened(self._entries[issue][0], new) if issue.is_open else new
-        body = with_platforms_of(entry, issue.body)
+        comment = f"Flaky again:\n\n{_diagnosis_text([proposal])}"
+        entry = new
+        if issue.is_open:  # It still disables the test on its other platforms.
+            entry = widened(self._entries[issue][0], new)
+        body = _with_platforms_of(entry, issue.body)
         self._tracker.edit(issue, comment, state="open", body=body)
         if issue.is_open:
             return f"Added platforms to {issue.url}"
@@ -306,6 +218,93 @@ class IssueDestination:
                     "Add the label there, or close it."
                 )
         return f"Opened {self._tracker.open(draft.title, draft.body).url}"
+
+
+def single_draft(entry: Entry, flaky: Mapping[str, Disable]) -> Draft:
+    """Draft an issue that names one test in its title. ``flaky`` has the proposals by key."""
+    body = f"{_platforms_line(entry)}\n\n{_diagnosis_text([flaky[entry.test]])}\n\n{_SIGNATURE}"
+    return Draft(f"DISABLED {entry.test}", body.lstrip(), [entry])
+
+
+def aggregate_draft(file: str, entries: Sequence[Entry], flaky: Mapping[str, Disable]) -> Draft:
+    """Draft an issue that lists several tests of one file in its body."""
+    lines = (
+        f"{each.test}: {', '.join(each.platforms)}" if each.platforms else each.test
+        for each in entries
+    )
+    reasons = _diagnosis_text(flaky[each.test] for each in entries)
+    body = f"These are flaky, so {AGGREGATE_PHRASE}\n{_fenced(lines)}\n\n{reasons}\n\n{_SIGNATURE}"
+    title = f"DISABLED MULTIPLE flaky tests in {' '.join(file.split())}"
+    return Draft(title[:_MAX_TITLE].rstrip(), body, entries)
+
+
+def _diagnosis_text(proposals: Iterable[Disable]) -> str:
+    """Return a code block with each flaky test's evidence, rate, first error and bisect command.
+
+    Each line starts with a dash or a label, so none is mistaken for a ``Platforms:`` line or a
+    fence. Secrets in an error are masked, since an issue may be public.
+    """
+    lines = []
+    for each in proposals:
+        rate = each.failures / max(each.attempts, 1)
+        lines += [
+            f"- {each.key}: {each.evidence}",
+            f"  Rate: {rate:.1%} ({each.failures:,} of {each.attempts:,} attempts failed)",
+            f"  First error: {' '.join(masked_words(each.first_error.split(' '), os.environ))}",
+            f"  Find the cause: {bisect_command(each.key)}",
+        ]
+    return f"{_fenced(map(_printable, lines))}\n\n{_RECEIPTS}"
+
+
+def _evidence_text(sentences: Mapping[str, str]) -> str:
+    """Return a code block with each test's evidence.
+
+    Each line starts with a dash, so that none is mistaken for a ``Platforms:`` line or a fence.
+    """
+    lines = "\n".join(f"- {_printable(f'{test}: {why}')}" for test, why in sentences.items())
+    return _fenced([lines[:_MAX_EVIDENCE]])
+
+
+def _with_platforms_of(entry: Entry, body: str) -> str:
+    """Return a single issue's body, with its ``Platforms:`` lines replaced by the entry's."""
+    rest = [line for line in body.split("\n") if not line.strip().lower().startswith("platforms:")]
+    text = "\n".join(rest).strip()
+    return f"{_platforms_line(entry)}\n\n{text}".lstrip()
+
+
+def _without_tests(title: str, body: str, tests: Iterable[str]) -> str:
+    """Return an aggregate issue's body without the lines that list these tests."""
+    healthy = set(tests)
+    start = re.search(AGGREGATE_PHRASE, body, re.IGNORECASE)
+    offset = start.end() if start else 0
+
+    def is_healthy(line: str) -> bool:
+        entries = _parse(title, f"{AGGREGATE_PHRASE}\n{_fenced([line])}")
+        return any(each.test in healthy for each in entries)
+
+    kept = (line for line in body[offset:].split("\n") if not is_healthy(line))
+    return body[:offset] + "\n".join(kept)
+
+
+def _platforms_line(entry: Entry) -> str:
+    return f"Platforms: {', '.join(entry.platforms)}" if entry.platforms else ""
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    # Only a line of nothing but backticks ends the block, and no id or list item is one.
+    return "\n".join(["```", *lines, "```"])
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _parse(title: str, body: str) -> list[Entry]:
+    return parse_issue(title, body, "", lambda message: None)
+
+
+def _meaning(entries: Iterable[Entry]) -> set[tuple[str, frozenset[str]]]:
+    return {(entry.test, frozenset(entry.platforms)) for entry in entries}
 
 
 def _latest(times: Iterable[tuple[str, datetime]]) -> dict[str, float]:

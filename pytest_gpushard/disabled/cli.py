@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from datetime import date, datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from pytest_gpushard.command import (
     warn,
     working,
 )
-from pytest_gpushard.disabled import native, typos
+from pytest_gpushard.disabled import formats, typos
 from pytest_gpushard.disabled.changes import Destination, IssueDestination, ListDestination
 from pytest_gpushard.disabled.entries import BadEntry, Entry, Target, file_of, folded, parse_target
 from pytest_gpushard.disabled.formats import parse_list
@@ -46,107 +45,12 @@ from pytest_gpushard.disabled.lists import (
 )
 from pytest_gpushard.disabled.triage import Evidence, Proposals, Thresholds, gather, review
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.github import GitHub
-from pytest_gpushard.github.client import MAX_WAIT
+from pytest_gpushard.github import MAX_WAIT, GitHub
 from pytest_gpushard.history.packing import open_full_history
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support import downloads
 from pytest_gpushard.support.text import one_line, plural
 from pytest_gpushard.timings import load_table, moved_files
-
-
-def tracker_options(command: F) -> F:
-    """Add the options whose values ``open_tracker`` takes."""
-    command = click.option(
-        "--max-wait",
-        metavar="SECONDS",
-        type=click.IntRange(0, 86_400),
-        default=int(MAX_WAIT),
-        show_default=True,
-        help="The longest total time to wait for GitHub's rate limits.",
-    )(command)
-    command = click.option(
-        "--label",
-        "labels",
-        metavar="NAME",
-        multiple=True,
-        default=[DEFAULT_LABEL],
-        show_default=True,
-        help="A label that makes an issue count, whoever opened it. Repeatable.",
-    )(command)
-    return click.option(
-        "--repo", metavar="OWNER/NAME", help="The repository whose issues disable tests."
-    )(command)
-
-
-@contextmanager
-def open_tracker(repo: str, labels: Sequence[str], max_wait: int) -> Iterator[Tracker]:
-    """Yield a tracker for the repository's issues, and close its connections afterwards."""
-    if not all(label.strip() and "," not in label for label in labels):
-        raise click.UsageError("Give --label once for each label, with no comma in it.")
-    with GitHub(os.environ, warn, max_wait=max_wait) as github:
-        yield Tracker(github, repo, labels)
-
-
-@click.command()
-@tracker_options
-@click.option("--url", metavar="URL", help="A published list to mirror, in any supported format.")
-@click.option("--output", metavar="FILE", type=Path, required=True, help="The list to replace.")
-@click.option("--force", is_flag=True, help="Accept an empty list, or replace a broken FILE.")
-@json_option
-def sync(
-    repo: str | None,
-    labels: tuple[str, ...],
-    max_wait: int,
-    url: str | None,
-    output: Path,
-    force: bool,
-    as_json: bool,
-) -> None:
-    """Build a list from open DISABLED issues, or mirror a published one.
-
-    An issue counts if its author is an owner, member or collaborator, or if it carries the
-    label. Uses GITHUB_TOKEN and GITHUB_API_URL. A failure leaves FILE unchanged.
-
-    \b
-    Example:
-        gpushard disabled sync --repo acme/kernels --output disabled-tests.json
-    """
-    if repo and not url:
-        with open_tracker(repo, labels, max_wait) as tracker:
-            entries = entries_from_issues(tracker, warn)
-    elif url and not repo:
-        entries = parse_list(downloads.fetch(url), downloads.printable(url), warn)
-    else:
-        raise click.UsageError("Give either --repo or --url.")
-    changes = replace_list(output, entries, force=force)
-    if as_json:
-        echo_json(
-            {
-                "path": str(output),
-                "entries": len(entries),
-                "added": [_as_json(entry) for entry in changes.added],
-                "removed": [_as_json(entry) for entry in changes.removed],
-            }
-        )
-        return
-    for sign, changed in (("-", changes.removed), ("+", changes.added)):
-        for entry in changed:
-            line = f"{sign} {entry.test}"
-            if entry.platforms:
-                line += f" on {', '.join(entry.platforms)}"
-            if entry.issue:
-                line += f" {entry.issue}"
-            click.echo(one_line(line))
-    click.echo(
-        f"{output} holds {plural(len(entries), 'entry', 'entries')}: "
-        f"{len(changes.added):,} added, {len(changes.removed):,} removed."
-    )
-
-
-def _as_json(entry: Entry) -> dict[str, object]:
-    return {"test": entry.test, "issue": entry.issue, "platforms": entry.platforms}
-
 
 _THRESHOLDS = {
     "jobs": ("N", "Disable a test that was flaky in this many jobs."),
@@ -160,134 +64,6 @@ _THRESHOLDS = {
 }
 
 
-def _threshold_options(command: F) -> F:
-    for name, (metavar, text) in reversed(_THRESHOLDS.items()):
-        default = getattr(Thresholds(), name)
-        command = click.option(
-            "--default-branch" if name == "default_branches" else f"--{name.replace('_', '-')}",
-            name,
-            metavar=metavar,
-            default=default,
-            multiple=isinstance(default, tuple),
-            show_default=True,
-            help=text,
-        )(command)
-    return command
-
-
-@click.command()
-@click.option("--apply", is_flag=True, help="Edit the list, or open and close the issues.")
-@setting_options("disabled", "store", "dir")
-@tracker_options
-@click.option(
-    "--aggregate-from",
-    metavar="N",
-    type=click.IntRange(min=1),
-    default=5,
-    show_default=True,
-    help="This many newly flaky tests in one file share an issue.",
-)
-@_threshold_options
-@json_option
-@click.pass_context
-def triage(
-    context: click.Context,
-    /,
-    apply: bool,
-    repo: str | None,
-    labels: tuple[str, ...],
-    max_wait: int,
-    as_json: bool,
-    **flags: Any,
-) -> None:
-    """Propose which flaky tests to disable, and which healthy ones to enable again.
-
-    It works on the issues of --repo, or else on the one local list that the disabled setting
-    names. For each test near a decision, it says what the test still waits for. Exits 1 when it
-    refuses to disable a large share of the suite.
-
-    The table [tool.gpushard.triage] in pyproject.toml changes the defaults of the thresholds.
-
-    \b
-    Example:
-        gpushard disabled triage --disabled disabled-tests.json --apply
-    """
-    limits = {name: flags.pop(name) for name in (*_THRESHOLDS, "aggregate_from")}
-    if repo and flags["disabled"]:
-        raise click.UsageError("Give either --repo or --disabled.")
-    settings = settings_from(flags)
-    limits |= _configured(context, settings)
-    limits["default_branches"] = tuple(filter(None, limits["default_branches"]))
-    aggregate_from = limits.pop("aggregate_from")
-    thresholds = Thresholds(**limits)
-    now = walltime.now()
-    evidence = _evidence(settings, thresholds.since(now))
-    applied = []
-    with ExitStack() as stack:
-        target: Destination
-        if repo:
-            tracker = stack.enter_context(open_tracker(repo, labels, max_wait))
-            target = IssueDestination(tracker, aggregate_from, warn)
-        else:
-            target = ListDestination(_local_list(settings), warn)
-        state = target.state()
-        moves = moved_files(settings, filter(None, map(file_of, state.entries)))
-        result = review(evidence, replace(state, moves=moves), thresholds, now)
-        proposals = result.proposals
-        if not as_json:
-            _show(proposals, apply)
-        if apply:
-            for line in target.apply(result):
-                applied.append(line)
-                if not as_json:
-                    click.echo(one_line(line))
-    if as_json:
-        echo_json({**asdict(proposals), "applied": applied})
-    if proposals.refusal:
-        click.echo(f"gpushard: {one_line(proposals.refusal)} (See --max-share.)", err=True)
-        context.exit(Exit.FAILED)
-
-
-def _configured(context: click.Context, settings: Settings) -> dict[str, Any]:
-    """Return the thresholds of the ``triage`` setting that no option overrides, by parameter."""
-    parameters = {option.opts[0]: str(option.name) for option in context.command.params}
-    given = {parameters[f"--{key}"]: value for key, value in settings.triage}
-    return {
-        name: value
-        for name, value in given.items()
-        if context.get_parameter_source(name) is ParameterSource.DEFAULT
-    }
-
-
-def _evidence(settings: Settings, since: float) -> Evidence:
-    with (
-        working("Reading the history"),
-        open_full_history(settings, partial(moved_files, settings)) as history,
-    ):
-        return gather(history, since=since)
-
-
-def _local_list(settings: Settings) -> Path:
-    paths = [source for source in settings.disabled if isinstance(source, Path)]
-    if len(paths) != 1:
-        raise click.UsageError("Name one JSON list with --disabled, or a repository with --repo.")
-    return paths[0]
-
-
-def _show(proposals: Proposals, apply: bool) -> None:
-    rows = [("disable", each.key, each.evidence) for each in proposals.disable]
-    rows += [("enable", each.test, each.evidence) for each in proposals.enable]
-    for verb, test, evidence in rows:
-        click.echo(f"{verb} {one_line(test)}\n  {one_line(evidence)}")
-    for each in proposals.waiting:
-        click.echo(f"waiting {one_line(each.test)}\n  {one_line(each.evidence)}")
-        click.echo(one_line(f"  To be {each.decision}d, it needs {' and '.join(each.waits_for)}."))
-    if not rows:
-        click.echo("Nothing to disable or enable.")
-    elif not apply:
-        click.echo("Nothing was changed. Give --apply to carry this out.")
-
-
 @click.group()
 def disabled() -> None:
     """Show, edit and check the lists of disabled tests.
@@ -296,10 +72,6 @@ def disabled() -> None:
     Example:
         gpushard disabled list --disabled=disabled-tests.json
     """
-
-
-disabled.add_command(sync)
-disabled.add_command(triage)
 
 
 @disabled.command("list")
@@ -325,7 +97,8 @@ def list_(here: bool, as_json: bool, **flags: Any) -> None:
     labels = sorted(platform.labels)
     if as_json:
         tests = [
-            {**native.as_row(each), "status": status, "place": each.place} for each, status in shown
+            {**formats.as_row(each), "status": status, "place": each.place}
+            for each, status in shown
         ]
         echo_json({"labels": labels, "tests": tests})
         return
@@ -379,12 +152,12 @@ def add(
     platforms = [label for each in labels for label in each.split(",")]
     try:
         wanted = [
-            native.entry_from({"test": test, "platforms": platforms, **given}, str(path))
+            formats.entry_from({"test": test, "platforms": platforms, **given}, str(path))
             for test in tests
         ]
     except BadEntry as error:
         raise GpushardError(f"cannot add the entry: {error}.") from None
-    with native.editing(path) as entries:
+    with formats.editing(path) as entries:
         lines = [f"{_put(each, list(given), entries)} {each.test}" for each in wanted]
     for problem in _problems(wanted, settings) + _unknown_tests(wanted, settings):
         warn(problem)
@@ -407,7 +180,7 @@ def remove(tests: tuple[str, ...], expired: bool, **flags: Any) -> None:
         raise click.UsageError("Name a test, or give --expired.")
     path = _editable_list(_settings_with_lists(flags))
     targets = {_target(test): test for test in tests}
-    with native.editing(path) as entries:
+    with formats.editing(path) as entries:
         listed = {_target(each.test) for each in entries}
         for target, test in targets.items():
             if target not in listed:
@@ -418,7 +191,7 @@ def remove(tests: tuple[str, ...], expired: bool, **flags: Any) -> None:
         removed = {
             each: None
             for each in entries
-            if _target(each.test) in targets or (expired and has_expired(each, _today()))
+            if _target(each.test) in targets or (expired and has_expired(each, walltime.today()))
         }
         entries[:] = [each for each in entries if each not in removed]
     for each in removed:
@@ -467,6 +240,220 @@ def check(as_json: bool, **flags: Any) -> None:
         click.get_current_context().exit(Exit.FAILED)
 
 
+def _tracker_options(command: F) -> F:
+    """Add the options whose values ``_open_tracker`` takes."""
+    command = click.option(
+        "--max-wait",
+        metavar="SECONDS",
+        type=click.IntRange(0, 86_400),
+        default=int(MAX_WAIT),
+        show_default=True,
+        help="The longest total time to wait for GitHub's rate limits.",
+    )(command)
+    command = click.option(
+        "--label",
+        "labels",
+        metavar="NAME",
+        multiple=True,
+        default=[DEFAULT_LABEL],
+        show_default=True,
+        help="A label that makes an issue count, whoever opened it. Repeatable.",
+    )(command)
+    return click.option(
+        "--repo", metavar="OWNER/NAME", help="The repository whose issues disable tests."
+    )(command)
+
+
+@contextmanager
+def _open_tracker(repo: str, labels: Sequence[str], max_wait: int) -> Iterator[Tracker]:
+    """Yield a tracker for the repository's issues, and close its connections afterwards."""
+    if not all(label.strip() and "," not in label for label in labels):
+        raise click.UsageError("Give --label once for each label, with no comma in it.")
+    with GitHub(os.environ, warn, max_wait=max_wait) as github:
+        yield Tracker(github, repo, labels)
+
+
+def _threshold_options(command: F) -> F:
+    for name, (metavar, text) in reversed(_THRESHOLDS.items()):
+        default = getattr(Thresholds(), name)
+        command = click.option(
+            "--default-branch" if name == "default_branches" else f"--{name.replace('_', '-')}",
+            name,
+            metavar=metavar,
+            default=default,
+            multiple=isinstance(default, tuple),
+            show_default=True,
+            help=text,
+        )(command)
+    return command
+
+
+@disabled.command()
+@_tracker_options
+@click.option("--url", metavar="URL", help="A published list to mirror, in any supported format.")
+@click.option("--output", metavar="FILE", type=Path, required=True, help="The list to replace.")
+@click.option("--force", is_flag=True, help="Accept an empty list, or replace a broken FILE.")
+@json_option
+def sync(
+    repo: str | None,
+    labels: tuple[str, ...],
+    max_wait: int,
+    url: str | None,
+    output: Path,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Build a list from open DISABLED issues, or mirror a published one.
+
+    An issue counts if its author is an owner, member or collaborator, or if it carries the
+    label. Uses GITHUB_TOKEN and GITHUB_API_URL. A failure leaves FILE unchanged.
+
+    \b
+    Example:
+        gpushard disabled sync --repo acme/kernels --output disabled-tests.json
+    """
+    if repo and not url:
+        with _open_tracker(repo, labels, max_wait) as tracker:
+            entries = entries_from_issues(tracker, warn)
+    elif url and not repo:
+        entries = parse_list(downloads.fetch(url), downloads.printable(url), warn)
+    else:
+        raise click.UsageError("Give either --repo or --url.")
+    changes = replace_list(output, entries, force=force)
+    if as_json:
+        echo_json(
+            {
+                "path": str(output),
+                "entries": len(entries),
+                "added": [_as_json(entry) for entry in changes.added],
+                "removed": [_as_json(entry) for entry in changes.removed],
+            }
+        )
+        return
+    for sign, changed in (("-", changes.removed), ("+", changes.added)):
+        for entry in changed:
+            line = f"{sign} {entry.test}"
+            if entry.platforms:
+                line += f" on {', '.join(entry.platforms)}"
+            if entry.issue:
+                line += f" {entry.issue}"
+            click.echo(one_line(line))
+    click.echo(
+        f"{output} holds {plural(len(entries), 'entry', 'entries')}: "
+        f"{len(changes.added):,} added, {len(changes.removed):,} removed."
+    )
+
+
+@disabled.command()
+@click.option("--apply", is_flag=True, help="Edit the list, or open and close the issues.")
+@setting_options("disabled", "store", "dir")
+@_tracker_options
+@click.option(
+    "--aggregate-from",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=5,
+    show_default=True,
+    help="This many newly flaky tests in one file share an issue.",
+)
+@_threshold_options
+@json_option
+@click.pass_context
+def triage(
+    context: click.Context,
+    /,
+    apply: bool,
+    repo: str | None,
+    labels: tuple[str, ...],
+    max_wait: int,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Propose which flaky tests to disable, and which healthy ones to enable again.
+
+    It works on the issues of --repo, or else on the one local list that the disabled setting
+    names. For each test near a decision, it says what the test still waits for. Exits 1 when it
+    refuses to disable a large share of the suite.
+
+    The table [tool.gpushard.triage] in pyproject.toml changes the defaults of the thresholds.
+
+    \b
+    Example:
+        gpushard disabled triage --disabled disabled-tests.json --apply
+    """
+    limits = {name: flags.pop(name) for name in (*_THRESHOLDS, "aggregate_from")}
+    settings = settings_from(flags)
+    if (repo and flags["disabled"]) or not (repo or settings.disabled):
+        raise click.UsageError("Give either --repo or --disabled.")
+    limits |= _configured(context, settings)
+    limits["default_branches"] = tuple(filter(None, limits["default_branches"]))
+    aggregate_from = limits.pop("aggregate_from")
+    thresholds = Thresholds(**limits)
+    now = walltime.now()
+    evidence = _evidence(settings, thresholds.since(now))
+    applied = []
+    with ExitStack() as stack:
+        target: Destination
+        if repo:
+            tracker = stack.enter_context(_open_tracker(repo, labels, max_wait))
+            target = IssueDestination(tracker, aggregate_from, warn)
+        else:
+            target = ListDestination(_editable_list(settings), warn)
+        state = target.state()
+        moves = moved_files(settings, filter(None, map(file_of, state.entries)))
+        result = review(evidence, replace(state, moves=moves), thresholds, now)
+        proposals = result.proposals
+        if not as_json:
+            _show(proposals, apply)
+        if apply:
+            for line in target.apply(result):
+                applied.append(line)
+                if not as_json:
+                    click.echo(one_line(line))
+    if as_json:
+        echo_json({**asdict(proposals), "applied": applied})
+    if proposals.refusal:
+        click.echo(f"gpushard: {one_line(proposals.refusal)} (See --max-share.)", err=True)
+        context.exit(Exit.FAILED)
+
+
+def _as_json(entry: Entry) -> dict[str, object]:
+    return {"test": entry.test, "issue": entry.issue, "platforms": entry.platforms}
+
+
+def _configured(context: click.Context, settings: Settings) -> dict[str, Any]:
+    """Return the thresholds of the ``triage`` setting that no option overrides, by parameter."""
+    parameters = {option.opts[0]: str(option.name) for option in context.command.params}
+    given = {parameters[f"--{key}"]: value for key, value in settings.triage}
+    return {
+        name: value
+        for name, value in given.items()
+        if context.get_parameter_source(name) is ParameterSource.DEFAULT
+    }
+
+
+def _evidence(settings: Settings, since: float) -> Evidence:
+    with (
+        working("Reading the history"),
+        open_full_history(settings, partial(moved_files, settings)) as history,
+    ):
+        return gather(history, since=since)
+
+
+def _show(proposals: Proposals, apply: bool) -> None:
+    rows = [("disable", each.key, each.evidence) for each in proposals.disable]
+    rows += [("enable", each.test, each.evidence) for each in proposals.enable]
+    for verb, test, evidence in rows:
+        click.echo(f"{verb} {one_line(test)}\n  {one_line(evidence)}")
+    for each in proposals.waiting:
+        click.echo(f"waiting {one_line(each.test)}\n  {one_line(each.evidence)}")
+        click.echo(one_line(f"  To be {each.decision}d, it needs {' and '.join(each.waits_for)}."))
+    if not rows:
+        click.echo("Nothing to disable or enable.")
+    elif not apply:
+        click.echo("Nothing was changed. Give --apply to carry this out.")
+
+
 def _settings_with_lists(flags: dict[str, Any]) -> Settings:
     settings = settings_from(flags)
     if not settings.disabled:
@@ -495,7 +482,7 @@ def _put(new: Entry, fields: list[str], entries: list[Entry]) -> str:
         if folded(old.platforms) == folded(new.platforms) and _target(old.test) == target:
             entries[index] = replace(old, **{name: getattr(new, name) for name in fields})
             return "Kept" if entries[index] == old else "Updated"
-    entries.append(replace(new, added=_today()))
+    entries.append(replace(new, added=walltime.today()))
     return "Added"
 
 
@@ -503,7 +490,7 @@ def _problems(entries: list[Entry], settings: Settings) -> list[str]:
     # Leave out this machine's GPUs and variables, so that every machine finds the same problems.
     platform = Platform.detect((), {}, settings.config, settings.platform, settings.configs)
     problems = label_problems(entries, platform)
-    problems += expiry_problems(entries, _today())
+    problems += expiry_problems(entries, walltime.today())
     seen: dict[Entry, Entry] = {}
     moves = moved_files(settings, filter(None, map(file_of, entries)))
     for entry in entries:
@@ -536,7 +523,7 @@ def _platform(settings: Settings) -> Platform:
 
 def _status(entry: Entry, platform: Platform, reenabled: Reenabled) -> str:
     """Return the entry's action if it applies here, or else a word for why it does not."""
-    if has_expired(entry, _today()):
+    if has_expired(entry, walltime.today()):
         return "expired"
     if not platform.holds(entry):
         return "elsewhere"
@@ -554,7 +541,3 @@ def _target(test: str) -> Target:
 
 def _count(entries: int) -> str:
     return plural(entries, "entry", "entries")
-
-
-def _today() -> date:
-    return datetime.fromtimestamp(walltime.now(), timezone.utc).date()

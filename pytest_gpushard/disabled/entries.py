@@ -1,11 +1,4 @@
-"""Define an entry of a disabled list, and find the entries that name a test.
-
-Every list format uses this syntax.
-
-Find the entries that name a test.
-
-The entries are indexed, so a lookup takes no longer with a long list than with a short one.
-"""
+"""Define an entry of a disabled list, and find the entries that name a test."""
 
 import re
 import warnings
@@ -19,8 +12,8 @@ from pytest_gpushard.keys import fold, normalize_key, split_key
 
 Action = Literal["skip", "quarantine"]
 MAX_LENGTH = 10_000
-MAX_WILDCARDS = 6
-MAX_CHOICES = 12
+_MAX_WILDCARDS = 6
+_MAX_CHOICES = 12
 
 PYTORCH_NAME = re.compile(r"(?!\S*::|[^\s\[]*(?:/|\.py\s))(\S+)\s+\((?:[\w.-]*\.)?([\w-]+)\)")
 _BARE_NAME = re.compile(r"\w+(?:\[.*\])?", re.DOTALL)
@@ -31,6 +24,14 @@ _BETWEEN_STARS = re.compile(
 # Finds a repeat before a separator, as in `[^-]*-`. It matches other escapes only to skip them.
 _REPEAT_THEN_SEPARATOR = re.compile(
     r"(\[(?:\\.|[^\\\[\]])+\]|\\[dws])(?:[*+](?=([-_,:=/]|\\[-.])(?![*?{])))?|\\."
+)
+
+ALL_DEVICE_TYPES = ("cpu", "cuda", "hpu", "lazy", "meta", "mps", "xla", "xpu")
+"""The device types to assume for tests that were recorded on other machines."""
+
+_DTYPES = frozenset(
+    {"bool", "uint8", "int8", "int16", "int32", "int64"}
+    | {"bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"}
 )
 
 
@@ -141,7 +142,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
         raise BadEntry(f"the pattern {pattern[:200]!r} is invalid ({error}). Correct it") from None
     raise BadEntry(
         f"the pattern {pattern[:200]!r} could take very long to match. Repeat no group, and "
-        f"use at most {MAX_WILDCARDS} repeats and {MAX_CHOICES} groups or optional parts"
+        f"use at most {_MAX_WILDCARDS} repeats and {_MAX_CHOICES} groups or optional parts"
     )
 
 
@@ -152,8 +153,8 @@ def _may_run_away(pattern: str) -> bool:
     operators = re.sub(r"\\.|\[(?:\\.|[^\\\[\]])+\]|(?<=\()\?", "x", pattern)
     return (
         re.search(r"\)[*+{]", operators) is not None
-        or sum(map(operators.count, "*+{")) > MAX_WILDCARDS
-        or sum(map(operators.count, "?(")) > MAX_CHOICES
+        or sum(map(operators.count, "*+{")) > _MAX_WILDCARDS
+        or sum(map(operators.count, "?(")) > _MAX_CHOICES
     )
 
 
@@ -176,15 +177,6 @@ def _at_first_place(match: re.Match[str]) -> str:
     if (text := match[1]) is None:
         return match[0]
     return f"(?:(?!{text}).)*{text}" if text else ""
-
-
-ALL_DEVICE_TYPES = ("cpu", "cuda", "hpu", "lazy", "meta", "mps", "xla", "xpu")
-"""The device types to assume for tests that were recorded on other machines."""
-
-_DTYPES = frozenset(
-    {"bool", "uint8", "int8", "int16", "int32", "int64"}
-    | {"bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"}
-)
 
 
 @dataclass

@@ -1,24 +1,37 @@
-"""Recognise the format of a disabled list by its content, and parse it into entries.
+"""Read a disabled list in any format, which is recognised by its content, and write our own.
 
-This module parses text lists, PyTorch's JSON, GitHub search results and ``DISABLED`` issues.
-``native.py`` parses gpushard's own JSON.
+The formats are our JSON, text lists, PyTorch's JSON, GitHub's search results and ``DISABLED``
+issues. Ours is sorted, so that its diffs stay small.
 """
 
+import hashlib
+import json
+import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager, suppress
+from datetime import date
+from pathlib import Path
+from typing import Any, NoReturn
 
-from pytest_gpushard.disabled import native
 from pytest_gpushard.disabled.entries import MAX_LENGTH, PYTORCH_NAME, BadEntry, Entry, parse_target
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.support.files import parse_json
+from pytest_gpushard.support.downloads import MAX_BYTES
+from pytest_gpushard.support.files import (
+    check_version,
+    locked,
+    parse_json,
+    read_text,
+    write_stored,
+)
 
 _Rows = Iterable[tuple[str, object]]
-"""Pairs of a place in the list and the fields that ``native.entry_from`` takes."""
+"""Pairs of a place in the list and the fields that ``entry_from`` takes."""
 
 _MARKUP = ("{", "[", "<")
 _JSON_SCALAR = re.compile(r'null|true|false|-?[0-9.]+|".*"')
-_AGGREGATE_PHRASE = re.compile("disable the following tests:", re.IGNORECASE)
+AGGREGATE_PHRASE = "disable the following tests:"
 _AGGREGATE_LINE = re.compile(r"(.*[^:]):([\w\s,.+-]*)")
 _GAP = re.compile(r"[,;]\s*|\s+")
 _MARKER = re.compile(r"SKIP\b:?|#")
@@ -35,6 +48,10 @@ _YAML_LINE = re.compile(
     re.VERBOSE,
 )
 
+VERSION = 1
+FIX = "Correct the list, or restore it."
+_FIELDS = ("test", "reason", "issue", "platforms", "expires", "action", "added")
+
 
 def parse_list(text: str, source: str, warn: Warn) -> list[Entry]:
     """Return the entries of a list in any format.
@@ -50,11 +67,11 @@ def parse_list(text: str, source: str, warn: Warn) -> list[Entry]:
         raise _not_a_list(source)
     if not content.startswith(_MARKUP):
         return _read_lines(text, source, warn)
-    document = parse_json(text, source, native.FIX)
+    document = parse_json(text, source, FIX)
     if isinstance(document, list):
-        return native.read_array(document, source, warn)
-    if native.is_native(document):
-        return native.read_entries(document, source, warn)
+        return _read_array(document, source, warn)
+    if is_native(document):
+        return _read_entries(document, source, warn)
     if "items" in document:
         return _read_search(document, source, warn)
     return _read_condensed(document, source, warn)
@@ -72,7 +89,7 @@ def parse_issue(title: str, body: str | None, url: str, warn: Warn) -> list[Entr
     if subject.startswith("MULTIPLE "):
         tests = list(_aggregate_lines(body or ""))
         if not tests:
-            warn(f"{url}: no code block follows 'disable the following tests:'. Add one.")
+            warn(f"{url}: no code block follows {AGGREGATE_PHRASE!r}. Add one.")
     elif " / " in subject and "::" not in subject:
         return []  # PyTorch disables whole jobs this way.
     else:
@@ -84,6 +101,133 @@ def parse_issue(title: str, body: str | None, url: str, warn: Warn) -> list[Entr
         else:
             warn(f"{url}: {test[:200]!r} is no test. Give a node id or `test_x (module.Class)`.")
     return _entries(rows, warn)
+
+
+def entry_from(row: object, place: str) -> Entry:
+    """Return the entry in one row of JSON, or raise ``BadEntry``."""
+    if isinstance(row, str):
+        row = {"test": row}
+    if not isinstance(row, dict) or not isinstance(row.get("test"), str):
+        raise BadEntry('it has no "test". Give a node id, or an object with one under that key')
+    # Ignoring a misspelt "platforms" or "expires" would disable the test everywhere, for good.
+    if unknown := row.keys() - _FIELDS:
+        raise BadEntry(f"the key {min(unknown)!r} is unknown. Use {', '.join(_FIELDS)}")
+    test = row["test"].strip()
+    parse_target(test)
+    action = row.get("action", "skip")
+    if isinstance(action, str):
+        action = action.strip().lower()
+    if action not in ("skip", "quarantine"):
+        raise BadEntry('"action" is unknown. Use "skip" or "quarantine"')
+    issue = row.get("issue")
+    return Entry(
+        test,
+        reason=_text(row, "reason"),
+        issue=str(issue) if type(issue) is int else _text(row, "issue"),
+        platforms=_labels(row.get("platforms", [])),
+        expires=_day(row, "expires"),
+        action=action,
+        added=_day(row, "added"),
+        place=place,
+    )
+
+
+def as_row(entry: Entry) -> dict[str, Any]:
+    """Return an entry as a JSON object with every field."""
+    return {
+        "test": entry.test,
+        "reason": entry.reason,
+        "issue": entry.issue,
+        "platforms": sorted(set(entry.platforms)),
+        "expires": entry.expires and entry.expires.isoformat(),
+        "action": entry.action,
+        "added": entry.added and entry.added.isoformat(),
+    }
+
+
+def render(entries: Iterable[Entry]) -> str:
+    """Return the list's text, sorted, without duplicates or empty fields."""
+    rows = [{key: value for key, value in as_row(each).items() if value} for each in set(entries)]
+    rows.sort(key=lambda row: (row["test"], json.dumps(row)))
+    return json.dumps({"version": VERSION, "tests": rows}, indent=2, ensure_ascii=False) + "\n"
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[list[Entry]]:
+    """Yield a list's entries under a lock, and write them back if the block changed them."""
+    with locked(_lock_file(path)):
+        before = _stored_entries(path) if os.path.exists(path) else []
+        entries = list(before)
+        yield entries
+        if render(entries) != render(before):
+            write_stored(path, render(entries))
+
+
+def is_native(document: object) -> bool:
+    """Return whether parsed JSON looks like our own list."""
+    return isinstance(document, dict) and ("version" in document or "tests" in document)
+
+
+def _read_entries(document: dict[str, Any], source: str, warn: Warn) -> list[Entry]:
+    """Return the entries of a parsed list, and warn of unknown keys and bad entries."""
+    check_version(document.get("version"), VERSION, source)
+    if not isinstance(document.get("tests"), list):
+        raise GpushardError(f'{source}: "tests" must be an array. {FIX}')
+    for key in sorted(document.keys() - {"version", "tests"}):
+        warn(f"{source}: the key {key!r} means nothing. Remove it.")
+    return _read_array(document["tests"], source, warn)
+
+
+def _read_array(rows: list[Any], source: str, warn: Warn) -> list[Entry]:
+    """Return the valid entries, and warn of the rest. A row is an object or just its ``test``."""
+    return _entries(((f"{source}, entry {n}", row) for n, row in enumerate(rows, 1)), warn)
+
+
+def _stored_entries(path: Path) -> list[Entry]:
+    def refuse(problem: str) -> NoReturn:
+        raise GpushardError(f"{problem} A rewrite would lose it, so the file stays as it is.")
+
+    text = read_text(path, limit=MAX_BYTES)
+    # A named list must exist before the first run, and these are the obvious placeholders.
+    if text.strip() in ("", "{}", "[]"):
+        return []
+    is_object = text.lstrip().startswith("{")
+    document = parse_json(text, path, FIX) if is_object else None
+    if document is None or not is_native(document):
+        raise GpushardError(
+            f"{path} is not in gpushard's own format, so it stays as it is. "
+            "Edit it by hand, or name a new JSON file."
+        )
+    return _read_entries(document, str(path), refuse)
+
+
+def _lock_file(path: Path) -> Path:
+    """Return a lock file in the temporary folder. One beside the list could get committed."""
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+    return Path(tempfile.gettempdir(), f"gpushard-list-{digest}.lock")
+
+
+def _text(row: dict[str, Any], key: str) -> str:
+    value = row.get(key)
+    if not isinstance(value, str | None):
+        raise BadEntry(f'"{key}" is not text. Put it in quotes')
+    return value or ""
+
+
+def _labels(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(x, str) and x.strip() for x in value):
+        raise BadEntry('its platforms are not an array of labels. Write them as ["linux", "rocm"]')
+    return tuple(sorted({each.strip().lower() for each in value}))
+
+
+def _day(row: dict[str, Any], key: str) -> date | None:
+    value = row.get(key)
+    if value is None:
+        return None
+    if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value):
+        with suppress(ValueError):
+            return date.fromisoformat(value)
+    raise BadEntry(f'"{key}" is not a date. Write it as YYYY-MM-DD')
 
 
 def _read_lines(text: str, source: str, warn: Warn) -> list[Entry]:
@@ -239,7 +383,7 @@ def _platform_lines(body: str) -> list[str]:
 
 def _aggregate_lines(body: str) -> Iterator[tuple[str, list[str]]]:
     """Yield each test in an aggregate issue's code block, with its platform labels."""
-    phrase = _AGGREGATE_PHRASE.search(body)
+    phrase = re.search(AGGREGATE_PHRASE, body, re.IGNORECASE)
     if not phrase:
         return
     parts = body[phrase.end() :].split("```", 2)
@@ -263,7 +407,7 @@ def _entries(
     entries = []
     for place, row in rows:
         try:
-            entries.append(native.entry_from(fields_of(row), place))
+            entries.append(entry_from(fields_of(row), place))
         except BadEntry as error:
             warn(f"{place}: {error}.")
     return entries

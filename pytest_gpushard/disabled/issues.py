@@ -1,18 +1,17 @@
 """Read and edit a repository's ``DISABLED ...`` issues, and sync a list with their entries."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pytest_gpushard.decode import decode_as
 from pytest_gpushard.disabled.entries import Entry
-from pytest_gpushard.disabled.formats import parse_issue, parse_list
-from pytest_gpushard.disabled.native import write_list
+from pytest_gpushard.disabled.formats import parse_issue, parse_list, render
 from pytest_gpushard.errors import GpushardError, NewerVersionError, Warn
-from pytest_gpushard.github import GitHub, GitHubError
-from pytest_gpushard.support.files import read_text
+from pytest_gpushard.github import GitHub, GitHubError, check_repository
+from pytest_gpushard.support.files import read_text, write_stored
 from pytest_gpushard.support.text import plural
 
 DEFAULT_LABEL = "disabled-test"
@@ -44,6 +43,21 @@ class Issue:
         return [replace(entry, added=added) for entry in parsed]
 
 
+class _Label(NamedTuple):
+    name: str
+
+
+class _Item(NamedTuple):
+    number: int
+    title: str
+    html_url: str
+    state: str = "open"
+    body: str | None = None
+    labels: tuple[_Label, ...] | None = None
+    created_at: str | None = None
+    updated_at: str | None = None
+
+
 class Tracker:
     """A tracker reads, opens and edits the ``DISABLED`` issues of one repository.
 
@@ -51,8 +65,7 @@ class Tracker:
     """
 
     def __init__(self, github: GitHub, repo: str, labels: Sequence[str]) -> None:
-        if not re.fullmatch(r"[\w-]+/(?!\.\.?$)[\w.-]+", repo, re.ASCII):
-            raise GpushardError(f"{repo!r} is not a repository. Give --repo OWNER/NAME.")
+        check_repository(repo)
         self.repo = repo
         self.label = labels[0]
         self._github = github
@@ -104,18 +117,19 @@ class Tracker:
 
     def _issue(self, item: Any) -> Issue:
         try:
-            labels = {label["name"].casefold() for label in item.get("labels") or ()}
+            read = decode_as(_Item, item)
+            labels = {label.name.casefold() for label in read.labels or ()}
             return Issue(
-                number=int(item["number"]),
-                title=item["title"].strip(),
-                body=(item.get("body") or "").replace("\r\n", "\n"),
-                url=item["html_url"].strip(),
-                is_open=item.get("state", "open") == "open",
+                number=read.number,
+                title=read.title.strip(),
+                body=(read.body or "").replace("\r\n", "\n"),
+                url=read.html_url.strip(),
+                is_open=read.state == "open",
                 counts=bool(labels & self._labels) or self._github.is_by_member(self.repo, item),
-                created=_time(item.get("created_at")),
-                updated=_time(item.get("updated_at")),
+                created=_time(read.created_at),
+                updated=_time(read.updated_at),
             )
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        except ValueError:
             raise GitHubError(
                 f"the answer for {self.repo} holds something that is not an issue. "
                 "Check GITHUB_API_URL, or try again later."
@@ -163,7 +177,7 @@ def replace_list(path: Path, entries: Sequence[Entry], *, force: bool) -> Change
             f"{plural(len(old), 'entry', 'entries')}. "
             "If no test is disabled any more, give --force."
         )
-    write_list(path, list(entries))
+    write_stored(path, render(entries))
     return Changes(added=_absent_from(old, entries), removed=_absent_from(entries, old))
 
 

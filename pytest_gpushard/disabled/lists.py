@@ -17,11 +17,12 @@ from typing import NamedTuple
 from pytest_gpushard.disabled.entries import Entry, file_of, folded
 from pytest_gpushard.disabled.formats import parse_list
 from pytest_gpushard.errors import GpushardError, Warn
+from pytest_gpushard.github.actions import read_event
 from pytest_gpushard.gpu.device import Device
 from pytest_gpushard.keys import is_under
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support import downloads
-from pytest_gpushard.support.files import parse_json, read_text
+from pytest_gpushard.support.files import lookup_text
 
 _SYSTEMS = {"linux": ("linux",), "darwin": ("mac", "macos"), "win32": ("win", "windows")}
 _VENDORS = {"nvidia": "cuda", "amd": "rocm", "intel": "xpu"}
@@ -39,6 +40,52 @@ _STANDARD = frozenset({"default"}).union(_VENDORS.values(), *_SYSTEMS.values(), 
 _BRANDS = (*_VENDORS, "geforce", "instinct", "radeon", "tesla")
 _MODEL = re.compile(r"(?:[abhklmptvw]|gb|gh|mi|rtx|rtxa|rtxpro|gtx|rx|max|flex)\d{1,4}[a-z]{0,3}")
 _ARCHITECTURE = re.compile(r"sm\d{2,3}|gfx[0-9a-f]{3,4}|pvc|bmg|dg2")
+
+_REPOSITORY = r"[\w.-]{1,100}/[\w.-]{1,100}"
+_ISSUE_URL = re.compile(rf"https?://[^/\s]{{1,255}}/({_REPOSITORY})/issues/")
+_CLOSING = re.compile(
+    r"\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):?[ \t]+"
+    rf"(?:{_ISSUE_URL.pattern}|({_REPOSITORY})?#)([0-9]{{1,12}})\b",
+    re.IGNORECASE,
+)
+_MAX_WARNINGS = 5
+"""How many warnings of each kind a test run shows."""
+
+
+class Parsed(NamedTuple):
+    """A parsed list holds its valid entries, and a message for each bad one."""
+
+    entries: list[Entry]
+    problems: list[str]
+    """These are shown later, once it is known whether a URL's new or cached copy is used."""
+    is_blank: bool = False
+    """The text holds nothing at all, as after a fault of its publisher."""
+
+
+@dataclass(frozen=True)
+class Reenabled:
+    """The tests that these issues disable run again, because the issues are being fixed."""
+
+    numbers: frozenset[int] = frozenset()
+    """Issues given by number alone, which count in any repository."""
+    closed: frozenset[tuple[str, int]] = frozenset()
+    """The repository and number of each issue that the pull request closes."""
+    repository: str = ""
+    """The repository under test, in lower case, or empty if it is unknown."""
+
+    def covers(self, entry: Entry) -> bool:
+        """Return whether the entry's issue is one of these."""
+        if not self.numbers and not self.closed:
+            return False
+        number = entry.issue_number
+        if number is None:
+            return False
+        if number in self.numbers:
+            return True
+        if url := _ISSUE_URL.match(entry.issue):
+            # If our repository is unknown, a plain "#N" matches issue N of any repository.
+            return (url[1].lower(), number) in self.closed or ("", number) in self.closed
+        return "://" not in entry.issue and (self.repository, number) in self.closed
 
 
 @dataclass(frozen=True)
@@ -99,51 +146,6 @@ class Platform:
         return bool(_MODEL.fullmatch(name) or _ARCHITECTURE.fullmatch(name))
 
 
-def _labels_of(device: Device) -> Iterator[str]:
-    """Yield a GPU's labels, such as ``cuda``, ``sm90`` and ``h100``."""
-    yield _VENDORS[device.vendor]
-    yield device.arch.lower().partition(":")[0]
-    for word in filter(_MODEL.fullmatch, _words(device.model)):
-        yield word
-        if word.startswith("mi"):
-            yield word.rstrip("ax")  # An MI300X is an MI300, but an L40S is no L40.
-
-
-def _names_of(model: str) -> Iterator[str]:
-    """Yield, without spaces, each run of a GPU's words that includes its model number."""
-    words = _words(model)
-    for start, end in combinations(range(len(words) + 1), 2):
-        if any(map(_MODEL.fullmatch, words[start:end])):
-            yield "".join(words[start:end])
-
-
-def _words(model: str) -> list[str]:
-    """Split a GPU's name into words. "RTX 4090" and "Max 1550" are one word each."""
-    joined = re.sub(r"\b(rtx|gtx|rx|max|flex)\s+(?:(pro)\s+)?(?=\d)", r"\1\2", model.lower())
-    return re.findall(r"[a-z0-9]+", joined)
-
-
-_REPOSITORY = r"[\w.-]{1,100}/[\w.-]{1,100}"
-_ISSUE_URL = re.compile(rf"https?://[^/\s]{{1,255}}/({_REPOSITORY})/issues/")
-_CLOSING = re.compile(
-    r"\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):?[ \t]+"
-    rf"(?:{_ISSUE_URL.pattern}|({_REPOSITORY})?#)([0-9]{{1,12}})\b",
-    re.IGNORECASE,
-)
-MAX_WARNINGS = 5
-"""How many warnings of each kind a test run shows."""
-
-
-class Parsed(NamedTuple):
-    """A parsed list holds its valid entries, and a message for each bad one."""
-
-    entries: list[Entry]
-    problems: list[str]
-    """These are shown later, once it is known whether a URL's new or cached copy is used."""
-    is_blank: bool = False
-    """The text holds nothing at all, as after a fault of its publisher."""
-
-
 def load_entries(settings: Settings, warn: Warn) -> list[Entry]:
     """Return the entries of every list.
 
@@ -190,7 +192,7 @@ def parse(text: str, source: str) -> Parsed:
 
 
 def in_force(
-    entries: Iterable[Entry], platform: Platform, reenabled: "Reenabled", today: date, warn: Warn
+    entries: Iterable[Entry], platform: Platform, reenabled: Reenabled, today: date, warn: Warn
 ) -> list[Entry]:
     """Return the entries that apply to this run, and warn about unknown labels and expiry."""
     entries = list(entries)
@@ -232,56 +234,18 @@ def label_problems(entries: Iterable[Entry], platform: Platform) -> list[str]:
     return problems
 
 
-def _emptied(new: Parsed, old: Parsed) -> str:
-    """Doubt only what looks like a fault. A list that says it has no entries enables its tests."""
-    is_faulty = new.is_blank or (new.problems and not new.entries)
-    return "is suddenly empty" if old.entries and is_faulty else ""
-
-
-def _warn_briefly(problems: list[str], kind: str, warn: Warn) -> None:
-    for problem in problems[:MAX_WARNINGS]:
-        warn(problem)
-    if len(problems) > MAX_WARNINGS:
-        warn(f"{kind}: {len(problems) - MAX_WARNINGS:,} more. `gpushard disabled check` lists all.")
-
-
-@dataclass(frozen=True)
-class Reenabled:
-    """The tests that these issues disable run again, because the issues are being fixed."""
-
-    numbers: frozenset[int] = frozenset()
-    """Issues given by number alone, which count in any repository."""
-    closed: frozenset[tuple[str, int]] = frozenset()
-    """The repository and number of each issue that the pull request closes."""
-    repository: str = ""
-    """The repository under test, in lower case, or empty if it is unknown."""
-
-    def covers(self, entry: Entry) -> bool:
-        """Return whether the entry's issue is one of these."""
-        if not self.numbers and not self.closed:
-            return False
-        number = entry.issue_number
-        if number is None:
-            return False
-        if number in self.numbers:
-            return True
-        if url := _ISSUE_URL.match(entry.issue):
-            # If our repository is unknown, a plain "#N" matches issue N of any repository.
-            return (url[1].lower(), number) in self.closed or ("", number) in self.closed
-        return "://" not in entry.issue and (self.repository, number) in self.closed
-
-
 def reenabled_issues(environ: Mapping[str, str], warn: Warn | None = None) -> Reenabled:
     """Return the issues in ``REENABLED_ISSUES``, and those that the pull request closes."""
     words = re.split(r"[\s,]+", environ.get("REENABLED_ISSUES", ""))
     numbers = {int(word.lstrip("#")) for word in words if re.fullmatch(r"#?[0-9]{1,12}", word)}
     ours = environ.get("GITHUB_REPOSITORY", "").lower()
     try:
-        text = _pull_request_text(environ.get("GITHUB_EVENT_PATH", ""))
+        event = read_event(environ)
     except GpushardError as error:
-        text = ""
+        event = {}
         if warn:
             warn(f"{error} Tests that the pull request fixes stay disabled.")
+    text = "\n".join(lookup_text(event, "pull_request", part) for part in ("title", "body"))
     return Reenabled(frozenset(numbers), frozenset(_references(text, ours)), ours)
 
 
@@ -297,9 +261,40 @@ def _references(text: str, ours: str) -> Iterator[tuple[str, int]]:
         yield (in_url or in_short_form or ours).lower(), int(number)
 
 
-def _pull_request_text(event_path: str) -> str:
-    if event_path:
-        match parse_json(read_text(Path(event_path)), event_path, "Check GITHUB_EVENT_PATH."):
-            case {"pull_request": dict(request)}:
-                return f"{request.get('title') or ''}\n{request.get('body') or ''}"
-    return ""
+def _emptied(new: Parsed, old: Parsed) -> str:
+    """Doubt only what looks like a fault. A list that says it has no entries enables its tests."""
+    is_faulty = new.is_blank or (new.problems and not new.entries)
+    return "is suddenly empty" if old.entries and is_faulty else ""
+
+
+def _warn_briefly(problems: list[str], kind: str, warn: Warn) -> None:
+    for problem in problems[:_MAX_WARNINGS]:
+        warn(problem)
+    if len(problems) > _MAX_WARNINGS:
+        warn(
+            f"{kind}: {len(problems) - _MAX_WARNINGS:,} more. `gpushard disabled check` lists all."
+        )
+
+
+def _labels_of(device: Device) -> Iterator[str]:
+    """Yield a GPU's labels, such as ``cuda``, ``sm90`` and ``h100``."""
+    yield _VENDORS[device.vendor]
+    yield device.arch.lower().partition(":")[0]
+    for word in filter(_MODEL.fullmatch, _words(device.model)):
+        yield word
+        if word.startswith("mi"):
+            yield word.rstrip("ax")  # An MI300X is an MI300, but an L40S is no L40.
+
+
+def _names_of(model: str) -> Iterator[str]:
+    """Yield, without spaces, each run of a GPU's words that includes its model number."""
+    words = _words(model)
+    for start, end in combinations(range(len(words) + 1), 2):
+        if any(map(_MODEL.fullmatch, words[start:end])):
+            yield "".join(words[start:end])
+
+
+def _words(model: str) -> list[str]:
+    """Split a GPU's name into words. "RTX 4090" and "Max 1550" are one word each."""
+    joined = re.sub(r"\b(rtx|gtx|rx|max|flex)\s+(?:(pro)\s+)?(?=\d)", r"\1\2", model.lower())
+    return re.findall(r"[a-z0-9]+", joined)

@@ -8,7 +8,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from typing import Any
 
 import pytest
@@ -68,13 +67,13 @@ def _read_lists(run: Run) -> _Lists:
     platform = Platform.detect(
         run.devices, os.environ, settings.config, settings.platform, settings.configs
     )
-    today = datetime.now(timezone.utc).date()
-    applying = in_force(entries, platform, reenabled_issues(os.environ, run.warn), today, run.warn)
+    reenabled = reenabled_issues(os.environ, run.warn)
+    applying = in_force(entries, platform, reenabled, walltime.today(), run.warn)
     return _Lists(entries, applying, frozenset(platform.device_types))
 
 
 class DisabledTests(Feature):
-    """This feature skips each disabled test, or makes it an allowed failure."""
+    """Skips each disabled test, or makes it an allowed failure."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -148,7 +147,7 @@ class DisabledTests(Feature):
 
 
 class NightlyRepeats(Feature):
-    """This feature has each test run up to ``repeats`` times, within the time budget."""
+    """Has each test run up to ``repeats`` times, within the time budget."""
 
     def __init__(self, run: Run) -> None:
         self._deadline = run.started + run.settings.time_budget
@@ -175,7 +174,7 @@ class NightlyRepeats(Feature):
 
 
 class RepeatSummary(Feature):
-    """This feature prints the outcomes of each repeated test at the end of the run."""
+    """Prints the outcomes of each repeated test at the end of the run."""
 
     def __init__(self, run: Run) -> None:
         self._tallies: defaultdict[str, Counter[str]] = defaultdict(Counter)

@@ -1,25 +1,25 @@
-"""Compare the history with the disabled lists, and propose which entries to add and remove.
-
-``evidence.py`` reads flakes and passes from the history, and ``rules.py`` applies the thresholds
-to them. ``review.py`` runs those rules against the current entries. ``changes.py`` then edits the
-list or the issues, whose text comes from ``issue_text.py``.
-"""
+"""Compare the history with the disabled lists, and propose which entries to add and remove."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
-from datetime import date, datetime, timezone
+from datetime import date
 from functools import cache
 from typing import Literal, NamedTuple
 
+from pytest_gpushard import walltime
 from pytest_gpushard.disabled.entries import ALL_DEVICE_TYPES, Entry, Matcher, folded
+from pytest_gpushard.disabled.lists import has_expired
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history.failures import Failures, count_passes, flaky_failures, read_jobs
 from pytest_gpushard.history.schema import StoredText, unpack_text
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.modes import NORMAL
+
+HOUR = 3600.0
+DAY = 24 * HOUR
 
 
 class Sighting(NamedTuple):
@@ -64,71 +64,6 @@ class Evidence:
     """How many tests the normal runs of each config had."""
     tallies: Mapping[tuple[str, str], Tally] = field(default_factory=dict)
     """By key and config, the flaky tests' attempts in the whole history."""
-
-
-def gather(history: History, *, since: float) -> Evidence:
-    """Return the evidence from the jobs that started at ``since`` or later."""
-    database, keys = history.database, history.keys_by_id()
-    jobs = read_jobs(database)
-    flaky = flaky_failures(database, jobs)
-    sightings = [
-        Sighting(
-            keys[each.test],
-            unpack_text(each.job.config),
-            each.job.started,
-            unpack_text(each.job.branch),
-            unpack_text(each.message),
-        )
-        for each in flaky
-        if each.job.started >= since
-    ]
-    listed_runs: list[ListedRun] = []
-    last_listed: dict[str, float] = {}
-    skipped: set[str] = set()
-    suites: dict[StoredText, set[int]] = {}
-    for job in jobs:
-        if job.started < since:
-            continue
-        is_normal = job.mode == NORMAL.name
-        # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, 1 a skip, 4 and up a failure.
-        for test, passes, failures, victims in database.execute(
-            "SELECT test, sum(outcome = 0), sum(outcome >= 4 AND NOT victim), sum(victim) "
-            "FROM attempts INDEXED BY listed WHERE receipt = ? AND listed GROUP BY test",
-            [job.id],
-        ):
-            last_listed[keys[test]] = job.started
-            # A nightly run with no pass or failure shows that the test skips itself. In a normal
-            # run, the list may have skipped it.
-            if passes or failures or not (is_normal or victims):
-                listed_runs.append(ListedRun(keys[test], job.started, passes, failures))
-        if is_normal:
-            rows = database.execute(
-                "SELECT test, outcome = 1 FROM attempts WHERE receipt = ?", [job.id]
-            ).fetchall()
-            suites.setdefault(job.config, set()).update(test for test, _ in rows)
-            skipped.update(keys[test] for test, is_skipped in rows if is_skipped)
-    sizes = {unpack_text(config): len(tests) for config, tests in suites.items()}
-    return Evidence(
-        sightings, listed_runs, last_listed, skipped, sizes, _tallies(history, keys, flaky)
-    )
-
-
-def _tallies(
-    history: History, keys: Mapping[int, str], flaky: Sequence[Failures]
-) -> dict[tuple[str, str], Tally]:
-    failures: Counter[tuple[StoredText, int]] = Counter()
-    for each in flaky:
-        failures[each.job.config, each.test] += each.failures
-    return {
-        (keys[test], unpack_text(config)): Tally(
-            count, count_passes(history.database, config, test)
-        )
-        for (config, test), count in failures.items()
-    }
-
-
-HOUR = 3600.0
-DAY = 24 * HOUR
 
 
 @dataclass(frozen=True)
@@ -216,6 +151,92 @@ class Proposals:
     waiting: tuple[Waiting, ...] = ()
 
 
+@dataclass(frozen=True)
+class ListState:
+    """A list or a repository has these entries now. The times are keyed by ``Entry.test``."""
+
+    entries: Sequence[Entry]
+    updated: Mapping[str, float]
+    closed: Mapping[str, float]
+    """When a test's issue was closed. Earlier flakes are ignored."""
+    moves: Mapping[str, str] = field(default_factory=dict)
+    """The new paths of the files that entries name by an old one."""
+
+
+@dataclass(frozen=True)
+class Review:
+    """A review holds the proposals, and the entries that they would add."""
+
+    proposals: Proposals
+    new_entries: Sequence[Entry]
+    """One for each proposal to disable, or none at all after a refusal."""
+
+    @property
+    def healthy(self) -> dict[str, str]:
+        """Return the evidence for each entry to remove, by the entry's ``test``."""
+        return {each.test: each.evidence for each in self.proposals.enable}
+
+
+def gather(history: History, *, since: float) -> Evidence:
+    """Return the evidence from the jobs that started at ``since`` or later."""
+    database, keys = history.database, history.keys_by_id()
+    jobs = read_jobs(database)
+    flaky = flaky_failures(database, jobs)
+    sightings = [
+        Sighting(
+            keys[each.test],
+            unpack_text(each.job.config),
+            each.job.started,
+            unpack_text(each.job.branch),
+            unpack_text(each.message),
+        )
+        for each in flaky
+        if each.job.started >= since
+    ]
+    listed_runs: list[ListedRun] = []
+    last_listed: dict[str, float] = {}
+    skipped: set[str] = set()
+    suites: dict[StoredText, set[int]] = {}
+    for job in jobs:
+        if job.started < since:
+            continue
+        is_normal = job.mode == NORMAL.name
+        # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, 1 a skip, 4 and up a failure.
+        for test, passes, failures, victims in database.execute(
+            "SELECT test, sum(outcome = 0), sum(outcome >= 4 AND NOT victim), sum(victim) "
+            "FROM attempts INDEXED BY listed WHERE receipt = ? AND listed GROUP BY test",
+            [job.id],
+        ):
+            last_listed[keys[test]] = job.started
+            # A nightly run with no pass or failure shows that the test skips itself. In a normal
+            # run, the list may have skipped it.
+            if passes or failures or not (is_normal or victims):
+                listed_runs.append(ListedRun(keys[test], job.started, passes, failures))
+        if is_normal:
+            rows = database.execute(
+                "SELECT test, outcome = 1 FROM attempts WHERE receipt = ?", [job.id]
+            ).fetchall()
+            suites.setdefault(job.config, set()).update(test for test, _ in rows)
+            skipped.update(keys[test] for test, is_skipped in rows if is_skipped)
+    sizes = {unpack_text(config): len(tests) for config, tests in suites.items()}
+    return Evidence(
+        sightings, listed_runs, last_listed, skipped, sizes, _tallies(history, keys, flaky)
+    )
+
+
+def review(evidence: Evidence, state: ListState, thresholds: Thresholds, now: float) -> Review:
+    """Propose entries for flaky tests that have none, and the removal of healthy entries."""
+    today = walltime.date_of(now)
+    entries = [each for each in state.entries if not has_expired(each, today)]
+    configs = {config.lower() for config in evidence.suite_sizes}
+    unsettled = _unsettled(evidence, _coverage(entries, state.moves), state.closed, configs)
+    flaky = propose(unsettled, lambda key: None, thresholds, now)
+    healthy = _healthy(evidence, entries, state, thresholds, now)
+    new_entries = [] if flaky.refusal else [_entry(each, configs, today) for each in flaky.disable]
+    waiting = flaky.waiting + healthy.waiting
+    return Review(replace(flaky, enable=healthy.enable, waiting=waiting), new_entries)
+
+
 def propose(
     evidence: Evidence, listed: Callable[[str], Listed | None], thresholds: Thresholds, now: float
 ) -> Proposals:
@@ -238,6 +259,30 @@ def propose(
         refusal=_refusal(disable, evidence.suite_sizes, thresholds),
         waiting=tuple(each for each in findings if isinstance(each, Waiting)),
     )
+
+
+def widened(entry: Entry, new: Entry) -> Entry:
+    """Return ``entry`` with the platforms of ``new`` added.
+
+    If either applies everywhere, so does the result.
+    """
+    if not (entry.platforms and new.platforms):
+        return replace(entry, platforms=())
+    return replace(entry, platforms=tuple(sorted({*entry.platforms, *new.platforms})))
+
+
+def _tallies(
+    history: History, keys: Mapping[int, str], flaky: Sequence[Failures]
+) -> dict[tuple[str, str], Tally]:
+    failures: Counter[tuple[StoredText, int]] = Counter()
+    for each in flaky:
+        failures[each.job.config, each.test] += each.failures
+    return {
+        (keys[test], unpack_text(config)): Tally(
+            count, count_passes(history.database, config, test)
+        )
+        for (config, test), count in failures.items()
+    }
 
 
 def _to_disable(
@@ -382,54 +427,6 @@ def _refusal(disable: Sequence[Disable], sizes: Mapping[str, int], thresholds: T
 
 def _count(number: float, noun: str) -> str:
     return f"{number:,.10g} {noun}{'' if number == 1 else 's'}"
-
-
-@dataclass(frozen=True)
-class ListState:
-    """A list or a repository has these entries now. The times are keyed by ``Entry.test``."""
-
-    entries: Sequence[Entry]
-    updated: Mapping[str, float]
-    closed: Mapping[str, float]
-    """When a test's issue was closed. Earlier flakes are ignored."""
-    moves: Mapping[str, str] = field(default_factory=dict)
-    """The new paths of the files that entries name by an old one."""
-
-
-@dataclass(frozen=True)
-class Review:
-    """A review holds the proposals, and the entries that they would add."""
-
-    proposals: Proposals
-    new_entries: Sequence[Entry]
-    """One for each proposal to disable, or none at all after a refusal."""
-
-    @property
-    def healthy(self) -> dict[str, str]:
-        """Return the evidence for each entry to remove, by the entry's ``test``."""
-        return {each.test: each.evidence for each in self.proposals.enable}
-
-
-def review(evidence: Evidence, state: ListState, thresholds: Thresholds, now: float) -> Review:
-    """Propose entries for flaky tests that have none, and the removal of healthy entries."""
-    today = datetime.fromtimestamp(now, timezone.utc).date()
-    entries = [each for each in state.entries if each.expires is None or each.expires >= today]
-    configs = {config.lower() for config in evidence.suite_sizes}
-    unsettled = _unsettled(evidence, _coverage(entries, state.moves), state.closed, configs)
-    flaky = propose(unsettled, lambda key: None, thresholds, now)
-    healthy = _healthy(evidence, entries, state, thresholds, now)
-    new_entries = [] if flaky.refusal else [_entry(each, configs, today) for each in flaky.disable]
-    waiting = flaky.waiting + healthy.waiting
-    return Review(replace(flaky, enable=healthy.enable, waiting=waiting), new_entries)
-
-
-def widened(entry: Entry, new: Entry) -> Entry:
-    """Return ``entry`` with the platforms of ``new`` added.
-
-    If either applies everywhere, so does the result.
-    """
-    both = {*entry.platforms, *new.platforms} if entry.platforms and new.platforms else set()
-    return replace(entry, platforms=tuple(sorted(both)))
 
 
 def _coverage(

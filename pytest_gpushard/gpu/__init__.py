@@ -17,7 +17,7 @@ from pytest_gpushard.gpu.vendors import (
     usable_at_once,
 )
 from pytest_gpushard.model import UNLISTED_GPU
-from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.text import whole_number
 
 __all__ = [
     "Device",

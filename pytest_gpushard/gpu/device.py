@@ -7,9 +7,12 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.text import whole_number
 
 Vendor = Literal["nvidia", "amd", "intel"]
+
+TIMEOUT_SECONDS = 20.0
+"""How long a tool may run. It hangs when its driver is stuck."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,6 @@ def without(environ: Mapping[str, str], names: Container[str]) -> dict[str, str]
 def selectors(devices: Iterable[Device]) -> str:
     """Return the value for a visibility variable that names ``devices``."""
     return ",".join(device.selector for device in devices)
-
-
-TIMEOUT_SECONDS = 20.0
-"""How long a tool may run. It hangs when its driver is stuck."""
 
 
 def ask(environ: Mapping[str, str], tool: str, *arguments: str) -> str:

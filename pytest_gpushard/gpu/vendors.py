@@ -20,16 +20,25 @@ from pytest_gpushard.gpu.device import (
     without,
 )
 from pytest_gpushard.gpu.nvml import Card, read_cards
-from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.text import whole_number
 
-VARIABLE = "CUDA_VISIBLE_DEVICES"
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+
+MASK, _HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
 
 _FIELDS = ("index", "uuid", "name", "memory.total", "driver_version", "compute_cap")
 _FIRST_DRIVER_FOR_SEVERAL_INSTANCES = 570
 _UNKNOWN_ORDER = (
-    f"the NVIDIA cards differ, and CUDA did not say which of them {VARIABLE} names. "
+    f"the NVIDIA cards differ, and CUDA did not say which of them {CUDA} names. "
     "Name them by UUID, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
 )
+
+_Ranked = list[tuple[int | None, Device]]
+"""Pairs of rank and device. Sorting by rank gives the runtime's order; None means unknown."""
+
+_PCI_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+_INTEGRATED_ADDRESS = "0000:00:02.0"
+_MAX_TILES = 64
 
 
 class Nvidia:
@@ -39,7 +48,7 @@ class Nvidia:
     on a machine with several models CUDA is asked for its order.
     """
 
-    variables = (VARIABLE,)
+    variables = (CUDA,)
 
     def visible_devices(self, environ: Mapping[str, str]) -> list[Device]:
         """Return the cards and MIG instances that CUDA would see, in its order."""
@@ -48,12 +57,12 @@ class Nvidia:
             cards = _ask_nvidia_smi(environ)
         are_alike = len({card.device.model for card in cards}) <= 1
         is_in_order = are_alike or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if VARIABLE not in environ:
+        if CUDA not in environ:
             if not is_in_order:
                 places = {uuid: place for place, uuid in enumerate(_ask_cuda(environ))}
                 cards.sort(key=lambda card: places.get(card.device.uuid, len(places)))
             return [device for card in cards for device in _usable_parts(card)]
-        devices = select(environ[VARIABLE], lambda item: _find(cards, item))
+        devices = select(environ[CUDA], lambda item: _find(cards, item))
         if not is_in_order and any(each.selector.isdigit() for each in devices):
             devices = _as_cuda_finds(devices, cards, environ)
         if len({(each.index, each.uuid) for each in devices}) < len(devices):
@@ -62,7 +71,7 @@ class Nvidia:
 
     def visibility(self, devices: Sequence[Device], environ: Mapping[str, str]) -> dict[str, str]:
         """Return the variable that shows a child process only ``devices``."""
-        return {VARIABLE: selectors(devices)}
+        return {CUDA: selectors(devices)}
 
 
 def usable_at_once(devices: Sequence[Device]) -> list[Device]:
@@ -160,12 +169,6 @@ def _instances_of(card: Device, listing: str) -> dict[str, Device]:
         )
         for profile, uuid in lines
     }
-
-
-ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
-
-_Ranked = list[tuple[int | None, Device]]
-"""Pairs of rank and device. Sorting by rank gives the runtime's order; None means unknown."""
 
 
 class Amd:
@@ -309,13 +312,6 @@ def _uuid_of(serial: str) -> str:
     return "GPU-" + serial.lower().removeprefix("0x").zfill(16)
 
 
-MASK, HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
-
-_PCI_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
-_INTEGRATED_ADDRESS = "0000:00:02.0"
-_MAX_TILES = 64
-
-
 class Intel:
     """The ``Backend`` for Intel. ``ZE_AFFINITY_MASK`` narrows the list."""
 
@@ -351,7 +347,7 @@ def tool_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 def _counts_tiles(environ: Mapping[str, str], cards: Sequence[Device]) -> bool:
     """Return whether each tile counts as a device, which is the default if a card has several."""
-    hierarchy = environ.get(HIERARCHY)
+    hierarchy = environ.get(_HIERARCHY)
     if hierarchy in ("FLAT", "COMBINED", "COMPOSITE"):
         return hierarchy != "COMPOSITE"
     return any(len(card.tiles) > 1 for card in cards)

@@ -21,32 +21,48 @@ from pytest_gpushard.command import (
 )
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.github import GitHub
-from pytest_gpushard.github.actions import summary_room, write_summary
-from pytest_gpushard.github.comments import MAX_COMMENT_BYTES, keep_comment
-from pytest_gpushard.kernels.ahead.kernel_list import load_list
+from pytest_gpushard.github.actions import (
+    MAX_COMMENT_BYTES,
+    keep_comment,
+    summary_room,
+    write_summary,
+)
+from pytest_gpushard.kernels.ahead.kernel_list import likely_tests, load_list
 from pytest_gpushard.kernels.ahead.pool import (
     CACHED,
     COMPILED,
     CompilerPool,
-    likely_tests,
     usable_cores,
 )
 from pytest_gpushard.kernels.ahead.report import pool_line, skipped
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, repair_if_moved
-from pytest_gpushard.kernels.diff.artifacts import fetch_latest, pack
-from pytest_gpushard.kernels.diff.comparison import (
+from pytest_gpushard.kernels.diff import (
     as_data,
     as_text,
     compare,
     failure_blocks,
     markdown_blocks,
 )
+from pytest_gpushard.kernels.diff.artifacts import fetch_latest, pack
 from pytest_gpushard.sharding.cli import path_arguments, selection_from
 from pytest_gpushard.support.files import replacing, write_text
 from pytest_gpushard.support.text import duration, fit, listing, one_line, plural
 
+_CACHE = click.Path(path_type=Path, readable=False)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
-@click.command("compile", context_settings={"ignore_unknown_options": True})
+
+@click.group()
+def kernels() -> None:
+    """Compile Triton kernels ahead, or find out whether a change alters their code.
+
+    \b
+    Example:
+        gpushard kernels diff reference.zip kernels/
+    """
+
+
+@kernels.command("compile", context_settings={"ignore_unknown_options": True})
 @click.argument("pytest_arguments", nargs=-1, metavar="[PATHS]...", type=click.UNPROCESSED)
 @setting_options("shard", "config", "timings", "store")
 @json_option
@@ -107,23 +123,6 @@ def compile_command(pytest_arguments: tuple[str, ...], as_json: bool, **flags: A
     click.echo(one_line(f"{pool_line(results).capitalize()}, in {seconds}. Cache: {folder}"))
     for line in listing(dict.fromkeys(names)):
         click.echo(line)
-
-
-_CACHE = click.Path(path_type=Path, readable=False)
-_FILE = click.Path(dir_okay=False, path_type=Path)
-
-
-@click.group()
-def kernels() -> None:
-    """Compile Triton kernels ahead, or find out whether a change alters their code.
-
-    \b
-    Example:
-        gpushard kernels diff reference.zip kernels/
-    """
-
-
-kernels.add_command(compile_command)
 
 
 @kernels.command("diff")

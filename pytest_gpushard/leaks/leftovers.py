@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_gpushard.sizes import size_text
+from pytest_gpushard.support.text import size_text
 
 _LARGE_BYTES = 1 << 16
 _MAX_KINDS = 5

@@ -27,6 +27,17 @@ from pytest_gpushard.runner.api import Feature, Run, as_usage_error, forget_last
 from pytest_gpushard.support.snapshot import Snapshot
 
 
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """List the tests that grew."""
+    if run.runs_tests:
+        yield LeakSummary(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Measure each test."""
+    yield LeakCheck(run)
+
+
 class LeakCheck(Feature):
     """Measure memory around each attempt, and fail a leak before the reports are logged.
 
@@ -180,14 +191,3 @@ class LeakSummary(Feature):
         terminalreporter.section("memory")
         for line in growth_lines(self._grown, verbose=terminalreporter.verbosity > 0):
             terminalreporter.write_line(line)
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """List the tests that grew."""
-    if run.runs_tests:
-        yield LeakSummary(run)
-
-
-def where_tests_run(run: Run) -> Iterator[Feature]:
-    """Measure each test."""
-    yield LeakCheck(run)

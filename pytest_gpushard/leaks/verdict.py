@@ -21,10 +21,9 @@ from pytest_gpushard.leaks.probes import Meter, Reading
 from pytest_gpushard.merge_api import MergeFeature, Results
 from pytest_gpushard.model import Attempt, Growth, GrowthVerdict
 from pytest_gpushard.modes import LEAK_CHECK
-from pytest_gpushard.sizes import size_text
-from pytest_gpushard.support.text import listing, plural
+from pytest_gpushard.support.text import listing, plural, size_text
 
-CONFIRMING_RUNS = 3
+_CONFIRMING_RUNS = 3
 _FILLING_ROUNDS = (4, 1, 8, 1, 16, 1)
 """The runs between readings, which in all fill a cache of 32 entries. A long round shows a cache
 that is cleared when it is full, and a single run shows one that stays full."""
@@ -33,6 +32,15 @@ _FILLING_HOST_BYTES = 512 << 20
 _FILLING_DEVICE_BYTES = 2560 << 20
 """Enough for cuBLAS's workspaces, forward and backward, on each of torch's 32 streams."""
 _TRACED_FRAMES = 10
+
+_LRU_CACHE = type(functools.lru_cache(len))
+
+_HEADINGS: dict[GrowthVerdict, str] = {
+    "leak": "leaked",
+    "unconfirmed": "grew, but could not be run again, so a leak is unconfirmed",
+    "once": "grew only once, which is no leak",
+}
+_OBJECTS_HEADING = "What leaked:"
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,7 @@ class Judge:
         with _tracing():
             repeats: list[Reading] = []
             reading = meter.read_released()
-            while len(repeats) < CONFIRMING_RUNS:
+            while len(repeats) < _CONFIRMING_RUNS:
                 if not run_again():
                     return _noted(first, "unconfirmed")
                 previous, reading = reading, meter.read_released()
@@ -170,9 +178,6 @@ def _tracing() -> Iterator[None]:
         tracemalloc.stop()
 
 
-_LRU_CACHE = type(functools.lru_cache(len))
-
-
 class BoundedCaches:
     """Every ``functools.lru_cache`` with a ``maxsize``, and every ``deque`` with a ``maxlen``."""
 
@@ -200,14 +205,6 @@ class BoundedCaches:
                 self._functions[function] = 0
                 has_grown = True
         return has_grown
-
-
-_HEADINGS: dict[GrowthVerdict, str] = {
-    "leak": "leaked",
-    "unconfirmed": "grew, but could not be run again, so a leak is unconfirmed",
-    "once": "grew only once, which is no leak",
-}
-_OBJECTS_HEADING = "What leaked:"
 
 
 def failure_text(growth: Sequence[Growth], objects: Sequence[str]) -> str:

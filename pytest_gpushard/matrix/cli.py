@@ -1,9 +1,4 @@
-"""Define ``gpushard matrix``, which decides which jobs a workflow has.
-
-Define the two ``gpushard matrix`` commands that follow PyTorch's rules.
-
-``filter`` chooses the rows of a matrix that run, and ``runner-prefix`` chooses their runners.
-"""
+"""Define ``gpushard matrix``, which decides which jobs a workflow has."""
 
 import json
 import math
@@ -52,177 +47,6 @@ from pytest_gpushard.support.files import read_text
 from pytest_gpushard.support.text import duration, one_line, plural
 from pytest_gpushard.timings import load_table
 
-
-@click.command("filter")
-@click.argument("matrix", metavar="FILE")
-@click.option("--job-name", default="", metavar="NAME", help="Such as 'linux-cuda / test'.")
-@click.option("--workflow", metavar="NAME", help="The workflow's name.")
-@click.option("--label", "labels", multiple=True, metavar="NAME", help="A label. Repeatable.")
-@click.option("--pr-body", "body", metavar="TEXT", help="The pull request's description.")
-@click.option(
-    "--pr-number",
-    type=click.IntRange(min=1),
-    help="Fetch this pull request's labels and description from GitHub.",
-)
-@click.option("--branch", metavar="NAME", help="The branch that is tested.")
-@click.option("--tag", metavar="NAME", help="The tag that is tested.")
-@click.option("--schedule", "cron", metavar="CRON", help="The cron that started the run.")
-@click.option(
-    "--nightly-cron",
-    default=NIGHTLY_CRON,
-    show_default=True,
-    metavar="CRON",
-    help="The cron whose runs check for leaks and rerun disabled tests.",
-)
-@click.option(
-    "--selected-test-configs", default="", metavar="LIST", help="Keep only these configs."
-)
-@click.option("--disabled-jobs", default="", metavar="PATH|URL", help="Jobs to remove.")
-@click.option("--unstable-jobs", default="", metavar="PATH|URL", help="Jobs that may fail.")
-def filter_matrix(
-    matrix: str,
-    job_name: str,
-    labels: tuple[str, ...],
-    body: str | None,
-    pr_number: int | None,
-    nightly_cron: str,
-    selected_test_configs: str,
-    disabled_jobs: str,
-    unstable_jobs: str,
-    **given: str | None,
-) -> None:
-    """Filter a matrix by labels, the schedule and the lists of jobs.
-
-    FILE is in JSON or YAML. It may also be - for standard input, or the matrix itself. Under
-    GitHub Actions, the event supplies what the options leave out, and the step outputs are
-    PyTorch's: `test-matrix`, `is-test-matrix-empty`, `keep-going` and more.
-
-    \b
-    Example:
-        gpushard matrix filter matrix.yml --job-name 'linux-cuda / test' --schedule '29 8 * * *'
-    """
-    rows = read_matrix(matrix)
-    known = trigger_of(read_event(os.environ), os.environ)
-    trigger = replace(
-        known,
-        workflow=given["workflow"] or known.workflow,
-        branch=given["branch"] or known.branch,
-        tag=given["tag"] or known.tag,
-        cron=given["cron"] or known.cron,
-    )
-    trigger = with_pull_request(trigger, pr_number, os.environ, warn)
-    trigger = replace(trigger, labels=trigger.labels | set(labels), body=body or trigger.body)
-    rules = Rules(
-        job_name,
-        set(filter(None, map(str.strip, selected_test_configs.lower().split(",")))),
-        nightly_cron,
-        _read_jobs(disabled_jobs),
-        _read_jobs(unstable_jobs),
-    )
-    kept = filter_rows(rows, trigger, rules, warn)
-    if len(kept) > MAX_JOBS:
-        raise GpushardError(
-            f"the filtered matrix has {len(kept):,} rows, and GitHub runs {MAX_JOBS} at most. "
-            "Use fewer shards: the nightly cron can double them."
-        )
-    if not kept:
-        warn("no row is left, so no test will run. Check the labels, schedule and disabled jobs.")
-    descriptions = f"{trigger.body}\n{commit_subjects(os.environ, warn)}"
-    reenabled = closed_by(descriptions, os.environ.get("GITHUB_REPOSITORY", ""))
-    outputs = step_outputs(kept, trigger, job_name, reenabled)
-    write_outputs(os.environ, outputs)
-    click.echo(outputs["test-matrix"])
-
-
-def _read_jobs(given: str) -> list[ListedJob]:
-    """Read a list of jobs from a path or URL. A list that is unavailable counts as empty."""
-    if not given:
-        return []
-    source = given if given.startswith(("http://", "https://")) else Path(given)
-    cache = settings_from({}).downloads_dir
-    try:
-        return read_source(source, cache, partial(parse_job_list, warn=warn), warn)
-    except Unavailable as error:
-        warn(f"{error} This list counts as empty.")
-        return []
-
-
-@click.command("runner-prefix")
-@click.argument("settings", required=False, metavar="[PATH|URL]")
-@click.option(
-    "--issue", metavar="OWNER/NAME#N", help="Read the settings from this issue's first comment."
-)
-@click.option(
-    "--user",
-    "users",
-    multiple=True,
-    metavar="LOGIN",
-    help="Apply this user's opt-ins and opt-outs.",
-)
-@click.option("--branch", metavar="NAME", help="The branch that is tested.")
-@click.option("--label", "labels", multiple=True, metavar="NAME", help="A label. Repeatable.")
-@click.option(
-    "--run-id", metavar="ID", help="The seed of the random rollout. Without it: the CI run's id."
-)
-@click.option("--eligible", multiple=True, metavar="NAME", help="Allow only these experiments.")
-@click.option("--opt-out", multiple=True, metavar="NAME", help="Never use this experiment.")
-@click.option("--canary", is_flag=True, help="Use the canary fleet: lf.c in place of lf.")
-@click.option("--arc", is_flag=True, help="Give lf- or mt-, as PyTorch's ARC runners are named.")
-def runner_prefix(
-    settings: str | None,
-    issue: str | None,
-    users: tuple[str, ...],
-    branch: str | None,
-    labels: tuple[str, ...],
-    run_id: str | None,
-    eligible: tuple[str, ...],
-    opt_out: tuple[str, ...],
-    canary: bool,
-    arc: bool,
-) -> None:
-    """Give the prefix of the runners' labels, from PyTorch's experiment settings.
-
-    Under GitHub Actions, the event supplies what the options leave out. The step output is
-    `label-type`. Settings that cannot be read turn on no experiment, and give a warning.
-
-    \b
-    Example:
-        gpushard matrix runner-prefix experiments.txt --user octocat --run-id 42
-    """
-    if (settings is None) == (issue is None):
-        raise click.UsageError("Give the settings either as PATH|URL or with --issue.")
-    if arc and canary:
-        raise click.UsageError("ARC runners have no canary fleet. Give either --arc or --canary.")
-    try:
-        rollout = _read_rollout(settings or "", issue)
-        trigger = _trigger(branch, labels)
-    except GpushardError as error:
-        warn(f"{error} No experiment is on.")
-        rollout, trigger = Rollout({}, {}), Trigger()
-    # GITHUB_ACTOR stays the same when someone else starts a re-run.
-    people = users or (trigger.author, os.environ.get("GITHUB_ACTOR", ""))
-    run = Run(run_id or ci_run(os.environ), trigger.branch, people, eligible, opt_out)
-    enabled = [] if OPT_OUT_LABEL in trigger.labels else enabled_experiments(rollout, run)
-    prefix = arc_label_prefix(enabled) if arc else label_prefix(enabled, warn, canary=canary)
-    outputs = {"label-type": prefix}
-    write_outputs(os.environ, outputs)
-    click.echo(json.dumps(outputs))
-
-
-def _read_rollout(settings: str, issue: str | None) -> Rollout:
-    if issue is not None:
-        return parse_rollout(first_comment(issue, os.environ, warn), issue, warn)
-    if settings.startswith(("http://", "https://")):
-        return parse_rollout(fetch(settings), printable(settings), warn)
-    return parse_rollout(read_text(Path(settings), limit=MAX_BYTES), settings, warn)
-
-
-def _trigger(branch: str | None, labels: tuple[str, ...]) -> Trigger:
-    known = trigger_of(read_event(os.environ), os.environ)
-    known = with_pull_request(known, None, os.environ, warn)
-    return replace(known, branch=branch or known.branch, labels=known.labels | set(labels))
-
-
 _RUNNERS = click.IntRange(min=1)
 
 
@@ -236,10 +60,6 @@ def matrix() -> None:
     Example:
         gpushard matrix shards --target-minutes 20
     """
-
-
-matrix.add_command(filter_matrix)
-matrix.add_command(runner_prefix)
 
 
 @matrix.command(context_settings={"ignore_unknown_options": True})
@@ -371,3 +191,173 @@ def _emit(jobs: dict[str, Any]) -> None:
     """Print the matrix, and set it as the step output ``matrix``."""
     write_outputs(os.environ, {"matrix": json.dumps(jobs)})
     click.echo(json.dumps(jobs))
+
+
+@matrix.command("filter")
+@click.argument("matrix", metavar="FILE")
+@click.option("--job-name", default="", metavar="NAME", help="Such as 'linux-cuda / test'.")
+@click.option("--workflow", metavar="NAME", help="The workflow's name.")
+@click.option("--label", "labels", multiple=True, metavar="NAME", help="A label. Repeatable.")
+@click.option("--pr-body", "body", metavar="TEXT", help="The pull request's description.")
+@click.option(
+    "--pr-number",
+    type=click.IntRange(min=1),
+    help="Fetch this pull request's labels and description from GitHub.",
+)
+@click.option("--branch", metavar="NAME", help="The branch that is tested.")
+@click.option("--tag", metavar="NAME", help="The tag that is tested.")
+@click.option("--schedule", "cron", metavar="CRON", help="The cron that started the run.")
+@click.option(
+    "--nightly-cron",
+    default=NIGHTLY_CRON,
+    show_default=True,
+    metavar="CRON",
+    help="The cron whose runs check for leaks and rerun disabled tests.",
+)
+@click.option(
+    "--selected-test-configs", default="", metavar="LIST", help="Keep only these configs."
+)
+@click.option("--disabled-jobs", default="", metavar="PATH|URL", help="Jobs to remove.")
+@click.option("--unstable-jobs", default="", metavar="PATH|URL", help="Jobs that may fail.")
+def filter_matrix(
+    matrix: str,
+    job_name: str,
+    labels: tuple[str, ...],
+    body: str | None,
+    pr_number: int | None,
+    nightly_cron: str,
+    selected_test_configs: str,
+    disabled_jobs: str,
+    unstable_jobs: str,
+    **given: str | None,
+) -> None:
+    """Filter a matrix by labels, the schedule and the lists of jobs.
+
+    FILE is in JSON or YAML. It may also be - for standard input, or the matrix itself. Under
+    GitHub Actions, the event supplies what the options leave out, and the step outputs are
+    PyTorch's: `test-matrix`, `is-test-matrix-empty`, `keep-going` and more.
+
+    \b
+    Example:
+        gpushard matrix filter matrix.yml --job-name 'linux-cuda / test' --schedule '29 8 * * *'
+    """
+    rows = read_matrix(matrix)
+    known = trigger_of(read_event(os.environ), os.environ)
+    trigger = replace(
+        known,
+        workflow=given["workflow"] or known.workflow,
+        branch=given["branch"] or known.branch,
+        tag=given["tag"] or known.tag,
+        cron=given["cron"] or known.cron,
+    )
+    trigger = with_pull_request(trigger, pr_number, os.environ, warn)
+    trigger = replace(trigger, labels=trigger.labels | set(labels), body=body or trigger.body)
+    rules = Rules(
+        job_name,
+        set(filter(None, map(str.strip, selected_test_configs.lower().split(",")))),
+        nightly_cron,
+        _read_jobs(disabled_jobs),
+        _read_jobs(unstable_jobs),
+    )
+    kept = filter_rows(rows, trigger, rules, warn)
+    if len(kept) > MAX_JOBS:
+        raise GpushardError(
+            f"the filtered matrix has {len(kept):,} rows, and GitHub runs {MAX_JOBS} at most. "
+            "Use fewer shards: the nightly cron can double them."
+        )
+    if not kept:
+        warn("no row is left, so no test will run. Check the labels, schedule and disabled jobs.")
+    descriptions = f"{trigger.body}\n{commit_subjects(os.environ, warn)}"
+    reenabled = closed_by(descriptions, os.environ.get("GITHUB_REPOSITORY", ""))
+    outputs = step_outputs(kept, trigger, job_name, reenabled)
+    write_outputs(os.environ, outputs)
+    click.echo(outputs["test-matrix"])
+
+
+def _read_jobs(given: str) -> list[ListedJob]:
+    """Read a list of jobs from a path or URL. A list that is unavailable counts as empty."""
+    if not given:
+        return []
+    source = given if given.startswith(("http://", "https://")) else Path(given)
+    cache = settings_from({}).downloads_dir
+    try:
+        return read_source(source, cache, partial(parse_job_list, warn=warn), warn)
+    except Unavailable as error:
+        warn(f"{error} This list counts as empty.")
+        return []
+
+
+@matrix.command("runner-prefix")
+@click.argument("settings", required=False, metavar="[PATH|URL]")
+@click.option(
+    "--issue", metavar="OWNER/NAME#N", help="Read the settings from this issue's first comment."
+)
+@click.option(
+    "--user",
+    "users",
+    multiple=True,
+    metavar="LOGIN",
+    help="Apply this user's opt-ins and opt-outs.",
+)
+@click.option("--branch", metavar="NAME", help="The branch that is tested.")
+@click.option("--label", "labels", multiple=True, metavar="NAME", help="A label. Repeatable.")
+@click.option(
+    "--run-id", metavar="ID", help="The seed of the random rollout. Without it: the CI run's id."
+)
+@click.option("--eligible", multiple=True, metavar="NAME", help="Allow only these experiments.")
+@click.option("--opt-out", multiple=True, metavar="NAME", help="Never use this experiment.")
+@click.option("--canary", is_flag=True, help="Use the canary fleet: lf.c in place of lf.")
+@click.option("--arc", is_flag=True, help="Give lf- or mt-, as PyTorch's ARC runners are named.")
+def runner_prefix(
+    settings: str | None,
+    issue: str | None,
+    users: tuple[str, ...],
+    branch: str | None,
+    labels: tuple[str, ...],
+    run_id: str | None,
+    eligible: tuple[str, ...],
+    opt_out: tuple[str, ...],
+    canary: bool,
+    arc: bool,
+) -> None:
+    """Give the prefix of the runners' labels, from PyTorch's experiment settings.
+
+    Under GitHub Actions, the event supplies what the options leave out. The step output is
+    `label-type`. Settings that cannot be read turn on no experiment, and give a warning.
+
+    \b
+    Example:
+        gpushard matrix runner-prefix experiments.txt --user octocat --run-id 42
+    """
+    if (settings is None) == (issue is None):
+        raise click.UsageError("Give the settings either as PATH|URL or with --issue.")
+    if arc and canary:
+        raise click.UsageError("ARC runners have no canary fleet. Give either --arc or --canary.")
+    try:
+        rollout = _read_rollout(settings or "", issue)
+        trigger = _trigger(branch, labels)
+    except GpushardError as error:
+        warn(f"{error} No experiment is on.")
+        rollout, trigger = Rollout({}, {}), Trigger()
+    # GITHUB_ACTOR stays the same when someone else starts a re-run.
+    people = users or (trigger.author, os.environ.get("GITHUB_ACTOR", ""))
+    run = Run(run_id or ci_run(os.environ), trigger.branch, people, eligible, opt_out)
+    enabled = [] if OPT_OUT_LABEL in trigger.labels else enabled_experiments(rollout, run)
+    prefix = arc_label_prefix(enabled) if arc else label_prefix(enabled, warn, canary=canary)
+    outputs = {"label-type": prefix}
+    write_outputs(os.environ, outputs)
+    click.echo(json.dumps(outputs))
+
+
+def _read_rollout(settings: str, issue: str | None) -> Rollout:
+    if issue is not None:
+        return parse_rollout(first_comment(issue, os.environ, warn), issue, warn)
+    if settings.startswith(("http://", "https://")):
+        return parse_rollout(fetch(settings), printable(settings), warn)
+    return parse_rollout(read_text(Path(settings), limit=MAX_BYTES), settings, warn)
+
+
+def _trigger(branch: str | None, labels: tuple[str, ...]) -> Trigger:
+    known = trigger_of(read_event(os.environ), os.environ)
+    known = with_pull_request(known, None, os.environ, warn)
+    return replace(known, branch=branch or known.branch, labels=known.labels | set(labels))

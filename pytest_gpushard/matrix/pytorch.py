@@ -17,6 +17,25 @@ _SHAPE = '{"NAME": [author, number, URL, workflow, platform, job]}'
 _WHOLE_JOBS = ("", "build", "test", "build-and-test")
 _ONE_CONFIG = re.compile(r"(?:test|build-and-test) \((.+)\)")
 
+NIGHTLY_CRON = "29 8 * * *"
+
+_CONFIG_LABEL = "test-config/"
+_LEAK_CHECK = {"mem_leak_check": "mem_leak_check"}
+_RERUN_DISABLED = {"rerun_disabled_tests": "rerun_disabled_tests"}
+_UNSTABLE = {"unstable": "unstable"}
+_SWITCHES = (
+    *("ci-verbose-test-logs", "ci-test-showlocals", "ci-no-test-timeout"),
+    *("ci-no-td", "ci-td-distributed"),
+)
+
+OPT_OUT_LABEL = "no-runner-experiments"
+
+_FLEET = "lf"
+_PROTECTED_BRANCHES = ("main", "nightly", "release", "landchecks")
+_NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_-]*[A-Za-z0-9])?")
+_TYPES = {"rollout_perc": (int, float), "all_branches": (bool,), "default": (bool,)}
+_FIX = "Write `experiments: {lf: {rollout_perc: 25}}`, a line `---`, then lines like `@user,lf`."
+
 
 class ListedJob(NamedTuple):
     """Holds one entry of a list: a job, and the URL of the issue that lists it."""
@@ -50,28 +69,6 @@ def parse_job_list(text: str, source: str, warn: Warn) -> list[ListedJob]:
             raise GpushardError(f"{message} Write {_SHAPE}.")
         warn(f"{message} The rest apply. Write {_SHAPE}.")
     return jobs
-
-
-def listed_for(jobs: Iterable[ListedJob], workflow: str, job_name: str) -> list[ListedJob]:
-    """Return the entries for this workflow and for the platform in ``job_name``."""
-    platform = _platform(job_name.partition("/")[0])
-    return [job for job in jobs if job.workflow == workflow and _platform(job.platform) == platform]
-
-
-def _platform(name: str) -> str:
-    return re.sub(r"-(?:build|test)$", "", name.strip())
-
-
-NIGHTLY_CRON = "29 8 * * *"
-
-_CONFIG_LABEL = "test-config/"
-_LEAK_CHECK = {"mem_leak_check": "mem_leak_check"}
-_RERUN_DISABLED = {"rerun_disabled_tests": "rerun_disabled_tests"}
-_UNSTABLE = {"unstable": "unstable"}
-_SWITCHES = (
-    *("ci-verbose-test-logs", "ci-test-showlocals", "ci-no-test-timeout"),
-    *("ci-no-td", "ci-td-distributed"),
-)
 
 
 @dataclass(frozen=True)
@@ -125,6 +122,16 @@ def step_outputs(
     return {name: str(value) for name, value in outputs.items()}
 
 
+def _listed_for(jobs: Iterable[ListedJob], workflow: str, job_name: str) -> list[ListedJob]:
+    """Return the entries for this workflow and for the platform in ``job_name``."""
+    platform = _platform(job_name.partition("/")[0])
+    return [job for job in jobs if job.workflow == workflow and _platform(job.platform) == platform]
+
+
+def _platform(name: str) -> str:
+    return re.sub(r"-(?:build|test)$", "", name.strip())
+
+
 def _config(row: Row) -> str:
     return str(row.get("config") or DEFAULT_CONFIG).strip()
 
@@ -150,7 +157,7 @@ def _apply_lists(rows: list[Row], workflow: str, rules: Rules, warn: Warn) -> li
     configs = dict.fromkeys(map(_config, rows))
 
     def covered(jobs: Sequence[ListedJob], state: str) -> set[str]:
-        ours = listed_for(jobs, workflow, rules.job_name)
+        ours = _listed_for(jobs, workflow, rules.job_name)
         urls = {config: job.url for job in ours for config in configs if job.covers(config)}
         for config, url in urls.items():
             warn(f"config {config!r} is {state}: see {url!r}.")
@@ -162,15 +169,6 @@ def _apply_lists(rows: list[Row], workflow: str, rules: Rules, warn: Warn) -> li
         for row in rows
         if _config(row) not in disabled
     ]
-
-
-OPT_OUT_LABEL = "no-runner-experiments"
-
-_FLEET = "lf"
-_PROTECTED_BRANCHES = ("main", "nightly", "release", "landchecks")
-_NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_-]*[A-Za-z0-9])?")
-_TYPES = {"rollout_perc": (int, float), "all_branches": (bool,), "default": (bool,)}
-_FIX = "Write `experiments: {lf: {rollout_perc: 25}}`, a line `---`, then lines like `@user,lf`."
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.github import GitHub
+from pytest_gpushard.github import REPOSITORY, GitHub
 from pytest_gpushard.github.actions import read_event
+from pytest_gpushard.support.files import lookup, lookup_text
 from pytest_gpushard.support.git import GitError, run_git
-
-_REPOSITORY = r"[\w.-]+/[\w.-]+"
+from pytest_gpushard.support.text import whole_number
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Trigger:
 
     def with_request(self, request: Any) -> "Trigger":
         """Return a copy with the author, body and labels of a pull request in GitHub's JSON."""
-        labels = _at(request, "labels")
+        labels = lookup(request, "labels")
         if not isinstance(labels, list):
             labels = []
         return replace(
             self,
-            author=text_at(request, "user", "login"),
-            body=text_at(request, "body"),
-            labels=frozenset(text_at(label, "name") for label in labels),
+            author=lookup_text(request, "user", "login"),
+            body=lookup_text(request, "body"),
+            labels=frozenset(lookup_text(label, "name") for label in labels),
         )
 
 
@@ -57,7 +57,9 @@ def trigger_of(event: Mapping[str, Any], environ: Mapping[str, str]) -> Trigger:
         workflow=environ.get("GITHUB_WORKFLOW", ""),
         branch=environ.get("GITHUB_HEAD_REF") or _after("refs/heads/", ref),
         tag=_after("refs/tags/", ref),
-        cron=text_at(event, "schedule") if environ.get("GITHUB_EVENT_NAME") == "schedule" else "",
+        cron=lookup_text(event, "schedule")
+        if environ.get("GITHUB_EVENT_NAME") == "schedule"
+        else "",
     )
     return trigger.with_request(event.get("pull_request"))
 
@@ -72,7 +74,7 @@ def with_pull_request(
     if (number := number or trigger.tagged_pull_request) is None:
         return trigger
     repository = environ.get("GITHUB_REPOSITORY", "")
-    if not re.fullmatch(_REPOSITORY, repository):
+    if not REPOSITORY.fullmatch(repository):
         raise GpushardError(
             f"cannot look up pull request {number}. Set GITHUB_REPOSITORY to OWNER/NAME."
         )
@@ -82,18 +84,19 @@ def with_pull_request(
 
 def first_comment(issue: str, environ: Mapping[str, str], warn: Warn) -> str:
     """Return the text of the first comment on an issue, which is given as ``OWNER/NAME#N``."""
-    if not (match := re.fullmatch(rf"({_REPOSITORY})#([0-9]+)", issue)):
+    repo, _, number = issue.partition("#")
+    if not REPOSITORY.fullmatch(repo) or whole_number(number) is None:
         raise GpushardError(f"{issue!r} names no issue. Write OWNER/NAME#NUMBER.")
     with GitHub(environ, warn) as github:
-        comments = github.call("GET", f"/repos/{match[1]}/issues/{match[2]}/comments?per_page=1")
+        comments = github.call("GET", f"/repos/{repo}/issues/{number}/comments?per_page=1")
     if not isinstance(comments, list) or not comments:
         raise GpushardError(f"{issue} has no comment. Put the settings in its first one.")
-    return text_at(comments[0], "body")
+    return lookup_text(comments[0], "body")
 
 
 def commit_subjects(environ: Mapping[str, str], warn: Warn) -> str:
     """Return the subjects of the commits that the base branch lacks, or "" if no base is known."""
-    default = text_at(read_event(environ), "repository", "default_branch")
+    default = lookup_text(read_event(environ), "repository", "default_branch")
     if not (base := environ.get("GITHUB_BASE_REF") or default):
         return ""
     command = ["log", "--format=%s", f"refs/remotes/origin/{base}..HEAD", "--"]
@@ -106,18 +109,6 @@ def commit_subjects(environ: Mapping[str, str], warn: Warn) -> str:
         )
         return ""
     return output.decode(errors="replace")
-
-
-def text_at(document: Any, *keys: str) -> str:
-    """Return the string under these nested keys, or "" if there is none."""
-    value = _at(document, *keys)
-    return value if isinstance(value, str) else ""
-
-
-def _at(document: Any, *keys: str) -> Any:
-    for key in keys:
-        document = document.get(key) if isinstance(document, Mapping) else None
-    return document
 
 
 def _after(prefix: str, ref: str) -> str:

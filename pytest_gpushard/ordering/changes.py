@@ -1,15 +1,14 @@
 """Find the files that differ from the base branch. It never fetches or changes the repository."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.github.actions import read_event
 from pytest_gpushard.model import TimingTable
-from pytest_gpushard.support.files import content_digest
-from pytest_gpushard.support.git import GitError, run_git
+from pytest_gpushard.support.files import content_digest, lookup_text
+from pytest_gpushard.support.git import GitError, offline_git
 from pytest_gpushard.support.paths import FileKeys
 
 _TARGET_BRANCH_VARIABLES = (
@@ -67,21 +66,17 @@ def _bases_named_by_ci(environ: Mapping[str, str]) -> list[str]:
     except GpushardError:
         event = {}  # A container is often given the variable without the file.
     commits = [
-        _text_in(event, "pull_request", "base", "sha"),
-        _text_in(event, "merge_group", "base_sha"),
-        "" if bases else _text_in(event, "before"),  # In a pull request, it is the previous push.
+        lookup_text(event, "pull_request", "base", "sha"),
+        lookup_text(event, "merge_group", "base_sha"),
+        "" if bases else lookup_text(event, "before"),  # In a pull request: the previous push.
         environ.get("CI_MERGE_REQUEST_DIFF_BASE_SHA") or environ.get("CI_COMMIT_BEFORE_SHA", ""),
     ]
     # The first push of a branch has only zeros for the commit before it.
     bases += (commit for commit in commits if commit.strip("0"))
-    default = environ.get("CI_DEFAULT_BRANCH") or _text_in(event, "repository", "default_branch")
-    return bases or ([f"origin/{default}"] if default else [])
-
-
-def _text_in(data: Any, *path: str) -> str:
-    for name in path:
-        data = data.get(name) if isinstance(data, dict) else None
-    return data if isinstance(data, str) else ""
+    default = environ.get("CI_DEFAULT_BRANCH") or lookup_text(event, "repository", "default_branch")
+    if default and not bases:
+        return [f"origin/{default}"]
+    return bases
 
 
 class _Repository:
@@ -90,8 +85,7 @@ class _Repository:
     def __init__(self, root: Path, environ: Mapping[str, str]) -> None:
         self._root = root.resolve()
         self._keys = FileKeys(self._root)
-        # With no protocol allowed, a partial clone cannot fetch the objects that it lacks.
-        self._environ = {**environ, "GIT_ALLOW_PROTOCOL": "none"}
+        self._environ = environ
         self._top = Path(self._git("rev-parse", "--show-toplevel"))
 
     def find_base(self, named: list[str]) -> str:
@@ -141,5 +135,4 @@ class _Repository:
             return ""
 
     def _git(self, *arguments: str) -> str:
-        output = run_git(self._root, arguments, environ=self._environ)
-        return os.fsdecode(output).removesuffix("\n")
+        return offline_git(self._root, *arguments, environ=self._environ).removesuffix("\n")

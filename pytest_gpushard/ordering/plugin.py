@@ -2,8 +2,8 @@
 
 import os
 
+from pytest_gpushard.ordering import Suspects, recently_failed_files
 from pytest_gpushard.ordering.changes import find_changes
-from pytest_gpushard.ordering.suspects import Suspects, recently_failed_files
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.work import Manifest
 

@@ -27,6 +27,10 @@ from pytest_gpushard.timings import load_table
 _BAR_WIDTH = 36
 
 
+class NoTimingsError(GpushardError):
+    """Signals that there are no timings to make a plan from."""
+
+
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("pytest_arguments", nargs=-1, metavar="[PATHS]...", type=click.UNPROCESSED)
 @click.option(
@@ -67,39 +71,6 @@ def plan(
         click.echo("\n".join(_bars(made)))
 
 
-def _plan_data(made: Plan) -> dict[str, Any]:
-    return {
-        "version": 1,
-        "digest": made.digest,
-        "num_shards": made.num_shards,
-        "shards": [
-            {"shard": each.shard, "seconds": each.seconds, "tests": each.tests, "files": each.files}
-            for each in made.loads
-        ],
-    }
-
-
-def _bars(made: Plan) -> Iterator[str]:
-    """Yield the lines of a bar chart of the shards' expected times."""
-    slowest = max(load.seconds for load in made.loads)
-    total = sum(load.seconds for load in made.loads)
-    yield f"plan {made.digest}: {duration(slowest)} on the slowest shard, {duration(total)} in all"
-    digits = len(str(made.num_shards))
-    for load in made.loads:
-        bar = "#" * round(_BAR_WIDTH * load.seconds / (slowest or 1))
-        yield (
-            f"shard {load.shard:>{digits}}  {bar:<{_BAR_WIDTH}}  {duration(load.seconds):>6}  "
-            f"{plural(load.tests, 'test')} in {plural(load.files, 'file')}"
-        )
-    if made.longest and made.longest[1] > total / made.num_shards:
-        unit, seconds = made.longest
-        yield one_line(f"More shards will not help: {unit} alone takes {duration(seconds)}.")
-
-
-class NoTimingsError(GpushardError):
-    """Signals that there are no timings to make a plan from."""
-
-
 def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
     """Return the recorded tests that these pytest arguments select, with their times."""
     loaded = load_table(settings, warn)
@@ -137,22 +108,6 @@ def path_arguments(arguments: Sequence[str]) -> list[str]:
     return _parse(arguments, argparse.Namespace())[1]
 
 
-def _parse(
-    arguments: Sequence[str], given: argparse.Namespace
-) -> tuple[argparse.Namespace, list[str]]:
-    """Parse pytest's options for selecting tests into ``given``, and return the other words too."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--pyargs", action="store_true")
-    for flag in ("-k", "-m"):
-        parser.add_argument(flag, default="")
-    for flag in ("--ignore", "--ignore-glob", "--deselect"):
-        parser.add_argument(flag, action="append", default=[])
-    try:
-        return parser.parse_known_args(arguments, given)
-    except argparse.ArgumentError as error:
-        raise GpushardError(f"{error}.") from None
-
-
 def selection_from(settings: Settings, arguments: Sequence[str]) -> Selection:
     """Return the selection that pytest would make from these arguments and the project's config."""
     cwd = Path.cwd()
@@ -181,3 +136,48 @@ def selection_from(settings: Settings, arguments: Sequence[str]) -> Selection:
         markexpr=options.m,
         deselect=options.deselect,
     )
+
+
+def _plan_data(made: Plan) -> dict[str, Any]:
+    return {
+        "version": 1,
+        "digest": made.digest,
+        "num_shards": made.num_shards,
+        "shards": [
+            {"shard": each.shard, "seconds": each.seconds, "tests": each.tests, "files": each.files}
+            for each in made.loads
+        ],
+    }
+
+
+def _bars(made: Plan) -> Iterator[str]:
+    """Yield the lines of a bar chart of the shards' expected times."""
+    slowest = max(load.seconds for load in made.loads)
+    total = sum(load.seconds for load in made.loads)
+    yield f"plan {made.digest}: {duration(slowest)} on the slowest shard, {duration(total)} in all"
+    digits = len(str(made.num_shards))
+    for load in made.loads:
+        bar = "#" * round(_BAR_WIDTH * load.seconds / (slowest or 1))
+        yield (
+            f"shard {load.shard:>{digits}}  {bar:<{_BAR_WIDTH}}  {duration(load.seconds):>6}  "
+            f"{plural(load.tests, 'test')} in {plural(load.files, 'file')}"
+        )
+    if made.longest and made.longest[1] > total / made.num_shards:
+        unit, seconds = made.longest
+        yield one_line(f"More shards will not help: {unit} alone takes {duration(seconds)}.")
+
+
+def _parse(
+    arguments: Sequence[str], given: argparse.Namespace
+) -> tuple[argparse.Namespace, list[str]]:
+    """Parse pytest's options for selecting tests into ``given``, and return the other words too."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--pyargs", action="store_true")
+    for flag in ("-k", "-m"):
+        parser.add_argument(flag, default="")
+    for flag in ("--ignore", "--ignore-glob", "--deselect"):
+        parser.add_argument(flag, action="append", default=[])
+    try:
+        return parser.parse_known_args(arguments, given)
+    except argparse.ArgumentError as error:
+        raise GpushardError(f"{error}.") from None

@@ -10,7 +10,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_gpushard.sharding.inventory import Piece, Work, halve, join, pull_out
+from pytest_gpushard.sharding.trees import Piece, Work, halve, join, pull_out
+
+_TOLERANCE = 100
+"""A plan is balanced enough within 1/TOLERANCE of the ideal, if that is also within a second."""
+_SEARCH_PRECISION = 200
+"""If the ideal is out of reach, the search stops within 1/SEARCH_PRECISION of the best limit."""
+_LONG_UNIT_FRACTIONS = (2, 4, 16, 64)
+"""If a long unit finds no gap, units over 1/2 of a shard are placed first, then over 1/4, etc."""
+_MAX_LONG_UNITS_PER_SHARD = 16
+_PIECES_PER_SHARD = 16
+"""A long file is spread in pieces of about 1/PIECES_PER_SHARD of a shard."""
+_MIN_PIECE_SECONDS = 30
+"""Shorter pieces are not worth repeating fixtures for, whose cost imported timings do not show."""
+_ONE_FILE_IN = 10
+"""Only the longest tenth of the files may be spread."""
+_MAX_WASTE_PERCENT = 2
+"""How much repeated set-ups may add to the time of a file that is spread."""
 
 
 @dataclass(slots=True)
@@ -67,7 +83,44 @@ class Shard:
         return piece
 
 
-def fill_empty(shards: Sequence[Shard]) -> None:
+def pack_by_time(files: Mapping[str, Work], num_shards: int, ticks_per_second: int) -> list[Shard]:
+    """Return shards that take about equally long.
+
+    Whole pieces are tried first. If that is not balanced enough, search for the lowest limit on a
+    shard's cost under which everything fits.
+    """
+    pieces = _spread_long_files(files, num_shards, ticks_per_second)
+    best = _pack_whole(pieces, num_shards)
+    mean = -(-sum(piece.work.ticks for piece in pieces) // num_shards)
+    too_low = max([mean, *(piece.work.largest for piece in pieces)])
+    tolerance = step = min(too_low // _TOLERANCE, ticks_per_second) + 1
+    while _slowest(best) > too_low + tolerance:
+        limit = too_low + min(step, (_slowest(best) - too_low + 1) // 2)
+        thresholds = [limit // fraction for fraction in _LONG_UNIT_FRACTIONS]
+        packer = _pack_under(pieces, [limit] * num_shards, thresholds, limit // _TOLERANCE)
+        if packer.unplaced:
+            too_low = limit
+            tolerance = max(tolerance, limit // _SEARCH_PRECISION)
+            step = max(2 * step, tolerance, packer.unplaced // num_shards)
+        else:
+            best = packer.shards
+    _fill_empty(best)
+    return best
+
+
+def pack_by_count(files: Mapping[str, Work], num_shards: int, ticks_per_test: int) -> list[Shard]:
+    """Return shards that differ by at most one test, unless uncuttable units prevent it."""
+    size, extra = divmod(sum(work.tests for work in files.values()), num_shards)
+    limits = [(size + (index < extra)) * ticks_per_test for index in range(num_shards)]
+    pieces = [Piece(file, work) for file, work in files.items()]
+    packer = _pack_under(pieces, limits, thresholds=[2 * ticks_per_test], slack=0)
+    if packer.unplaced:
+        return pack_by_time(files, num_shards, ticks_per_test)
+    _fill_empty(packer.shards)
+    return packer.shards
+
+
+def _fill_empty(shards: Sequence[Shard]) -> None:
     """Give each empty shard some work from the slowest shard that has more than one unit."""
     donors = [(-shard.load.cost, index) for index, shard in enumerate(shards) if shard.units > 1]
     heapq.heapify(donors)
@@ -94,60 +147,6 @@ def _spare_piece(donor: Shard) -> tuple[str, Work]:
     return file, piece
 
 
-TOLERANCE = 100
-"""A plan is balanced enough within 1/TOLERANCE of the ideal, if that is also within a second."""
-SEARCH_PRECISION = 200
-"""If the ideal is out of reach, the search stops within 1/SEARCH_PRECISION of the best limit."""
-LONG_UNIT_FRACTIONS = (2, 4, 16, 64)
-"""If a long unit finds no gap, units over 1/2 of a shard are placed first, then over 1/4, etc."""
-MAX_LONG_UNITS_PER_SHARD = 16
-PIECES_PER_SHARD = 16
-"""A long file is spread in pieces of about 1/PIECES_PER_SHARD of a shard."""
-MIN_PIECE_SECONDS = 30
-"""Shorter pieces are not worth repeating fixtures for, whose cost imported timings do not show."""
-ONE_FILE_IN = 10
-"""Only the longest tenth of the files may be spread."""
-MAX_WASTE_PERCENT = 2
-"""How much repeated set-ups may add to the time of a file that is spread."""
-
-
-def pack_by_time(files: Mapping[str, Work], num_shards: int, ticks_per_second: int) -> list[Shard]:
-    """Return shards that take about equally long.
-
-    Whole pieces are tried first. If that is not balanced enough, search for the lowest limit on a
-    shard's cost under which everything fits.
-    """
-    pieces = spread_long_files(files, num_shards, ticks_per_second)
-    best = _pack_whole(pieces, num_shards)
-    mean = -(-sum(piece.work.ticks for piece in pieces) // num_shards)
-    too_low = max([mean, *(piece.work.largest for piece in pieces)])
-    tolerance = step = min(too_low // TOLERANCE, ticks_per_second) + 1
-    while _slowest(best) > too_low + tolerance:
-        limit = too_low + min(step, (_slowest(best) - too_low + 1) // 2)
-        thresholds = [limit // fraction for fraction in LONG_UNIT_FRACTIONS]
-        packer = _pack_under(pieces, [limit] * num_shards, thresholds, limit // TOLERANCE)
-        if packer.unplaced:
-            too_low = limit
-            tolerance = max(tolerance, limit // SEARCH_PRECISION)
-            step = max(2 * step, tolerance, packer.unplaced // num_shards)
-        else:
-            best = packer.shards
-    fill_empty(best)
-    return best
-
-
-def pack_by_count(files: Mapping[str, Work], num_shards: int, ticks_per_test: int) -> list[Shard]:
-    """Return shards that differ by at most one test, unless uncuttable units prevent it."""
-    size, extra = divmod(sum(work.tests for work in files.values()), num_shards)
-    limits = [(size + (index < extra)) * ticks_per_test for index in range(num_shards)]
-    pieces = [Piece(file, work) for file, work in files.items()]
-    packer = _pack_under(pieces, limits, thresholds=[2 * ticks_per_test], slack=0)
-    if packer.unplaced:
-        return pack_by_time(files, num_shards, ticks_per_test)
-    fill_empty(packer.shards)
-    return packer.shards
-
-
 def _slowest(shards: Sequence[Shard]) -> int:
     return max(shard.load.cost for shard in shards)
 
@@ -171,7 +170,7 @@ def _pack_under(
     pieces: Sequence[Piece], limits: Sequence[int], thresholds: Sequence[int], slack: int
 ) -> "_Packer":
     """Try to fit the pieces under ``limits``. Return the first try that fits, else the last one."""
-    for first, rest in _orders(pieces, thresholds, MAX_LONG_UNITS_PER_SHARD * len(limits)):
+    for first, rest in _orders(pieces, thresholds, _MAX_LONG_UNITS_PER_SHARD * len(limits)):
         packer = _Packer(limits, slack)
         packer.place(first)
         packer.place(rest)
@@ -294,13 +293,13 @@ def _cut(work: Work, load: Load, limit: int, slack: int) -> tuple[Work | None, W
     return work.with_parts(taken), work.with_parts(left)
 
 
-def spread_long_files(
+def _spread_long_files(
     files: Mapping[str, Work], num_shards: int, ticks_per_second: int
 ) -> list[Piece]:
     """Return the pieces to pack: most files whole, and the longest split by class and function."""
     shard_ticks = sum(work.ticks for work in files.values()) // num_shards
-    size = max(shard_ticks // PIECES_PER_SHARD, MIN_PIECE_SECONDS * ticks_per_second)
-    longest = set(sorted(files, key=lambda file: -files[file].ticks)[: len(files) // ONE_FILE_IN])
+    size = max(shard_ticks // _PIECES_PER_SHARD, _MIN_PIECE_SECONDS * ticks_per_second)
+    longest = set(sorted(files, key=lambda file: -files[file].ticks)[: len(files) // _ONE_FILE_IN])
     pieces = []
     for file, work in files.items():
         count = 1
@@ -317,7 +316,7 @@ def _spread(work: Work, count: int) -> list[Work]:
         portions = list(_assign(work, [0] * count, work.ticks // count).values())
         if (
             100 * (sum(portion.ticks for portion in portions) - work.ticks)
-            <= MAX_WASTE_PERCENT * work.ticks
+            <= _MAX_WASTE_PERCENT * work.ticks
         ):
             return portions
         count //= 2

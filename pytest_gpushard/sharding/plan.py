@@ -1,14 +1,4 @@
-"""Make a plan, which gives each shard's expected time and the owner of any test.
-
-Give every possible test one owner among the shards.
-
-``inventory`` lists the tests and their times. ``work`` turns each file into a tree that can be cut,
-and ``packing`` shares the trees among ``shards``. ``plan`` and ``owners`` then say which shard runs
-a test.
-
-The planner does no I/O and computes in whole numbers, so that all shards reach the same plan on any
-machine.
-"""
+"""Make a plan, which gives each shard's expected time and the owner of any test."""
 
 import hashlib
 import json
@@ -21,67 +11,11 @@ from pytest_gpushard.keys import Globs, function_of, join_key, scopes_around
 from pytest_gpushard.sharding.inventory import (
     NO_GLOBS,
     Inventory,
-    Work,
-    build_trees,
 )
 from pytest_gpushard.sharding.packing import Shard, pack_by_count, pack_by_time
+from pytest_gpushard.sharding.trees import Work, build_trees
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.timings.estimates import MICROS_PER_SECOND, UNKNOWN_MICROS
-
-
-class Ruling(NamedTuple):
-    """Names a test's shard, and the test, scope or sliced scope that decided it."""
-
-    shard: int
-    by: Literal["test", "scope", "slice"]
-    name: str
-
-
-def hashed_unit(file: str, name: str, together: Globs) -> str:
-    """Return the key whose hash picks a test's shard: its ``together`` unit, else its function."""
-    function = join_key(file, function_of(name))
-    return together.unit_of(function) or function
-
-
-def stable_hash(key: str) -> int:
-    """Return a hash that, unlike ``hash()``, is the same in every process."""
-    digest = hashlib.sha256(key.encode("utf-8", "surrogatepass")).digest()
-    return int.from_bytes(digest[:8], "big")
-
-
-class CutFile:
-    """Finds the owners of the tests in a file that lies on several shards."""
-
-    def __init__(self, file: str, pieces: Mapping[int, Work], together: Globs) -> None:
-        self._file = file
-        self._together = together
-        self._tests: dict[str, int] = {}
-        self._slices: dict[str, dict[int, int]] = defaultdict(dict)
-        shares: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for shard, piece in pieces.items():
-            for work in piece.walk():
-                if work.kind == "test":
-                    self._tests[work.name] = shard
-                elif work.kind == "slice":
-                    self._slices[work.name][work.position] = shard
-                elif work.kind == "scope":
-                    shares[work.name].append((-work.ticks, shard))
-        self._scopes = {name: min(each)[1] for name, each in shares.items()}
-
-    def rule(self, name: str, *, uncut: bool) -> Ruling:
-        """Return a test's shard, decided by its name or else by the innermost scope that is known.
-
-        If that scope is itself cut, the shard with most of its time gets the test. If only the
-        scope's total is known, a hash picks one of its slices.
-        """
-        if not uncut and name in self._tests:
-            return Ruling(self._tests[name], "test", name)
-        scope = next(each for each in scopes_around(function_of(name)) if each in self._scopes)
-        if slices := self._slices.get(scope):
-            position = stable_hash(hashed_unit(self._file, name, self._together)) % len(slices)
-            return Ruling(slices[position], "slice", scope)
-        return Ruling(self._scopes[scope], "scope", scope)
-
 
 PLANNER_VERSION = 2
 """Part of every digest. Raise it with any change that can give a test another owner."""
@@ -147,7 +81,7 @@ class Plan:
         """Return the shard that runs a test. With ``uncut``, a function's tests share one shard."""
         pieces = self._pieces.get(file)
         if pieces is None:
-            return stable_hash(hashed_unit(file, name, self._together)) % self.num_shards + 1
+            return _stable_hash(_hashed_unit(file, name, self._together)) % self.num_shards + 1
         if len(pieces) == 1:
             return next(iter(pieces))
         return self._cut_file(file).rule(name, uncut=uncut).shard
@@ -172,7 +106,7 @@ class Plan:
         unknown = f"The plan does not know {file}, so every shard collects it."
         if not name and not self._together.covers(file):
             return f"{unknown} A stable hash of each function's key picks its shard."
-        unit = hashed_unit(file, name, self._together)
+        unit = _hashed_unit(file, name, self._together)
         return f"{unknown} A stable hash of {unit} picks shard {self.owner(file, name)}."
 
     def _explain_within(self, file: str, name: str) -> str:
@@ -182,7 +116,7 @@ class Plan:
         if by == "slice":
             return (
                 f"Only the total time of {scope or 'the file'} is known, and a stable hash of "
-                f"{hashed_unit(file, name, self._together)} falls in the share of shard {shard}."
+                f"{_hashed_unit(file, name, self._together)} falls in the share of shard {shard}."
             )
         if scope and self._together.covers(join_key(file, scope)):
             return f"Shard {shard} runs all of {scope}, as `together` demands."
@@ -196,7 +130,7 @@ class Plan:
     def _time(self, work: Work) -> str:
         return f"about {work.cost / self._ticks_per_second:.1f} s"
 
-    def _cut_file(self, file: str) -> CutFile:
+    def _cut_file(self, file: str) -> "CutFile":
         if file not in self._cut_files:
             self._cut_files[file] = CutFile(file, self._pieces[file], self._together)
         return self._cut_files[file]
@@ -205,3 +139,57 @@ class Plan:
         tests = sum(piece.tests for piece in shard.pieces.values())
         ticks = shard.load.cost + (session if shard.units else 0)
         return ShardLoad(number, ticks / self._ticks_per_second, tests, len(shard.pieces))
+
+
+class Ruling(NamedTuple):
+    """Names a test's shard, and the test, scope or sliced scope that decided it."""
+
+    shard: int
+    by: Literal["test", "scope", "slice"]
+    name: str
+
+
+def _hashed_unit(file: str, name: str, together: Globs) -> str:
+    """Return the key whose hash picks a test's shard: its ``together`` unit, else its function."""
+    function = join_key(file, function_of(name))
+    return together.unit_of(function) or function
+
+
+def _stable_hash(key: str) -> int:
+    """Return a hash that, unlike ``hash()``, is the same in every process."""
+    digest = hashlib.sha256(key.encode("utf-8", "surrogatepass")).digest()
+    return int.from_bytes(digest[:8], "big")
+
+
+class CutFile:
+    """Finds the owners of the tests in a file that lies on several shards."""
+
+    def __init__(self, file: str, pieces: Mapping[int, Work], together: Globs) -> None:
+        self._file = file
+        self._together = together
+        self._tests: dict[str, int] = {}
+        self._slices: dict[str, dict[int, int]] = defaultdict(dict)
+        shares: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for shard, piece in pieces.items():
+            for work in piece.walk():
+                if work.kind == "test":
+                    self._tests[work.name] = shard
+                elif work.kind == "slice":
+                    self._slices[work.name][work.position] = shard
+                elif work.kind == "scope":
+                    shares[work.name].append((-work.ticks, shard))
+        self._scopes = {name: min(each)[1] for name, each in shares.items()}
+
+    def rule(self, name: str, *, uncut: bool) -> Ruling:
+        """Return a test's shard, decided by its name or else by the innermost scope that is known.
+
+        If that scope is itself cut, the shard with most of its time gets the test. If only the
+        scope's total is known, a hash picks one of its slices.
+        """
+        if not uncut and name in self._tests:
+            return Ruling(self._tests[name], "test", name)
+        scope = next(each for each in scopes_around(function_of(name)) if each in self._scopes)
+        if slices := self._slices.get(scope):
+            position = _stable_hash(_hashed_unit(self._file, name, self._together)) % len(slices)
+            return Ruling(slices[position], "slice", scope)
+        return Ruling(self._scopes[scope], "scope", scope)

@@ -27,7 +27,7 @@ class PlannedOwnership:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._plan = plan_from_timings(run)
+        self._plan = _plan_from_timings(run)
         self._timed = self._plan is not None
         self._collects_own = (
             run.settings.collect == "own"
@@ -89,9 +89,9 @@ class PlannedOwnership:
             # Count each member of a group as its first test, whose shard runs the whole group.
             tests = [leaders.get(place, test) for place, test in enumerate(tests)]
         # With one shard and no timings, plan no tests: there is nothing to balance or predict.
-        inventory = inventory_from_tests(
-            tests if table.files or run.group.num_shards > 1 else (), table
-        )
+        if run.group.num_shards == 1 and not table.files:
+            tests = ()
+        inventory = inventory_from_tests(tests, table)
         self._timed = inventory.timed
         return make_plan(inventory, run.group.num_shards, Globs(run.settings.together))
 
@@ -125,7 +125,7 @@ class PlanGuard(Feature):
         self._expected = run.settings.expect_plan
         # Read the timings now, so that a bad file is a usage error instead of a worker's crash.
         self._timings = run.timings.path or "no timings"
-        if self._expected and run.is_distributed and (plan := plan_from_timings(run)):
+        if self._expected and run.is_distributed and (plan := _plan_from_timings(run)):
             self._check(plan.digest)
         run.events.collected.listen(lambda manifest: self._check(manifest.plan.digest))
         if "shard" in run.settings.values:
@@ -140,7 +140,7 @@ class PlanGuard(Feature):
             )
 
 
-def plan_from_timings(run: Run) -> Plan | None:
+def _plan_from_timings(run: Run) -> Plan | None:
     """Return a plan made before collection, or None if the timings do not fit this selection."""
     table, selection = run.timings.table, run.group.selection
     if table.filters != selection.filters:

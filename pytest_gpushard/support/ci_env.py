@@ -12,8 +12,31 @@ from typing import NamedTuple
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Origin
 from pytest_gpushard.modes import LEAK_CHECK, RERUN_DISABLED
-from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.support.git import git_output
+from pytest_gpushard.support.text import whole_number
+
+_JOB_VARIABLES = (
+    *("GITHUB_JOB", "RUNNER_NAME", "RUNNER_TRACKING_ID", "CI_JOB_NAME", "SYSTEM_JOBNAME"),
+    *("SEMAPHORE_JOB_NAME", "CIRCLE_JOB", "BUILDKITE_STEP_ID"),
+)
+_EXECUTION_VARIABLES = (
+    *("GITHUB_RUN_ATTEMPT", "CI_JOB_ID", "SYSTEM_JOBATTEMPT", "SEMAPHORE_JOB_ID"),
+    *("CIRCLE_BUILD_NUM", "BUILDKITE_JOB_ID", "BITBUCKET_STEP_RUN_NUMBER", "BUILD_TAG"),
+)
+_STEP_NOISE = re.compile(
+    r"_|SHLVL|OLDPWD|PYTEST_CURRENT_TEST|GPUSHARD_RESUME|GITHUB_.*|SYSTEM_TASK.*|TASK_DISPLAYNAME"
+)
+"""Variables that change from step to step of a job without anyone having set them."""
+_OF_THE_JOB = re.compile(
+    r"(GITHUB|RUNNER|ACTIONS|CI|GITLAB|BUILD|BUILDKITE|SYSTEM|AGENT|CIRCLE|SEMAPHORE|BITBUCKET|JOB"
+    r"|KUBERNETES|SLURM|GPUSHARD|PYTEST|SSH|TERM|TMUX|XDG|DBUS|VSCODE)_.*|.*_VISIBLE_DEVICES"
+    r"|ZE_AFFINITY_MASK|HOSTNAME|HOME|USER|USERNAME|LOGNAME|PWD|OLDPWD|TMPDIR|TEMP|TMP|SHLVL|_"
+    r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|ImageVersion|TERM|TMUX|STY|WINDOWID|COLUMNS|LINES"
+)
+_MODE_VARIABLES = {
+    "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": LEAK_CHECK.name,
+    "PYTORCH_TEST_RERUN_DISABLED_TESTS": RERUN_DISABLED.name,
+}
 
 
 class _ShardVariables(NamedTuple):
@@ -57,30 +80,6 @@ _RUN_VARIABLES = (
 )
 
 
-_JOB_VARIABLES = (
-    *("GITHUB_JOB", "RUNNER_NAME", "RUNNER_TRACKING_ID", "CI_JOB_NAME", "SYSTEM_JOBNAME"),
-    *("SEMAPHORE_JOB_NAME", "CIRCLE_JOB", "BUILDKITE_STEP_ID"),
-)
-_EXECUTION_VARIABLES = (
-    *("GITHUB_RUN_ATTEMPT", "CI_JOB_ID", "SYSTEM_JOBATTEMPT", "SEMAPHORE_JOB_ID"),
-    *("CIRCLE_BUILD_NUM", "BUILDKITE_JOB_ID", "BITBUCKET_STEP_RUN_NUMBER", "BUILD_TAG"),
-)
-_STEP_NOISE = re.compile(
-    r"_|SHLVL|OLDPWD|PYTEST_CURRENT_TEST|GPUSHARD_RESUME|GITHUB_.*|SYSTEM_TASK.*|TASK_DISPLAYNAME"
-)
-"""Variables that change from step to step of a job without anyone having set them."""
-_OF_THE_JOB = re.compile(
-    r"(GITHUB|RUNNER|ACTIONS|CI|GITLAB|BUILD|BUILDKITE|SYSTEM|AGENT|CIRCLE|SEMAPHORE|BITBUCKET|JOB"
-    r"|KUBERNETES|SLURM|GPUSHARD|PYTEST|SSH|TERM|TMUX|XDG|DBUS|VSCODE)_.*|.*_VISIBLE_DEVICES"
-    r"|ZE_AFFINITY_MASK|HOSTNAME|HOME|USER|USERNAME|LOGNAME|PWD|OLDPWD|TMPDIR|TEMP|TMP|SHLVL|_"
-    r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|ImageVersion|TERM|TMUX|STY|WINDOWID|COLUMNS|LINES"
-)
-_MODE_VARIABLES = {
-    "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": LEAK_CHECK.name,
-    "PYTORCH_TEST_RERUN_DISABLED_TESTS": RERUN_DISABLED.name,
-}
-
-
 def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
     """Return this job's ``I/N``, counted from 1, and the variables that it came from."""
     for position, total, first, only_with in _SHARD_VARIABLES:
@@ -108,16 +107,6 @@ def detect_shard(environ: Mapping[str, str]) -> tuple[str, str]:
         "--shard auto found no CI system's shard variables. Give --shard I/N, or set "
         "SHARD_NUMBER and NUM_TEST_SHARDS (GitHub Actions sets none by itself)."
     )
-
-
-def _matrix_of(position: str, environ: Mapping[str, str]) -> str:
-    """Return the kind of CI matrix that set the shard variables, or ``""`` if none did."""
-    if position == "CI_NODE_INDEX" and re.search(r": \[.*\]$", environ.get("CI_JOB_NAME", "")):
-        return "GitLab's parallel:matrix"
-    is_azure_matrix = environ.get("SYSTEM_PARALLELEXECUTIONTYPE") == "MultiConfiguration"
-    if position == "SYSTEM_JOBPOSITIONINPHASE" and is_azure_matrix:
-        return "a matrix strategy"
-    return ""
 
 
 def acknowledge_sharding(origin: str) -> None:
@@ -194,7 +183,9 @@ def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
         .strip()
         .partition("\n")
     )
-    branch = _ci_branch(commit, environ) or ("" if branch == "HEAD" else branch)
+    if branch == "HEAD":  # The checkout is detached.
+        branch = ""
+    branch = _ci_branch(commit, environ) or branch
     # Outside CI, people edit between runs. The digest keeps a merge from mixing those runs.
     if (
         commit
@@ -211,17 +202,6 @@ def detect_origin(root: Path, environ: Mapping[str, str]) -> Origin:
     )
 
 
-def _ci_branch(commit: str, environ: Mapping[str, str]) -> str:
-    """Return the branch that the CI system names, or the commit if the job checked out another.
-
-    For a comment and most other events, GitHub names the default branch, whatever the job tests.
-    """
-    names_its_code = environ.get("GITHUB_EVENT_NAME", "push") in ("push", "pull_request")
-    if commit and not names_its_code and environ.get("GITHUB_SHA", commit) != commit:
-        return commit[:12]
-    return _first(environ, "branch")
-
-
 def platform_name() -> str:
     """Return the operating system and Python version, as a receipt records them."""
     return f"{sys.platform} py{sys.version_info.major}.{sys.version_info.minor}"
@@ -236,6 +216,27 @@ def commit_time(root: Path, environ: Mapping[str, str]) -> float | None:
         return datetime.strptime(environ["CI_COMMIT_TIMESTAMP"], "%Y-%m-%dT%H:%M:%S%z").timestamp()
     except (KeyError, ValueError):
         return None
+
+
+def _matrix_of(position: str, environ: Mapping[str, str]) -> str:
+    """Return the kind of CI matrix that set the shard variables, or ``""`` if none did."""
+    if position == "CI_NODE_INDEX" and re.search(r": \[.*\]$", environ.get("CI_JOB_NAME", "")):
+        return "GitLab's parallel:matrix"
+    is_azure_matrix = environ.get("SYSTEM_PARALLELEXECUTIONTYPE") == "MultiConfiguration"
+    if position == "SYSTEM_JOBPOSITIONINPHASE" and is_azure_matrix:
+        return "a matrix strategy"
+    return ""
+
+
+def _ci_branch(commit: str, environ: Mapping[str, str]) -> str:
+    """Return the branch that the CI system names, or the commit if the job checked out another.
+
+    For a comment and most other events, GitHub names the default branch, whatever the job tests.
+    """
+    names_its_code = environ.get("GITHUB_EVENT_NAME", "push") in ("push", "pull_request")
+    if commit and not names_its_code and environ.get("GITHUB_SHA", commit) != commit:
+        return commit[:12]
+    return _first(environ, "branch")
 
 
 def _first(environ: Mapping[str, str], field: str) -> str:

@@ -4,14 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from pytest_gpushard import walltime
-from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.support.files import decode, read_text, write_text
+from pytest_gpushard.errors import GpushardError, NewerVersionError, Warn
+from pytest_gpushard.support.files import decode, read_stored, read_text, write_text
 from pytest_gpushard.support.http import Client, WebError
 
 T = TypeVar("T")
@@ -19,9 +19,9 @@ T = TypeVar("T")
 MAX_BYTES = 64 << 20
 TIMEOUT_SECONDS = 20.0
 """For the whole download, from the name lookup to the last byte, retries included."""
-DOUBT_SECONDS = 24 * 3600
+_DOUBT_SECONDS = 24 * 3600
 """A suspicious answer is accepted once the server has given such answers for this long."""
-CACHE_VERSION = 1
+_CACHE_VERSION = 1
 
 
 class Unavailable(GpushardError):
@@ -80,7 +80,7 @@ def read_source(
             return kept[1]
         if kept and suspicious and (oddity := suspicious(value, kept[1])):
             since = kept[0].doubted or walltime.now()
-            if walltime.now() - since < DOUBT_SECONDS:
+            if walltime.now() - since < _DOUBT_SECONDS:
                 cache.store(replace(kept[0], doubted=since))
                 warn(
                     f"{name} {oddity}. Using the last good copy, which is {_age(kept[0])} old. "
@@ -116,24 +116,20 @@ class _Cache:
 
     def load(self, parse: Callable[[str, str], T]) -> tuple[_Copy, T] | None:
         try:
-            match json.loads(read_text(self.path)):
-                case {"version": int(version)} if version > CACHE_VERSION:
-                    self._give_up("a newer release of pytest-gpushard wrote it")
-                case {
-                    "text": str(text),
-                    "etag": str(etag),
-                    "confirmed": float(confirmed),
-                    "doubted": float(doubted),
-                }:
-                    return _Copy(text, etag, confirmed, doubted), parse(text, self._name)
-        except (GpushardError, ValueError, RecursionError):
+            copy = read_stored(_Copy, read_text(self.path), self.path, _CACHE_VERSION, "")
+        except NewerVersionError:
+            self._give_up("a newer release of pytest-gpushard wrote it")
+        except GpushardError:
             pass  # Absent or damaged: the download takes its place.
+        else:
+            with suppress(GpushardError):
+                return copy, parse(copy.text, self._name)
         return None
 
     def store(self, copy: _Copy) -> None:
         if self._writable:
             try:
-                write_text(self.path, json.dumps({"version": CACHE_VERSION, **asdict(copy)}))
+                write_text(self.path, json.dumps({"version": _CACHE_VERSION, **asdict(copy)}))
             except (GpushardError, OSError):
                 self._give_up("it cannot be written")
 

@@ -1,4 +1,4 @@
-"""Read files in their usual encodings, and write files atomically."""
+"""Read files and stored JSON in their usual encodings, and write files atomically."""
 
 import hashlib
 import io
@@ -139,11 +139,24 @@ def check_version(found: object, supported: int, source: object) -> None:
 def read_stored(kind: type[T], text: str, source: object, version: int, fix: str) -> T:
     """Return a stored JSON document as a ``kind``. Refuse one that is damaged or too new."""
     document = parse_json(text, source, fix)
-    check_version(document.get("version") if isinstance(document, dict) else None, version, source)
+    check_version(lookup(document, "version"), version, source)
     try:
         return decode_as(kind, document)
     except DecodeError as error:
         raise GpushardError(f"{source}: {error}. {fix}") from None
+
+
+def lookup(document: object, *names: str) -> Any:
+    """Return the value under nested keys of parsed JSON, or None if there is none."""
+    for name in names:
+        document = document.get(name) if isinstance(document, dict) else None
+    return document
+
+
+def lookup_text(document: object, *names: str) -> str:
+    """Return the text under nested keys of parsed JSON, or "" if there is none."""
+    value = lookup(document, *names)
+    return value if isinstance(value, str) else ""
 
 
 @contextmanager
@@ -179,6 +192,17 @@ def write_text(path: Path, text: str) -> None:
         file.write(data)
 
 
+def write_stored(path: Path, text: str) -> None:
+    """Write text atomically, and gzip it if the file's name ends in ``.gz``."""
+    if path.suffix != ".gz":
+        write_text(path, text)
+        return
+    import gzip
+
+    with replacing(path) as file:
+        file.write(gzip.compress(text.encode("utf-8", "backslashreplace"), mtime=0))
+
+
 @contextmanager
 def locked(lock_file: Path) -> Iterator[None]:
     """Hold a lock file for the block, so that no other process changes the same data."""
@@ -201,6 +225,20 @@ def locked(lock_file: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def content_digest(path: Path) -> str:
+    """Return a short digest of a file, whatever its line ends. Empty if it cannot be read."""
+    try:
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
+    except OSError:
+        return ""
+
+
+def can_write(folder: Path) -> bool:
+    """Return whether ``folder`` can be written in, or created if it does not exist."""
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _slip_at(text: str, position: int) -> str:
@@ -229,17 +267,3 @@ def _gunzip(data: bytes, source: object, lenient: bool) -> Iterator[bytes]:
             raise GpushardError(
                 f"{source} is a truncated or damaged gzip file. Copy it again."
             ) from None
-
-
-def content_digest(path: Path) -> str:
-    """Return a short digest of a file, whatever its line ends. Empty if it cannot be read."""
-    try:
-        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12]
-    except OSError:
-        return ""
-
-
-def can_write(folder: Path) -> bool:
-    """Return whether ``folder`` can be written in, or created if it does not exist."""
-    nearest = next(each for each in (folder, *folder.parents) if each.exists())
-    return nearest.is_dir() and os.access(nearest, os.W_OK)

@@ -1,4 +1,4 @@
-"""Run git."""
+"""Run git, even in a checkout that another user owns."""
 
 import json
 import os
@@ -43,6 +43,15 @@ def git_output(folder: Path, *arguments: str) -> bytes:
         return run_git(folder, arguments)
     except GitError:
         return b""
+
+
+def offline_git(
+    folder: Path, *arguments: str, environ: Mapping[str, str] = os.environ, data: str = ""
+) -> str:
+    """Return git's output as text, or raise ``GitError``. git cannot use the network."""
+    # With no protocol allowed, a partial clone cannot fetch the objects that it lacks.
+    environ = {**environ, "GIT_ALLOW_PROTOCOL": "none"}
+    return os.fsdecode(run_git(folder, arguments, environ=environ, data=data.encode()))
 
 
 @contextmanager

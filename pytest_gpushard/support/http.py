@@ -19,7 +19,7 @@ from pytest_gpushard.errors import GpushardError
 if TYPE_CHECKING:
     from requests import PreparedRequest
 
-RETRIES = 3
+_RETRIES = 3
 BACKOFF_SECONDS = 0.5
 """urllib3 waits 0, 2 and 4 times this long before the three retries."""
 
@@ -61,7 +61,7 @@ class Client:
         self._token = token
         self._token_url = token_url
         retry = Retry(
-            total=RETRIES,
+            total=_RETRIES,
             other=0,  # A bad certificate, for example, stays bad.
             allowed_methods=["GET"],  # A write that failed may still have taken effect.
             status_forcelist=range(500, 600),

@@ -8,15 +8,14 @@ from urllib.parse import quote, unquote
 
 MASK = "***"
 
-_SECRET_NAME = (
-    r"(?<![a-z])(?:\w*?(?:token|secret|passw(?:or)?d|passphrase|credentials?|apikey)|pass|pwd|key"
-    r"|auth|authorization|bearer|cookie|dsn|pat)(?:[-_]?(?:id|value))?"
+_SURE_WORDS = (
+    r"token|secrets?|passw(?:or)?d|passphrase|credentials?|webhook|connection_?string"
+    r"|(?:api|access|private|secret)_?keys?"
 )
-_SECRET_VARIABLE = re.compile(
-    r"(token|secrets?|passw(or)?d|passphrase|credentials?|webhook|connection_?string"
-    r"|(api|access|private|secret)_?keys?)(?![a-z])|(?<![a-z])(creds|jwt)$",
-    re.IGNORECASE,
-)
+_LIKELY_WORDS = r"pass|pwd|key|auth(?:orization)?|bearer|cookie|dsn|creds?|jwt"
+"""These count only as whole words, since they also stand in ``bypass`` and ``monkey``."""
+_SECRET_NAME = rf"(?<![a-z])(?:\w*?(?:{_SURE_WORDS})|{_LIKELY_WORDS}|pat)(?:[-_]?(?:id|value))?"
+_SECRET_VARIABLE = re.compile(rf"(?i)(?:{_SURE_WORDS})(?![a-z])|(?<![a-z])(?:creds|jwt)$")
 _ABOUT_A_SECRET = re.compile(
     r"^(OLD)?PWD$|_(FILE|PATH|DIR|NAME|TYPE|MODE|SOURCE|USER|USERNAME|USR)$", re.IGNORECASE
 )
@@ -48,6 +47,7 @@ class Secrets:
         """Mask each secret, and the pieces that pytest shows in diffs, reprs and ``tmp_path``."""
         for value in self._values:
             text = text.replace(value, MASK).replace(_as_folder(value), MASK)
+        # pytest shortens a long value to its two ends, with "..." between them.
         for value in self._values if "..." in text else ():
             if value[:_SHORTEST_PART] in text or value[-_SHORTEST_PART:] in text:
                 for length in range(len(value) - 1, _SHORTEST_PART - 1, -1):
@@ -77,6 +77,26 @@ class Secrets:
         if not any(value in text or json.dumps(value)[1:-1] in text for value in self._values):
             return data
         return _JSON_STRING.sub(lambda s: json.dumps(self.mask_id(json.loads(s[0]))), text).encode()
+
+
+def masked_words(words: Sequence[str], environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Mask the values of secret options and variables, and the login and query of URLs."""
+    secrets = Secrets(environ)
+    masked = []
+    for previous, word in zip(("", *words), words, strict=False):
+        is_flag = previous.startswith("-") and "=" not in previous
+        if is_flag and _is_secret(previous) and not word.startswith("--"):
+            word = MASK
+        word = secrets.mask(word)
+        word = re.sub(r"(?<=://)([^/\s:]*:.*|[^/\s]*)@", f"{MASK}@", word)
+        word = re.sub(r"(://[^?\s]*\?)\S+", rf"\1{MASK}", word)
+        masked.append(re.sub(rf"(?is)({_SECRET_NAME}[\"']?(?:=|:(?!:))).+", rf"\1{MASK}", word))
+    return tuple(masked)
+
+
+def may_be_secret(name: str, value: str) -> bool:
+    """Return whether a variable's name hints at a secret, or it may hold a URL with a login."""
+    return "@" in value or bool(re.search(rf"(?i){_SURE_WORDS}|{_LIKELY_WORDS}|_pat", name))
 
 
 def _as_folder(text: str) -> str:
@@ -136,27 +156,6 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
         # A traceback indents each line of a private key, and a message keeps only the first.
         lines = map(str.strip, value.splitlines())
         yield from (line for line in lines if len(line) >= 2 * _SHORTEST_SECRET)
-
-
-def masked_words(words: Sequence[str], environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Mask the values of secret options and variables, and the login and query of URLs."""
-    secrets = Secrets(environ)
-    masked = []
-    for previous, word in zip(("", *words), words, strict=False):
-        is_flag = previous.startswith("-") and "=" not in previous
-        if is_flag and _is_secret(previous) and not word.startswith("--"):
-            word = MASK
-        word = secrets.mask(word)
-        word = re.sub(r"(?<=://)([^/\s:]*:.*|[^/\s]*)@", f"{MASK}@", word)
-        word = re.sub(r"(://[^?\s]*\?)\S+", rf"\1{MASK}", word)
-        masked.append(re.sub(rf"(?is)({_SECRET_NAME}[\"']?(?:=|:(?!:))).+", rf"\1{MASK}", word))
-    return tuple(masked)
-
-
-def may_be_secret(name: str, value: str) -> bool:
-    """Return whether a variable's name hints at a secret, or it may hold a URL with a login."""
-    words = ("TOKEN", "SECRET", "PASS", "PWD", "KEY", "AUTH", "CRED", "COOKIE", "DSN", "_PAT")
-    return "@" in value or any(word in name.upper() for word in words)
 
 
 def _is_secret(name: str) -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path, PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-MAX_OBJECTS = 50_000
+_MAX_OBJECTS = 50_000
 MAX_BYTES = 256 << 20
 """Copies of tensors, arrays and files stay within this much host memory."""
 
@@ -56,7 +56,7 @@ class Snapshot:
     def add(self, roots: Iterable[object]) -> None:
         """Save the present state of these objects, except what is saved already."""
         queue = deque(Path(str(each)) if self._is_temporary(each) else each for each in roots)
-        while queue and len(self._seen) < MAX_OBJECTS:
+        while queue and len(self._seen) < _MAX_OBJECTS:
             if id(value := queue.popleft()) not in self._seen:
                 self._seen[id(value)] = value
                 # An object that cannot be read, such as a sparse tensor, stays as it is.
@@ -139,7 +139,7 @@ class Snapshot:
     def _save_contents(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if issubclass(kind, tuple | frozenset):
-            return value if len(value) <= MAX_OBJECTS else ()
+            return value if len(value) <= _MAX_OBJECTS else ()
         for base in (OrderedDict, dict, list, set, deque):
             if issubclass(kind, base):
                 return self._save_container(value, base)
@@ -178,7 +178,7 @@ class Snapshot:
             return []
         saved = members()
         self._undo.append(undo)
-        return saved[:MAX_OBJECTS]
+        return saved[:_MAX_OBJECTS]
 
     def _save_tensor(self, tensor: Any) -> list[object]:
         # The alias keeps the shape and the storage, and autograd does not see writes through it.

@@ -1,4 +1,4 @@
-"""Format numbers, names and untrusted text for people to read."""
+"""Write numbers, names and untrusted text for people to read, and parse their numbers."""
 
 import re
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 _CONTROL_CHARACTERS = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
 _WORKFLOW_COMMAND = re.compile(r"^\s*::|##(?:vso)?\[")
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+_CUT = "\n*Cut short to fit. The job's log has the rest.*\n"
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def duration(seconds: float) -> str:
@@ -19,6 +23,28 @@ def duration(seconds: float) -> str:
         return f"{minutes}m{rest:02d}s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours}h{minutes:02d}m"
+
+
+def size_text(size: float) -> str:
+    """Return a number of bytes as text, such as ``1.5 MiB``."""
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{round(size / 1024**power, 1):g} {_UNITS[power]}"
+
+
+def parse_size(text: str) -> int:
+    """Return the bytes in ``512``, ``64KiB`` or ``1.5 MB``, or raise ``ValueError``.
+
+    Every prefix is a power of 1024.
+    """
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", text.strip().lower())
+    if not match:
+        raise ValueError(text)
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def whole_number(text: str) -> int | None:
+    """Return the number that up to 19 ASCII digits spell, or None for any other text."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
 def plural(number: int, noun: str, nouns: str = "") -> str:
@@ -47,9 +73,6 @@ def listing(entries: Iterable[str], limit: int = 10, indent: str = "  ") -> list
     if len(every) > limit:
         lines.append(f"{indent}and {len(every) - limit:,} more")
     return lines
-
-
-_CUT = "\n*Cut short to fit. The job's log has the rest.*\n"
 
 
 def code(text: str) -> str:

@@ -13,7 +13,7 @@ from pytest_gpushard.command import echo_json, json_option, setting_options, set
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import FileTimings
-from pytest_gpushard.support.text import duration, plural
+from pytest_gpushard.support.text import duration, one_line, plural
 from pytest_gpushard.timings import load_table
 from pytest_gpushard.timings.importer import Export, Lookup, import_timings, job_from
 from pytest_gpushard.timings.native import MAX_WORKERS
@@ -143,12 +143,13 @@ def show(top: int, as_json: bool, **flags: Any) -> None:
     facts.append(table.filters.describe())
     if table.updated:
         facts.append(f"updated {table.updated}")
-    _echo(f"{loaded.path.name}, config {loaded.config}: {', '.join(filter(None, facts))}")
+    summary = ", ".join(filter(None, facts))
+    click.echo(one_line(f"{loaded.path.name}, config {loaded.config}: {summary}"))
     for kind, rows in slowest.items():
         if rows:
             click.secho(f"\nSlowest {kind}", bold=True)
         for key, seconds in rows:
-            _echo(f"{duration(seconds):>12} {seconds / (total or 1):>6.1%}  {key}")
+            click.echo(one_line(f"{duration(seconds):>12} {seconds / (total or 1):>6.1%}  {key}"))
 
 
 def _extent(tests: int, files: int) -> str:
@@ -165,8 +166,3 @@ def _seconds(file: FileTimings) -> float:
 
 def _slowest(rows: Iterable[tuple[str, float]], top: int) -> list[tuple[str, float]]:
     return heapq.nsmallest(top, rows, key=lambda row: (-row[1], row[0]))
-
-
-def _echo(line: str) -> None:
-    """Print a line with its control characters escaped, because test keys come from files."""
-    click.echo("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line))

@@ -16,7 +16,7 @@ from posixpath import basename, dirname, join
 from pytest_gpushard.keys import function_of, is_under
 from pytest_gpushard.model import FileTimings, TimingTable
 from pytest_gpushard.support.files import content_digest
-from pytest_gpushard.support.git import GitError, run_git
+from pytest_gpushard.support.git import GitError, offline_git
 
 _MAX_COMMITS = 1000
 """How far back git looks. An older move is in the timings by now."""
@@ -76,8 +76,10 @@ def _seen_by_git(root: Path, gone: Collection[str]) -> dict[str, str]:
         return {}
     steps: dict[str, str] = {}
     with suppress(GitError):
-        steps = _renames(_git(root, "diff", *_RENAMES, "HEAD", "--"))
-        history = _git(root, "rev-list", "--first-parent", "--parents", f"-n{_MAX_COMMITS}", "@")
+        steps = _renames(offline_git(root, "diff", *_RENAMES, "HEAD", "--"))
+        history = offline_git(
+            root, "rev-list", "--first-parent", "--parents", f"-n{_MAX_COMMITS}", "@"
+        )
         # With its first parent alone, a merge shows all that its branch has moved.
         pairs = {line.split()[0]: line.split()[:2] for line in history.splitlines()}
         wanted = set(gone)
@@ -102,7 +104,7 @@ def _moves_of(root: Path, paths: Collection[str], pairs: Mapping[str, list[str]]
 
     def compare(commits: Iterable[str], *options: str) -> str:
         lines = "".join(f"{' '.join(pairs[commit])}\n" for commit in commits)
-        return _git(root, "diff-tree", "--stdin", "-r", *options, data=lines)
+        return offline_git(root, "diff-tree", "--stdin", "-r", *options, data=lines)
 
     names = [f":(literal){path}" for path in sorted(paths)] if len(paths) <= _MAX_PATHS else []
     removing = compare(pairs, "--no-renames", "--diff-filter=D", "-s", "--", *names).split()
@@ -123,8 +125,8 @@ def _alike(root: Path, gone: Mapping[str, FileTimings], taken: Collection[str]) 
     if not gone:
         return {}
     try:
-        listed = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        is_shallow = _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
+        listed = offline_git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        is_shallow = offline_git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
     except GitError:
         return {}
     names = set(map(basename, gone))
@@ -144,9 +146,11 @@ def _alike(root: Path, gone: Mapping[str, FileTimings], taken: Collection[str]) 
 
     found = ((old, next((c[0] for c in candidates(old) if len(c) == 1), "")) for old in gone)
     moves = {old: new for old, new in found if new}
+    if not is_shallow:
+        return moves
     # An edited file with few tests has moved with its folder, if the folder's other files have.
     folders = {dirname(old): dirname(new) for old, new in moves.items()}
-    for old in gone.keys() - moves.keys() if is_shallow else ():
+    for old in gone.keys() - moves.keys():
         new = join(folders.get(dirname(old), dirname(old)), basename(old))
         if new in by_name[basename(old)] and _has_tests(root / new, gone[old], fewest=1):
             moves[old] = new
@@ -162,9 +166,3 @@ def _has_tests(file: Path, timings: FileTimings, fewest: int = _FEWEST_SHARED_TE
         return False
     shared = len(known & defined)
     return shared >= fewest and shared > len(known | defined) / 2
-
-
-def _git(root: Path, *arguments: str, data: str = "") -> str:
-    # With no protocol allowed, a partial clone cannot fetch the objects that it lacks.
-    environ = {**os.environ, "GIT_ALLOW_PROTOCOL": "none"}
-    return os.fsdecode(run_git(root, arguments, environ=environ, data=data.encode()))

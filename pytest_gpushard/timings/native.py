@@ -11,22 +11,17 @@ from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.keys import normalize_key
 from pytest_gpushard.model import MAX_SECONDS, FileTimings, Filters, TimingTable
 from pytest_gpushard.support.files import check_version
+from pytest_gpushard.support.text import plural
+
+FILE_NAME = "gpushard-timings.json"
+VERSION = 1
+MAX_WORKERS = 4096
+FIX = "Restore the file, or delete it and run `gpushard merge --update-timings`."
 
 
 def is_possible(value: object) -> TypeGuard[float]:
     """Return whether a value from parsed JSON is a possible duration. Booleans are not."""
     return (type(value) is float or type(value) is int) and model.is_possible(value)
-
-
-def _are_surely_possible(values: Collection[Any]) -> bool:
-    """Return True if all durations are valid floats. False means that each must be checked.
-
-    This saves a call for each value. If none is negative, their sum bounds them all, and is NaN if
-    any of them is.
-    """
-    if not set(map(type, values)) <= {float}:
-        return False
-    return bool(min(values, default=0) >= 0 and sum(values) <= MAX_SECONDS)
 
 
 def rounded(seconds: float) -> float:
@@ -63,18 +58,11 @@ class DurationFilter:
     def report(self, warn: Warn) -> None:
         """Warn once if any durations were dropped."""
         if self._dropped:
-            noun = "duration" if self._dropped == 1 else "durations"
             warn(
-                f"{self._source}: dropped {self._dropped:,} impossible {noun} "
+                f"{self._source}: dropped {plural(self._dropped, 'impossible duration')} "
                 f"(first: {self._first}). A duration is from 0 to {MAX_SECONDS:,.0f} seconds; "
                 "`gpushard merge --update-timings` records them anew."
             )
-
-
-FILE_NAME = "gpushard-timings.json"
-VERSION = 1
-MAX_WORKERS = 4096
-FIX = "Restore the file, or delete it and run `gpushard merge --update-timings`."
 
 
 # Durations are typed Any, because a bad one is dropped with a warning and the file is still read.
@@ -176,6 +164,17 @@ def render(tables: Mapping[str, TimingTable]) -> str:
     """Return the file's text. Equal tables give equal text, and empty fields are left out."""
     configs = {config: _table_entry(tables[config]) for config in sorted(tables)}
     return json.dumps({"version": VERSION, "configs": configs}, indent=2, ensure_ascii=True) + "\n"
+
+
+def _are_surely_possible(values: Collection[Any]) -> bool:
+    """Return True if all durations are valid floats. False means that each must be checked.
+
+    This saves a call for each value. If none is negative, their sum bounds them all, and is NaN if
+    any of them is.
+    """
+    if not set(map(type, values)) <= {float}:
+        return False
+    return bool(min(values, default=0) >= 0 and sum(values) <= MAX_SECONDS)
 
 
 def _table_entry(table: TimingTable) -> dict[str, Any]:

@@ -1,10 +1,4 @@
-"""Compute one config's new timings from its old ones and from receipts. This does no I/O.
-
-Hold back a time that has jumped until a second run confirms it.
-
-The waiting times are kept in the table, because a CI job with a committed timings file has no
-history to take a median of.
-"""
+"""Compute one config's new timings from its old ones and from receipts. This does no I/O."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -29,13 +23,21 @@ from pytest_gpushard.model import (
 )
 from pytest_gpushard.timings.native import MAX_WORKERS, is_possible, rounded
 
-FIXTURES_OF = "fixtures of "
+_FIXTURES_OF = "fixtures of "
 _FACTOR = 3
 _LEAST_SECONDS = 0.5
 
+_ROUNDING_SLACK = 0.001
+"""How far below zero rounding can take a test's time once its fixtures are subtracted."""
+_PASSES_THAT_OUTVOTE_A_FREAK = 3
+
 
 class Jumps:
-    """Tells a freak, such as a cold download, from a lasting change."""
+    """Tells a freak, such as a cold download, from a lasting change.
+
+    A time that has jumped waits for a second run to confirm it. It waits in the table, because a CI
+    job with a committed timings file has no history to take a median of.
+    """
 
     def __init__(self, earlier: Mapping[str, float], *, is_rerun: bool) -> None:
         self._earlier = earlier
@@ -63,13 +65,8 @@ class Jumps:
         return {
             name: seconds
             for name, seconds in self._earlier.items()
-            if split_key(name.removeprefix(FIXTURES_OF))[0] in files
+            if split_key(name.removeprefix(_FIXTURES_OF))[0] in files
         }
-
-
-_ROUNDING_SLACK = 0.001
-"""How far below zero rounding can take a test's time once its fixtures are subtracted."""
-_PASSES_THAT_OUTVOTE_A_FREAK = 3
 
 
 class Threshold(NamedTuple):
@@ -88,10 +85,10 @@ class Threshold(NamedTuple):
         return rounded(new)
 
 
-TESTS = Threshold(share=0.15, seconds=0.02)
+_TESTS = Threshold(share=0.15, seconds=0.02)
 # Fixtures are noisier: they have no history to take a median of.
-OVERHEADS = Threshold(share=0.25, seconds=0.05)
-STARTUP = Threshold(share=0.25, seconds=1.0)
+_OVERHEADS = Threshold(share=0.25, seconds=0.05)
+_STARTUP = Threshold(share=0.25, seconds=1.0)
 
 
 def refresh(
@@ -137,18 +134,21 @@ def refresh(
         return replace(table, files=files, unconfirmed={**table.unconfirmed, **jumps.unconfirmed})
     believed = partial(jumps.believed, had_passed=any(f.passed for f in table.files.values()))
     startup = believed("start-up", table.startup_seconds, median(from_full.startups or [0.0]))
-    session = believed("session", table.session_seconds, median(from_full.sessions or [0.0]))
+    sessions = from_full.sessions or from_full.doubtful_sessions or [0.0]
+    if from_full.doubtful_sessions and not from_full.sessions and table.session_seconds:
+        sessions = [table.session_seconds]
+    session = believed("session", table.session_seconds, median(sessions))
     workers = [worker for receipt in chain.from_iterable(full) for worker in receipt.workers]
     return replace(
         table,
         files=files,
         filters=filters,
-        startup_seconds=STARTUP.settle(table.startup_seconds, startup),
+        startup_seconds=_STARTUP.settle(table.startup_seconds, startup),
         device=table.device if table.device in from_full.devices - {""} else max(from_full.devices),
         workers=min(max(median_low(from_full.workers), 1), MAX_WORKERS),
-        session_seconds=OVERHEADS.settle(table.session_seconds, session),
+        session_seconds=_OVERHEADS.settle(table.session_seconds, session),
         unconfirmed=jumps.of_files(files.keys() - everything.files.keys()) | jumps.unconfirmed,
-        preload=modules_to_preload(table.preload, workers),
+        preload=_modules_to_preload(table.preload, workers),
     )
 
 
@@ -200,6 +200,8 @@ class FileSamples:
     digest: str = ""
     setups: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """By scope, one sample for each process that entered it."""
+    doubtful_setups: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Those of a process in which a fixture may have broken off. They only fill gaps."""
     completed: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """The seconds, without shared fixtures, of the tests that neither failed nor were skipped."""
     failed: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -220,6 +222,7 @@ class Samples:
     def __init__(self, receipts: Iterable[Receipt]) -> None:
         self.files: dict[str, FileSamples] = defaultdict(FileSamples)
         self.sessions: list[float] = []
+        self.doubtful_sessions: list[float] = []
         self.workers: list[int] = []
         self.startups: list[float] = []
         self.devices: set[str] = set()
@@ -232,6 +235,7 @@ class Samples:
             for record in receipt.files:
                 self._add_file(record, receipt.sources.get(record.path, ""))
             self._add_attempts(filter(_is_usable, receipt.attempts))
+            self._add_fixtures(receipt.attempts)
             for attempt in receipt.attempts:
                 if attempt.final and (attempt.passed or attempt.outcome == "skipped"):
                     file, name = split_key(attempt.key)
@@ -252,9 +256,6 @@ class Samples:
             samples.groups[group].update(names)
 
     def _add_attempts(self, attempts: Iterable[Attempt]) -> None:
-        # One test pays a fixture's set-up and another its teardown, so sum them by process.
-        setups: dict[tuple[str, str, str], float] = defaultdict(float)
-        sessions: dict[str, float] = defaultdict(float)
         for attempt in attempts:
             file, name = split_key(attempt.key)
             samples = self.files[file]
@@ -265,16 +266,35 @@ class Samples:
             else:
                 kind = samples.completed
             kind[name].append(max(attempt.own_seconds, 0.0))
-            for scope, seconds in (attempt.shared or {}).items():
-                if scope == "session":
-                    sessions[attempt.worker] += seconds
-                else:
-                    owner = class_of(name) if scope == "class" else ""
-                    setups[attempt.worker, file, owner] += seconds
-        self.sessions += filter(is_possible, sessions.values())
-        for (_, file, scope), seconds in setups.items():
-            if is_possible(seconds):
+
+    def _add_fixtures(self, attempts: Sequence[Attempt]) -> None:
+        # One test pays a fixture's set-up and another its teardown, so sum them by process.
+        sums: dict[tuple[str, str, str], float] = defaultdict(float)
+        broken = set()
+        for attempt in attempts:
+            if not attempt.shared:
+                continue
+            file, name = split_key(attempt.key)
+            owners = {"session": ("", ""), "class": (file, class_of(name))}
+            for scope, seconds in attempt.shared.items():
+                place = (attempt.worker, *owners.get(scope, (file, "")))
+                if is_usable := _is_usable(attempt):
+                    sums[place] += seconds
+                if not is_usable or attempt.outcome == "error":
+                    broken.add(place)
+        # A fixture that skips its tests breaks off too, and then none of them completes.
+        ran = (each for each in attempts if not each.failed and each.outcome != "skipped")
+        completed = {(each.worker, split_key(each.key)[0]) for each in ran}
+        for (worker, file, scope), seconds in sums.items():
+            if not is_possible(seconds):
+                continue
+            is_whole = (worker, file, scope) not in broken
+            if not file:
+                (self.sessions if is_whole else self.doubtful_sessions).append(seconds)
+            elif is_whole and (worker, file) in completed:
                 self.files[file].setups[scope].append(seconds)
+            else:
+                self.files[file].doubtful_setups[scope].append(seconds)
 
 
 def _is_usable(attempt: Attempt) -> bool:
@@ -307,11 +327,11 @@ class _TestTimes:
             if measured := samples.completed.get(name):
                 had_passed = name in known.passed
                 new = self.jumps.believed(key, old, median(measured), had_passed=had_passed)
-                return TESTS.settle(old, new)
+                return _TESTS.settle(old, new)
             if passes:
                 return old
         if usual := passes or samples.completed.get(name):
-            return TESTS.settle(old, median(usual))
+            return _TESTS.settle(old, median(usual))
         unusual = samples.failed.get(name) or samples.skipped.get(name)
         if not unusual:
             return old
@@ -319,7 +339,7 @@ class _TestTimes:
             return rounded(median(unusual))
         if self.fade_skips and name not in samples.failed:
             # A skip may be temporary, so lower the stored time by at most half.
-            return TESTS.settle(old, max(median(unusual), old / 2))
+            return _TESTS.settle(old, max(median(unusual), old / 2))
         return old
 
 
@@ -381,25 +401,28 @@ def _setups(
     samples: FileSamples,
     jumps: Jumps,
 ) -> dict[str, float]:
-    """Return the set-up time of each scope, keeping the old one where no test completed."""
+    """Return the set-up time of each scope, keeping the old one where no set-up ran in full."""
     known = old.setups if old else {}
     entered = {"", *map(class_of, samples.completed)} if samples.completed else set()
     timed = {"", *map(class_of, old.passed)} if old and old.passed else set()
     setups = {}
     for scope in {"", *map(class_of, tests)}:
-        measured = samples.setups.get(scope)
-        if scope in entered or (measured and scope not in known):
+        whole, doubtful = samples.setups.get(scope), samples.doubtful_setups.get(scope)
+        measured = whole or doubtful
+        # If a test completed and no fixture took any time, the scope's fixtures are gone.
+        is_reliable = scope in entered and (whole or not doubtful)
+        if is_reliable or (measured and scope not in known):
             before = known.get(scope, 0.0) if old else None
-            name = FIXTURES_OF + join_key(file, scope)
+            name = _FIXTURES_OF + join_key(file, scope)
             seconds = median(measured or [0.0])
             seconds = jumps.believed(name, before or 0.0, seconds, had_passed=scope in timed)
-            setups[scope] = OVERHEADS.settle(before, seconds)
+            setups[scope] = _OVERHEADS.settle(before, seconds)
         elif scope in known:
             setups[scope] = known[scope]
     return {scope: seconds for scope, seconds in setups.items() if seconds}
 
 
-def modules_to_preload(old: tuple[str, ...], workers: Sequence[WorkerRecord]) -> tuple[str, ...]:
+def _modules_to_preload(old: tuple[str, ...], workers: Sequence[WorkerRecord]) -> tuple[str, ...]:
     """Return the libraries that suited the workers, or ``old`` if that says the same."""
     used = {name for worker in workers for name in worker.libraries}
     if not workers or used == set(old):

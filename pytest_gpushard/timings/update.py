@@ -3,13 +3,11 @@
 Every change is made under a lock, so that two commands running at once lose nothing.
 """
 
-import gzip
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +15,11 @@ from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import DEFAULT_CONFIG, FileTimings, Receipt, TimingTable
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import locked, replacing
-from pytest_gpushard.timings import native, pytest_split
+from pytest_gpushard.support.files import locked, write_stored
+from pytest_gpushard.timings import SPLIT_FILE_NAME, native, read_document, read_pytest_split
 from pytest_gpushard.timings.moves import follow_all_moves
 from pytest_gpushard.timings.native import DurationFilter
 from pytest_gpushard.timings.refresh import refresh
-from pytest_gpushard.timings.table import read_document
 
 
 @dataclass(frozen=True)
@@ -91,12 +88,7 @@ def editing(settings: Settings, warn: Warn) -> Iterator[dict[str, TimingTable]]:
         yield tables
         changed = _dated_changes(before, tables)
         if changed or (tables and not exists):
-            _write(path, tables | changed)
-
-
-def iso_date(timestamp: float) -> str:
-    """Return the UTC date of a timestamp as ``YYYY-MM-DD``."""
-    return datetime.fromtimestamp(timestamp, timezone.utc).date().isoformat()
+            write_stored(path, native.render(tables | changed))
 
 
 def target_path(settings: Settings) -> Path:
@@ -107,7 +99,7 @@ def target_path(settings: Settings) -> Path:
 def tables_in(document: Any, path: Path, warn: Warn) -> dict[str, TimingTable]:
     """Return every config's table in a parsed timings file of our own format."""
     # A named file must exist before the first run, and `{}` is the obvious placeholder.
-    if document == {} and path.name != pytest_split.FILE_NAME:
+    if document == {} and path.name != SPLIT_FILE_NAME:
         return {}
     if not native.is_native(document):
         raise GpushardError(
@@ -149,7 +141,7 @@ def _config_of(receipts: Sequence[Receipt]) -> str:
 def _dated_changes(
     before: Mapping[str, TimingTable], after: Mapping[str, TimingTable]
 ) -> dict[str, TimingTable]:
-    today = iso_date(walltime.now())
+    today = walltime.today().isoformat()
     changed = (config for config in after if after[config] != before.get(config))
     return {config: replace(after[config], updated=today) for config in changed}
 
@@ -159,19 +151,11 @@ def _inherited_tables(settings: Settings, warn: Warn) -> dict[str, TimingTable]:
 
     Once our file exists, no config reads ``.test_durations`` any more.
     """
-    path = settings.root / pytest_split.FILE_NAME
+    path = settings.root / SPLIT_FILE_NAME
     if settings.timings or not path.exists():
         return {}
-    duration_filter = DurationFilter(path)
-    table = pytest_split.read(read_document(path), path, duration_filter)
-    duration_filter.report(warn)
+    table = read_pytest_split(read_document(path), path, warn)
     return {DEFAULT_CONFIG: table} if table.files else {}
-
-
-def _write(path: Path, tables: Mapping[str, TimingTable]) -> None:
-    data = native.render(tables).encode()
-    with replacing(path) as file:
-        file.write(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
 
 
 def _with_project_filters(table: TimingTable, groups: Sequence[Sequence[Receipt]]) -> TimingTable:
@@ -190,7 +174,7 @@ def _start_date(groups: Sequence[Sequence[Receipt]]) -> str:
     """Return the date of the latest run, ignoring shards whose clocks are in the future."""
     now = walltime.now()
     starts = (receipt.header.started for receipts in groups for receipt in receipts)
-    return iso_date(max((each for each in starts if 0 <= each <= now), default=0.0))
+    return walltime.date_of(max((t for t in starts if 0 <= t <= now), default=0.0)).isoformat()
 
 
 def _summarize(path: Path, changes: Sequence[tuple[TimingTable, TimingTable]]) -> UpdateSummary:

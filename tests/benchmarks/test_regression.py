@@ -152,7 +152,10 @@ def test_baseline_files(tmp_path):
     path = tmp_path / "baseline.json"
     path.write_text(json.dumps(sample), encoding="utf-16")
     assert list(read_baselines(path).values()) == [Baseline(0.00025, 0.004)]
-    for old, new, message in (("0.00025", "NaN", "baseline 1"), ('": 1,', '": 2,', "Upgrade")):
+    for old, new, message in (
+        ("0.00025", "NaN", 'item 1 of "baselines"'),
+        ('": 1,', '": 2,', "Upgrade"),
+    ):
         path.write_text(json.dumps(sample).replace(old, new))
         with pytest.raises(GpushardError, match=message):
             read_baselines(path)

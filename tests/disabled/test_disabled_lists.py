@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.disabled import native
+from pytest_gpushard.disabled import formats
 from pytest_gpushard.disabled.entries import Entry, Matcher, file_of
 from pytest_gpushard.disabled.formats import parse_issue, parse_list
 from pytest_gpushard.disabled.lists import (
@@ -206,7 +206,7 @@ class TestFormats:
         text = read_text(DATA / "samples/disabled.json")
         schema = json.loads(read_text(DATA / "schemas/disabled.schema.json"))
         jsonschema.validate(json.loads(text), schema)
-        assert native.render(reversed(parse(text)[0])) == text
+        assert formats.render(reversed(parse(text)[0])) == text
 
     @pytest.mark.parametrize(
         ("name", "count"),
@@ -240,7 +240,7 @@ class TestFormats:
         entries = []
         with suppress(GpushardError):
             entries = parse(content)[0]
-        again, warnings = parse(native.render(entries))
+        again, warnings = parse(formats.render(entries))
         assert (set(again), warnings) == (set(entries), [])
 
 
@@ -485,7 +485,7 @@ class TestCommands:
 
     def test_edits_at_the_same_time_lose_nothing(self, path):
         def add(number):
-            with native.editing(path) as entries:
+            with formats.editing(path) as entries:
                 entries.append(Entry(f"test_{number}"))
 
         with ThreadPoolExecutor(4) as pool:

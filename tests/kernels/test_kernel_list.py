@@ -10,10 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.kernels.ahead import kernel_list
-from pytest_gpushard.kernels.ahead.kernel_list import KernelList, KernelLists
-from pytest_gpushard.kernels.ahead.pool import leap_ahead, likely_tests
-from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Compilation, Recipe
+from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation, Recipe, kernel_list
+from pytest_gpushard.kernels.ahead.kernel_list import (
+    KernelList,
+    KernelLists,
+    leap_ahead,
+    likely_tests,
+)
 from pytest_gpushard.merge_api import Kept
 from pytest_gpushard.model import (
     Attempt,

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.kernels.diff import archives, comparison
-from pytest_gpushard.kernels.diff.comparison import pair_up
+from pytest_gpushard.kernels import diff as comparison
+from pytest_gpushard.kernels.diff import archives, pair_up
 from pytest_gpushard.kernels.diff.variants import Variant, bare_assembly
 from tests.fakes.artifacts import zipped
 from tests.fakes.github import REPO, Answer, FakeGitHub

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from pytest_gpushard import walltime
 from pytest_gpushard.leaks.probes import Meter, PinnedProbe, TorchProbe
 from pytest_gpushard.leaks.verdict import Judge
-from pytest_gpushard.sizes import parse_size, size_text
 from pytest_gpushard.support.gc_pause import collector_paused
+from pytest_gpushard.support.text import parse_size, size_text
 
 MODE = "--gpushard-mode=mem-leak-check"
 

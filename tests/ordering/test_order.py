@@ -8,8 +8,8 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.model import TimingTable
+from pytest_gpushard.ordering import Suspects
 from pytest_gpushard.ordering.changes import Changes, find_changes
-from pytest_gpushard.ordering.suspects import Suspects
 from pytest_gpushard.runner.core.balance import assign
 from pytest_gpushard.work import Unit
 from tests.git import commit, git

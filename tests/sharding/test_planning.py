@@ -214,8 +214,10 @@ class TestDigest:
 
     def test_the_hash_seed_changes_nothing(self):
         script = (
-            "from pytest_gpushard.model import CollectedTest, TimingTable\n"
-            "from pytest_gpushard.sharding.planner import *\n"
+            "from pytest_gpushard.model import TimingTable\n"
+            "from pytest_gpushard.sharding.inventory import inventory_from_tests\n"
+            "from pytest_gpushard.sharding.plan import make_plan\n"
+            "from pytest_gpushard.work import CollectedTest\n"
             "tests = {CollectedTest(f'{n % 3}.py', f't{n % 7}[{n}]') for n in range(60)}\n"
             "plan = make_plan(inventory_from_tests(tests, TimingTable()), 4)\n"
             "asked = sorted(tests) + [(f'new{n}.py', 't') for n in range(9)]\n"

@@ -168,6 +168,29 @@ def test_fixtures_are_summed_in_a_process_and_not_across_processes():
     assert (table.session_seconds, table.workers) == (3, 2)
 
 
+@pytest.mark.parametrize("scope", ["class", "module", "session"])
+@pytest.mark.parametrize("other_shards", [0, 1])
+@pytest.mark.parametrize(
+    "first",
+    [{"outcome": "error"}, {"outcome": "error", "final": False}],
+    ids=["failed", "retried"],
+)
+def test_a_set_up_that_broke_off_leaves_the_fixtures_time(scope, other_shards, first):
+    whole = shard(ran("a.py::C::x", 11, shared={scope: 10}))
+    broken = shard(
+        ran("a.py::C::y", 0.1, shared={scope: 0.1}, **first),
+        ran("a.py::C::z", 1.1, shared={scope: 0.1}),
+    )
+    table = after(after(TimingTable(), whole), broken, *[whole] * other_shards)
+    assert table.session_seconds + sum(table.files["a.py"].setups.values()) == 10
+
+
+def test_a_fixture_that_skips_on_one_shard_keeps_its_time():
+    skipping = shard(ran("a.py::y", 0.1, "skipped", shared={"module": 0.1}))
+    table = after(TimingTable(), shard(ran("a.py::x", 11, shared={"module": 10})), skipping)
+    assert table.files["a.py"].setups == {"": 10}
+
+
 def test_a_measured_file_loses_its_totals_and_takes_its_records():
     record = FileRecord("a.py", owned=("t",), import_seconds=0.5, alone=("t",), uncut=("t",))
     run = replace(shard(ran("a.py::t", 1)), files=[record, FileRecord("b.py", "skipped")])

@@ -1,21 +1,27 @@
-"""Read, refresh and write the kernel list, which says which kernels each test needs.
+"""Keep the list of the kernels that each test needs, and choose a shard's kernels from it.
 
 ``data/schemas/kernels.schema.json`` defines the format.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain, zip_longest
 from typing import Annotated, NamedTuple
 
 from pytest_gpushard.decode import Range
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Recipe
-from pytest_gpushard.keys import split_key
+from pytest_gpushard.kernels.ahead import COMPILATIONS, Recipe
+from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.merge_api import Artifact, Kept, Refreshed, Results
-from pytest_gpushard.model import Attempt, TimingTable
+from pytest_gpushard.model import Attempt, Selection, TimingTable
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
+from pytest_gpushard.support.paths import FileKeys
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.timings import load_table
 
 VERSION = 1
 _FIX = "Delete it, and record a new one with --gpushard-compile-ahead."
@@ -65,7 +71,7 @@ class KernelLists(Artifact):
         for config in configs:
             attempts = _attempts(each for each in groups if each.group.config == config)
             table = tables.get(config, TimingTable())
-            lists[config] = refreshed(lists.get(config, KernelList()), attempts, table)
+            lists[config] = _refreshed(lists.get(config, KernelList()), attempts, table)
         kernels = plural(sum(len(lists[config].seconds) for config in configs), "kernel")
         tests = plural(sum(len(lists[config].tests) for config in configs), "test")
         return Refreshed(render(lists), f"{kernels} of {tests}")
@@ -74,6 +80,35 @@ class KernelLists(Artifact):
 def load_list(settings: Settings) -> KernelList:
     """Return this config's list, which may be empty."""
     return parse(KernelLists().load(settings)).get(settings.config, KernelList())
+
+
+def likely_tests(keys: Iterable[str], settings: Settings, selection: Selection) -> list[str]:
+    """Return the keys that this shard probably runs, taking one from each file in turn."""
+    by_file = defaultdict(list)
+    for key in keys:
+        by_file[split_key(key)[0]].append(key)
+    in_turn = zip_longest(*(own for file, own in by_file.items() if selection.covers(file)))
+    chosen = list(filter(None, chain.from_iterable(in_turn)))
+    shard, num_shards = settings.position
+    if num_shards == 1 or not chosen:
+        return chosen
+    table, files = load_table(settings, lambda _: None).table, FileKeys(settings.root)
+    inventory = inventory_from_timings(
+        table, lambda file: selection.covers(file) and files.exists(file), Globs(settings.alone)
+    )
+    plan = make_plan(inventory, num_shards, Globs(settings.together))
+    return [key for key in chosen if plan.owner(*split_key(key)) == shard]
+
+
+def leap_ahead(
+    kernels: Mapping[Recipe, float], done: Collection[Recipe], missed: Collection[Recipe], lead: int
+) -> dict[Recipe, float]:
+    """Return the kernels that are still worth compiling, once a test has caught up with us.
+
+    The next ``lead`` are left to the tests. Otherwise both would compile each kernel side by side.
+    """
+    waiting = [each for each in kernels if each not in done and each not in missed]
+    return {each: kernels[each] for each in waiting[lead:]}
 
 
 def _attempts(groups: Iterable[Results]) -> list[Attempt]:
@@ -110,7 +145,7 @@ def parse(kept: Kept | None) -> dict[str, KernelList]:
         raise GpushardError(f"{kept.source}: {problem}. {_FIX}") from None
 
 
-def refreshed(old: KernelList, attempts: Sequence[Attempt], table: TimingTable) -> KernelList:
+def _refreshed(old: KernelList, attempts: Sequence[Attempt], table: TimingTable) -> KernelList:
     """Return a list with these attempts recorded, and only the tests that the timings know."""
     recipes: dict[str, Recipe] = {}
     measured: dict[Recipe, float] = {}

@@ -6,25 +6,23 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import chain, zip_longest
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from pytest_gpushard.kernels.ahead.records import Recipe
-from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import Selection
-from pytest_gpushard.settings import Settings
-from pytest_gpushard.sharding.inventory import inventory_from_timings
-from pytest_gpushard.sharding.plan import make_plan
-from pytest_gpushard.support.paths import FileKeys
-from pytest_gpushard.timings import load_table
+from pytest_gpushard.kernels.ahead import Recipe
 
 COMPILED, CACHED = "compiled", "cached"
+
+MIN_SECONDS = 60.0
+"""A kernel counts as hung after this time, or after ``_SLACK`` times its recorded cost."""
+_SLACK = 20
+_MAX_SECONDS = 3600.0
+_POLL_SECONDS = 0.05
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class Job(NamedTuple):
@@ -52,14 +50,6 @@ class Result(NamedTuple):
 def lost(recipe: Recipe, exit_status: int | None) -> Result:
     """Return the result of a job whose process has died."""
     return Result(recipe, "hung" if exit_status == -signal.SIGALRM else "crashed")
-
-
-MIN_SECONDS = 60.0
-"""A kernel counts as hung after this time, or after ``_SLACK`` times its recorded cost."""
-_SLACK = 20
-_MAX_SECONDS = 3600.0
-_POLL_SECONDS = 0.05
-_NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 def usable_cores() -> int:
@@ -182,32 +172,3 @@ class CompilerPool:
 
 def _job(recipe: Recipe, seconds: float) -> Job:
     return Job(recipe, min(max(MIN_SECONDS, _SLACK * seconds), _MAX_SECONDS))
-
-
-def likely_tests(keys: Iterable[str], settings: Settings, selection: Selection) -> list[str]:
-    """Return the keys that this shard probably runs, taking one from each file in turn."""
-    by_file = defaultdict(list)
-    for key in keys:
-        by_file[split_key(key)[0]].append(key)
-    in_turn = zip_longest(*(own for file, own in by_file.items() if selection.covers(file)))
-    chosen = list(filter(None, chain.from_iterable(in_turn)))
-    shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
-    if num_shards == 1 or not chosen:
-        return chosen
-    table, files = load_table(settings, lambda _: None).table, FileKeys(settings.root)
-    inventory = inventory_from_timings(
-        table, lambda file: selection.covers(file) and files.exists(file), Globs(settings.alone)
-    )
-    plan = make_plan(inventory, num_shards, Globs(settings.together))
-    return [key for key in chosen if plan.owner(*split_key(key)) == shard]
-
-
-def leap_ahead(
-    kernels: Mapping[Recipe, float], done: Collection[Recipe], missed: Collection[Recipe], lead: int
-) -> dict[Recipe, float]:
-    """Return the kernels that are still worth compiling, once a test has caught up with us.
-
-    The next ``lead`` are left to the tests. Otherwise both would compile each kernel side by side.
-    """
-    waiting = [each for each in kernels if each not in done and each not in missed]
-    return {each: kernels[each] for each in waiting[lead:]}

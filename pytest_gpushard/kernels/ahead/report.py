@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_gpushard.kernels.ahead import COMPILATIONS
 from pytest_gpushard.kernels.ahead.kernel_list import KernelLists
 from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Result
-from pytest_gpushard.kernels.ahead.records import COMPILATIONS
 from pytest_gpushard.merge_api import MergeFeature, Results
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.support.text import duration, plural

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.kernels.ahead import Recipe
 from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, Importing, Job, Result, lost
-from pytest_gpushard.kernels.ahead.records import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError, check_version
 
 if TYPE_CHECKING:

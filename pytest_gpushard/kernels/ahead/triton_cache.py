@@ -2,13 +2,6 @@
 
 Triton lists each kernel's files by their absolute paths. A note in the cache says for which folder
 those paths were written, so that a run need not read them all to find out.
-
-Everything that compiling ahead knows of Triton. The rest of the feature uses only these:
-
-- ``check_version()``, before the others, which import Triton;
-- ``watcher.Watcher``, which reports the compilations in a test's process;
-- ``builder.Builder``, which compiles a recipe with no GPU;
-- ``cache``, which finds Triton's cache and repairs one that was moved.
 """
 
 import json
@@ -22,6 +15,8 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.support.files import write_text
 
 _NOTE = "gpushard-folder.txt"
+
+_OLDEST, _NEWEST = (3, 6), (3, 9)
 
 
 def cache_folder(environ: Mapping[str, str]) -> Path:
@@ -45,9 +40,6 @@ def repair_if_moved(folder: Path) -> None:
         if new != old and all(map(os.path.exists, new.values())):
             write_text(group, json.dumps({"child_paths": new}))
     write_text(note, str(folder))
-
-
-_OLDEST, _NEWEST = (3, 6), (3, 9)
 
 
 class NotCoveredError(Exception):

@@ -2,17 +2,7 @@
 
 Triton has such a format too, but it reads the text "fp32" back as a dtype, names this machine's
 files, and passes text on to ``eval``. Ours holds only plain values and the names of functions.
-
-Find a kernel in today's source, and define it without running the code around it.
-
-The same steps serve a kernel at the top of a module, in a class, and inside a test function.
-
-Give a kernel that is compiled ahead a cache key that covers all that its code depends on.
-
-Triton's key covers the source of the kernel and its helpers, and their ``tl.constexpr`` globals. It
-leaves out ``config.BLOCK``, a global dtype, and whether ``exp`` means ``tl.exp`` or libdevice's.
-So we never compile under Triton's own key. Ours adds what each name means, and a test that has
-patched a name does not find our kernel.
+A kernel is found in today's source, and defined without running the code around it.
 """
 
 import ast
@@ -35,12 +25,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITCallable
 
-from pytest_gpushard.kernels.ahead.records import Recipe
+from pytest_gpushard.kernels.ahead import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
 from pytest_gpushard.support.paths import module_path
 
 _PLAIN_TYPE = re.compile(r"\*?\w+|tensordesc<\w+\[[0-9, ]+\]>")
 _PLAIN_OPTION = re.compile(r"\w*")
+
+_JIT_WORDS = ("jit", "constexpr_function")
+
+_TRUSTED = ("triton", "math")
 
 
 class Specialized(NamedTuple):
@@ -73,7 +67,7 @@ def write_recipe(kernel: Specialized, root: Path) -> Recipe:
         "options": kernel.options,
         "target": [target.backend, target.arch, target.warp_size],
     }
-    bindings(kernel.function, kernel.constants.values())  # It refuses what our key cannot cover.
+    _bindings(kernel.function, kernel.constants.values())  # It refuses what our key cannot cover.
     arch = f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
     text = json.dumps(details, separators=(",", ":"))
     return Recipe(function["module"], function["name"], arch, text)
@@ -104,6 +98,38 @@ def read_recipe(recipe: Recipe, root: Path) -> Specialized:
     return kernel
 
 
+def ahead_key(key: str, source: Any) -> str:
+    """Return our key for the kernel that has Triton's ``key``, or raise ``NotCoveredError``.
+
+    Triton's key covers the source of the kernel and its helpers, and their ``tl.constexpr``
+    globals. It leaves out ``config.BLOCK``, a global dtype, and whether ``exp`` means ``tl.exp`` or
+    libdevice's. Ours adds what each name means, so a test that has patched one misses our kernel.
+    """
+    return f"{key}-ahead-{_bindings(source.fn, source.constants.values())}"
+
+
+def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
+    """Return what the kernel's imported names mean. Refuse any other outside value."""
+    meanings: set[str] = set()
+    waiting, seen = [kernel, *_functions_in(constants)], set()
+    while waiting:
+        function = waiting.pop()
+        if id(function) in seen or (function is not kernel and _is_trusted(function.fn)):
+            continue
+        seen.add(id(function))
+        for path, root, value in _references(function, with_defaults=function is not kernel):
+            if value is tl.static_print:
+                raise NotCoveredError("printing as it compiles")
+            if isinstance(value, JITCallable):
+                waiting.append(value)
+            elif isinstance(root, tl.constexpr):
+                continue
+            elif not _is_the_compilers(root, value):
+                raise NotCoveredError("reading a value that Triton's cache key leaves out")
+            meanings.add(f"{function.__module__}.{function.__name__}:{path}={_meaning(value)}")
+    return sorted(meanings)
+
+
 def _check_plain(kernel: Specialized) -> None:
     """Refuse text that Triton would evaluate, open as a file, or hand to a program."""
     kinds = list(kernel.signature.values())
@@ -121,7 +147,7 @@ def _describe(function: Any, root: Path) -> dict[str, Any]:
     python = function.fn
     module, name, file = python.__module__, python.__qualname__, python.__code__.co_filename
     folder = _import_folder(module, file)
-    definitions = source_file(file).definitions.get(name, []) if folder else []
+    definitions = _source_file(file).definitions.get(name, []) if folder else []
     lines = [each.first_line for each in definitions]
     is_edited = not textwrap.dedent("".join(function.raw_src)).endswith(function.src)
     if folder is None or function.starting_line_number not in lines or is_edited:
@@ -166,17 +192,17 @@ def _define(description: str, root: Path) -> Any:
         file = os.path.join(file, "__init__.py")
     definitions = []
     if file.endswith(".py") and os.path.exists(file):
-        definitions = source_file(file).definitions.get(place["name"], [])
+        definitions = _source_file(file).definitions.get(place["name"], [])
     if place["nth"] >= len(definitions):
         raise NotCoveredError("gone")
     module = _load(file, place["module"])
     closure = {name: _decode(value, root) for name, value in place["closure"].items()}
-    return source_file(file).define(module, place["name"], definitions[place["nth"]], closure)
+    return _source_file(file).define(module, place["name"], definitions[place["nth"]], closure)
 
 
 @cache
 def _load(file: str, module: str) -> Any:
-    return source_file(file).load(module)
+    return _source_file(file).load(module)
 
 
 def _encode(value: Any, root: Path) -> Any:
@@ -204,9 +230,6 @@ def _decode(data: Any, root: Path) -> Any:
         case {"function": place}:
             return _define(json.dumps(place), root)
     return data
-
-
-_JIT_WORDS = ("jit", "constexpr_function")
 
 
 class Definition(NamedTuple):
@@ -274,7 +297,7 @@ class SourceFile:
         exec(code, vars(module), names)
 
 
-source_file = lru_cache(maxsize=256)(SourceFile)
+_source_file = lru_cache(maxsize=256)(SourceFile)
 
 
 def _definitions_in(
@@ -293,36 +316,6 @@ def _definitions_in(
             yield from _definitions_in(node, f"{prefix}{node.name}.<locals>.", list(imports or ()))
         elif not isinstance(node, ast.expr):
             yield from _definitions_in(node, prefix, imports)
-
-
-_TRUSTED = ("triton", "math")
-
-
-def ahead_key(key: str, source: Any) -> str:
-    """Return our key for the kernel that has Triton's ``key``, or raise ``NotCoveredError``."""
-    return f"{key}-ahead-{bindings(source.fn, source.constants.values())}"
-
-
-def bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
-    """Return what the kernel's imported names mean. Refuse any other outside value."""
-    meanings: set[str] = set()
-    waiting, seen = [kernel, *_functions_in(constants)], set()
-    while waiting:
-        function = waiting.pop()
-        if id(function) in seen or (function is not kernel and _is_trusted(function.fn)):
-            continue
-        seen.add(id(function))
-        for path, root, value in _references(function, with_defaults=function is not kernel):
-            if value is tl.static_print:
-                raise NotCoveredError("printing as it compiles")
-            if isinstance(value, JITCallable):
-                waiting.append(value)
-            elif isinstance(root, tl.constexpr):
-                continue
-            elif not _is_the_compilers(root, value):
-                raise NotCoveredError("reading a value that Triton's cache key leaves out")
-            meanings.add(f"{function.__module__}.{function.__name__}:{path}={_meaning(value)}")
-    return sorted(meanings)
 
 
 def _is_the_compilers(root: Any, value: Any) -> bool:

@@ -23,7 +23,7 @@ from pytest_gpushard.errors import GpushardError
 MAX_FILE_BYTES = 32 << 20
 MAX_TOTAL_BYTES = 32 << 30
 MAX_ENTRIES = 1_000_000
-MAX_PATH_LENGTH = 1024
+_MAX_PATH_LENGTH = 1024
 
 Entry = tuple[str, Callable[[], bytes]]
 """A file's path, and a function that reads it. The function works only until the next entry."""
@@ -74,8 +74,8 @@ class _Limits:
         self._entries += 1
         if self._entries > MAX_ENTRIES:
             raise self.exceeded(f"more than {MAX_ENTRIES:,} entries")
-        if len(path) > MAX_PATH_LENGTH:
-            raise self.exceeded(f"a path of more than {MAX_PATH_LENGTH:,} characters")
+        if len(path) > _MAX_PATH_LENGTH:
+            raise self.exceeded(f"a path of more than {_MAX_PATH_LENGTH:,} characters")
 
     def spend(self, data: bytes) -> bytes:
         """Count the bytes of ``data``, and return it."""

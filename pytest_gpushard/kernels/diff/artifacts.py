@@ -3,18 +3,16 @@
 import gzip
 import hashlib
 import io
-import re
 import tarfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.github import GitHub, GitHubError
+from pytest_gpushard.github import GitHub, GitHubError, check_repository, those_of
 from pytest_gpushard.kernels.diff.archives import entries
 from pytest_gpushard.kernels.diff.variants import read_variants
-from pytest_gpushard.support.files import replacing
+from pytest_gpushard.support.files import lookup_text, replacing
 
 # Other events, such as workflow_run and issue_comment, carry the default branch's name even
 # when they build a pull request's code.
@@ -56,6 +54,23 @@ class Artifact:
     content: bytes
 
 
+class _Run(NamedTuple):
+    id: int
+    repository_id: int
+    head_repository_id: int
+    """For a fork's run, this differs from ``repository_id``."""
+    head_branch: str
+    head_sha: str = ""
+
+
+class _Listed(NamedTuple):
+    id: int
+    name: str
+    workflow_run: _Run
+    expired: bool = False
+    digest: str | None = None
+
+
 def fetch_latest(
     github: GitHub, repo: str, name: str, *, branch: str, workflow: str, this_run: str
 ) -> Artifact:
@@ -64,20 +79,26 @@ def fetch_latest(
     An empty ``branch`` means the default branch. Artifacts of ``this_run`` are ignored, so that a
     run is never compared with itself.
     """
-    if not re.fullmatch(r"\w[\w.-]*/(?!\.+$)[\w.-]+", repo, re.ASCII):
-        raise GpushardError(f"{repo!r} is not a repository. Give --repo OWNER/NAME.")
+    check_repository(repo)
     actions = f"/repos/{repo}/actions"
     try:
-        branch = branch or _default_branch(github, repo)
-        listed = github.items(f"{actions}/artifacts", under="artifacts", name=name)
-        for run, number, artifact in _candidates(listed, name, branch):
-            if str(run) == this_run:
+        branch = branch or lookup_text(github.call("GET", f"/repos/{repo}"), "default_branch")
+        if not branch:
+            raise GpushardError(f"GitHub names no default branch for {repo}. Give --branch.")
+        listed = those_of(
+            _Listed, github.items(f"{actions}/artifacts", under="artifacts", name=name)
+        )
+        # By run, because re-running an old commit makes a newer artifact of older code.
+        for each in sorted(listed, key=lambda each: (each.workflow_run.id, each.id), reverse=True):
+            run = each.workflow_run
+            is_own = run.head_repository_id == run.repository_id and run.head_branch == branch
+            if not is_own or each.name != name or each.expired or str(run.id) == this_run:
                 continue
-            if not _is_trusted(github.call("GET", f"{actions}/runs/{run}"), workflow):
+            if not _is_trusted(github.call("GET", f"{actions}/runs/{run.id}"), workflow):
                 continue
-            content = _download(github, f"{actions}/artifacts/{number}/zip", artifact.get("digest"))
+            content = _download(github, f"{actions}/artifacts/{each.id}/zip", each.digest or "")
             if content is not None:
-                return Artifact(run, branch, str(artifact["workflow_run"].get("head_sha")), content)
+                return Artifact(run.id, branch, run.head_sha, content)
     except GitHubError as error:
         if error.status not in (401, 403):
             raise
@@ -89,50 +110,14 @@ def fetch_latest(
     )
 
 
-def _default_branch(github: GitHub, repo: str) -> str:
-    repository = github.call("GET", f"/repos/{repo}")
-    branch = repository.get("default_branch") if isinstance(repository, dict) else None
-    if not isinstance(branch, str) or not branch:
-        raise GpushardError(f"GitHub names no default branch for {repo}. Give --branch.")
-    return branch
-
-
-def _candidates(listed: list[Any], name: str, branch: str) -> Iterator[tuple[int, int, Any]]:
-    """Yield the run id, artifact id and artifact of each usable artifact, newest run first.
-
-    They are sorted by run because re-running an old commit makes a newer artifact of older code.
-    """
-    own = {
-        (each["workflow_run"]["id"], each["id"]): each
-        for each in listed
-        if _is_own(each, branch) and each.get("name") == name and not each.get("expired")
-    }
-    for run, number in sorted(own, reverse=True):
-        yield run, number, own[run, number]
-
-
-def _is_own(artifact: Any, branch: str) -> bool:
-    """Return whether an artifact comes from ``branch`` of the repository itself, not a fork."""
-    run = artifact.get("workflow_run") if isinstance(artifact, dict) else None
-    return (
-        isinstance(run, dict)
-        and all(
-            type(n) is int for n in (artifact.get("id"), run.get("id"), run.get("repository_id"))
-        )
-        and run.get("head_repository_id") == run["repository_id"]
-        and run.get("head_branch") == branch
-    )
-
-
-def _is_trusted(run: Any, workflow: str) -> bool:
+def _is_trusted(run: object, workflow: str) -> bool:
     """Return whether a trusted event started the run, and it is of ``workflow`` if one is given."""
-    if not isinstance(run, dict) or run.get("event") not in _TRUSTED_EVENTS:
-        return False
-    path = str(run.get("path")).partition("@")[0]
-    return workflow in ("", path, path.rpartition("/")[2], run.get("name"))
+    path = lookup_text(run, "path").partition("@")[0]
+    names = ("", path, path.rpartition("/")[2], lookup_text(run, "name"))
+    return lookup_text(run, "event") in _TRUSTED_EVENTS and workflow in names
 
 
-def _download(github: GitHub, path: str, digest: object) -> bytes | None:
+def _download(github: GitHub, path: str, digest: str) -> bytes | None:
     """Return an artifact's verified bytes, or None if it has expired since it was listed."""
     try:
         content = github.download(path)
@@ -141,6 +126,6 @@ def _download(github: GitHub, path: str, digest: object) -> bytes | None:
             return None
         raise
     found = f"sha256:{hashlib.sha256(content).hexdigest()}"
-    if str(digest).startswith("sha256:") and digest != found:
+    if digest.startswith("sha256:") and digest != found:
         raise GpushardError("the download does not match the artifact's digest. Try again.")
     return content

@@ -33,38 +33,9 @@ _SIGNATURE = re.compile(r"tt\.func public .*")
 _TENSOR = re.compile(r"tensor<[\dx]+")
 
 
-def bare_assembly(text: str, suffix: str) -> str:
-    """Return PTX or AMDGCN without its debug sections, line table and blank lines."""
-    if "__assertfail" in text:
-        text = _without_assert_places(text)
-    section = _PTX_DEBUG_SECTION if suffix == "ptx" else _AMDGCN_DEBUG_SECTION
-    return _DEBUG_LINE.sub("", section.sub("", f"\n{text}\n") + "\n").strip("\n")
-
-
-def bare_program(ttir: str) -> str:
-    """Return Triton IR without its source locations."""
-    return _LOCATION.sub("", "\n" + ttir)
-
-
-def outline(program: str) -> str:
-    """Return a kernel's argument types and block shapes, which most edits leave unchanged."""
-    return " ".join([*_SIGNATURE.findall(program), *sorted(set(_TENSOR.findall(program)))])
-
-
-def _without_assert_places(ptx: str) -> str:
-    """Remove the file path and line number that each device assert embeds.
-
-    The path is stored as data, and the line is the third argument of the call.
-    """
-    return _CALL_BORDER.join(
-        _ASSERT_LINE.sub(r"\1LINE;", part) if "__assertfail," in part else part
-        for part in _ASSERT_FILE.sub(r"\1;", ptx).split(_CALL_BORDER)
-    )
-
-
-MAX_VARIANTS = 200_000
-MAX_METADATA_BYTES = 64 << 10
-MAX_KEPT_CHARACTERS = 32 << 20
+_MAX_VARIANTS = 200_000
+_MAX_METADATA_BYTES = 64 << 10
+_MAX_KEPT_CHARACTERS = 32 << 20
 """How much of one cache's assembly is held in memory to make diffs."""
 
 _ASSEMBLIES = ("ptx", "amdgcn")
@@ -150,9 +121,9 @@ def matches(name: str, globs: Sequence[str]) -> bool:
 
 
 def read_assemblies(cache: Path, paths: Collection[str]) -> dict[str, str]:
-    """Return the stripped text of these files, up to ``MAX_KEPT_CHARACTERS`` in total."""
+    """Return the stripped text of these files, up to ``_MAX_KEPT_CHARACTERS`` in total."""
     texts: dict[str, str] = {}
-    room = MAX_KEPT_CHARACTERS
+    room = _MAX_KEPT_CHARACTERS
     for path, read in entries(cache):
         if path in paths:
             text = bare_assembly(_text(read, path), path.rpartition(".")[2])
@@ -162,6 +133,35 @@ def read_assemblies(cache: Path, paths: Collection[str]) -> dict[str, str]:
             if len(texts) == len(paths):
                 break
     return texts
+
+
+def bare_assembly(text: str, suffix: str) -> str:
+    """Return PTX or AMDGCN without its debug sections, line table and blank lines."""
+    if "__assertfail" in text:
+        text = _without_assert_places(text)
+    section = _PTX_DEBUG_SECTION if suffix == "ptx" else _AMDGCN_DEBUG_SECTION
+    return _DEBUG_LINE.sub("", section.sub("", f"\n{text}\n") + "\n").strip("\n")
+
+
+def _bare_program(ttir: str) -> str:
+    """Return Triton IR without its source locations."""
+    return _LOCATION.sub("", "\n" + ttir)
+
+
+def outline(program: str) -> str:
+    """Return a kernel's argument types and block shapes, which most edits leave unchanged."""
+    return " ".join([*_SIGNATURE.findall(program), *sorted(set(_TENSOR.findall(program)))])
+
+
+def _without_assert_places(ptx: str) -> str:
+    """Remove the file path and line number that each device assert embeds.
+
+    The path is stored as data, and the line is the third argument of the call.
+    """
+    return _CALL_BORDER.join(
+        _ASSERT_LINE.sub(r"\1LINE;", part) if "__assertfail," in part else part
+        for part in _ASSERT_FILE.sub(r"\1;", ptx).split(_CALL_BORDER)
+    )
 
 
 def _read_parts(cache: Path) -> dict[str, _Parts]:
@@ -175,9 +175,9 @@ def _read_parts(cache: Path) -> dict[str, _Parts]:
             raise GpushardError(f"{cache} holds {path!r} twice. Pack it again.")
         seen.add(hash(path))
         parts = found.setdefault(stem, _Parts())
-        if len(found) > MAX_VARIANTS:
+        if len(found) > _MAX_VARIANTS:
             raise GpushardError(
-                f"{cache} holds over {MAX_VARIANTS:,} variants. Compare a subfolder."
+                f"{cache} holds over {_MAX_VARIANTS:,} variants. Compare a subfolder."
             )
         if suffix in _ASSEMBLIES:
             parts.suffix = suffix
@@ -208,7 +208,7 @@ def _take(parts: _Parts, suffix: str, text: str) -> None:
     if suffix == "json":
         parts.described = _describe(_metadata(text))
     elif suffix == "ttir":
-        program = bare_program(text)
+        program = _bare_program(text)
         parts.program, parts.outline = _digest(program), _digest(outline(program))
     elif code := bare_assembly(text, suffix):
         parts.code = _digest(code)
@@ -218,7 +218,7 @@ def _take(parts: _Parts, suffix: str, text: str) -> None:
 
 def _metadata(text: str) -> dict[str, Any]:
     try:
-        data = json.loads(text, object_hook=_sorted) if len(text) <= MAX_METADATA_BYTES else None
+        data = json.loads(text, object_hook=_sorted) if len(text) <= _MAX_METADATA_BYTES else None
     except (ValueError, RecursionError):
         data = None
     if not (isinstance(data, dict) and isinstance(data.get("name"), str) and "num_warps" in data):

@@ -1,24 +1,31 @@
-"""Check a project and a machine for anything that would break a run. Nothing is changed."""
+"""Define ``gpushard doctor``, which shows the settings in force and what would break a run."""
 
+import os
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+import click
+
+from pytest_gpushard import walltime
 from pytest_gpushard.benchmarks.baselines import read_baselines
 from pytest_gpushard.clocks.lock import can_lock, leftover_records
+from pytest_gpushard.command import Exit, echo_json, json_option, setting_options, settings_from
 from pytest_gpushard.disabled.lists import read_list
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.gpu import Device
+from pytest_gpushard.gpu import Device, visible_devices
 from pytest_gpushard.gpu.health import CudaDriver
 from pytest_gpushard.leaks.probes import DriverProbe, MallocProbe
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.settings.project import find_test_files
-from pytest_gpushard.sizes import size_text
+from pytest_gpushard.support.downloads import printable
 from pytest_gpushard.support.files import can_write
-from pytest_gpushard.support.text import plural
+from pytest_gpushard.support.text import one_line, plural, size_text
 from pytest_gpushard.timings import load_table
 
 _STALE_DAYS = 90
@@ -56,7 +63,43 @@ class Finding:
     """If True, a run would fail or harm the machine. Other findings with a fix are advice."""
 
 
-def check_timings(settings: Settings, today: date) -> Iterator[Finding]:
+@click.command()
+@setting_options("config", "timings", "store")
+@json_option
+def doctor(as_json: bool, **flags: Any) -> None:
+    """Show the settings in force, and check the timings, GPUs, clocks and plugins.
+
+    It changes nothing, and exits 1 if it finds a problem. Having no GPU is not a problem.
+
+    \b
+    Example:
+        gpushard doctor --config h100
+    """
+    settings = settings_from(flags)
+    devices = visible_devices(os.environ)
+    sections = {
+        "Timings": list(_check_timings(settings, walltime.today())),
+        "Files": list(_check_inputs(settings)),
+        "GPUs": list(_check_gpus(devices)),
+        "Leak probes": list(_check_probes(devices)),
+        "Clocks": list(_check_clocks(settings, devices, os.environ)),
+        "Plugins": list(_check_plugins()),
+    }
+    rows = list(_settings_in_force(settings))
+    problems = sum(each.is_problem for findings in sections.values() for each in findings)
+    if as_json:
+        found = [{"topic": name, **asdict(each)} for name in sections for each in sections[name]]
+        echo_json({"version": 1, "root": str(settings.root), "settings": rows, "findings": found})
+    else:
+        _show_settings(settings.root, rows)
+        for title, findings in sections.items():
+            _show_section(title, findings)
+        verdict = f"{plural(problems, 'problem')}." if problems else "No problem found."
+        click.secho(f"\n{verdict}", fg="red" if problems else "green", bold=True)
+    raise SystemExit(Exit.FAILED if problems else Exit.OK)
+
+
+def _check_timings(settings: Settings, today: date) -> Iterator[Finding]:
     """Report the size and age of the timings, and how many of the test files they cover."""
     how_to_record = "Run `pytest --gpushard`, then `gpushard merge --update-timings`."
     warnings: list[str] = []
@@ -78,7 +121,7 @@ def check_timings(settings: Settings, today: date) -> Iterator[Finding]:
     try:
         changed = date.fromisoformat(table.updated)
     except ValueError:
-        changed = date.fromtimestamp(loaded.path.stat().st_mtime)
+        changed = walltime.date_of(loaded.path.stat().st_mtime)
     days = max((today - changed).days, 0)
     yield Finding(
         f"Last changed {plural(days, 'day')} ago", how_to_record if days > _STALE_DAYS else ""
@@ -89,7 +132,7 @@ def check_timings(settings: Settings, today: date) -> Iterator[Finding]:
         yield Finding(f"They cover {known:,} of the {plural(len(files), 'test file')} here", fix)
 
 
-def check_inputs(settings: Settings) -> Iterator[Finding]:
+def _check_inputs(settings: Settings) -> Iterator[Finding]:
     """Check the disabled lists, the baselines and the folder for receipts.
 
     Lists at a URL are not fetched; ``gpushard disabled check`` checks those.
@@ -116,7 +159,7 @@ def check_inputs(settings: Settings) -> Iterator[Finding]:
         yield Finding(f"No receipt can be written in {settings.runs_dir}.", fix, is_problem=True)
 
 
-def check_gpus(devices: Sequence[Device]) -> Iterator[Finding]:
+def _check_gpus(devices: Sequence[Device]) -> Iterator[Finding]:
     """Describe each visible GPU."""
     for each in devices:
         facts = [each.model, each.arch]
@@ -130,7 +173,7 @@ def check_gpus(devices: Sequence[Device]) -> Iterator[Finding]:
         yield Finding("No GPU was found. Only clock locking and the GPU probes need one.")
 
 
-def check_probes(devices: Sequence[Device]) -> Iterator[Finding]:
+def _check_probes(devices: Sequence[Device]) -> Iterator[Finding]:
     """Report which leak probes would work here.
 
     No framework is imported, because that takes seconds and may start a GPU.
@@ -157,7 +200,7 @@ def check_probes(devices: Sequence[Device]) -> Iterator[Finding]:
     yield Finding("python: works")
 
 
-def check_clocks(
+def _check_clocks(
     settings: Settings, devices: Sequence[Device], environ: Mapping[str, str]
 ) -> Iterator[Finding]:
     """Report whether the GPU clocks could be locked, and whether an earlier lock is left over."""
@@ -179,7 +222,7 @@ def check_clocks(
         yield Finding("No lock record is left over.")
 
 
-def check_plugins() -> Iterator[Finding]:
+def _check_plugins() -> Iterator[Finding]:
     """List the versions of the required plugins, and report missing or clashing ones."""
     points = metadata.entry_points(group="pytest11")
     versions = {
@@ -205,3 +248,52 @@ def _finding_from(message: str, *, is_problem: bool = False) -> Finding:
     if not cause:
         return Finding(message, "", is_problem)
     return Finding(f"{cause}.", fix, is_problem)
+
+
+def _settings_in_force(settings: Settings) -> Iterator[dict[str, str]]:
+    for name, setting in Settings.declared().items():
+        value = settings.values.get(name, setting.default)
+        if name == "shard" and type(value) is tuple:
+            text = "/".join(map(str, value))
+        else:
+            text = _value_text(value)
+        yield {"name": name, "value": text, "origin": settings.origins.get(name, "default")}
+
+
+def _value_text(value: object) -> str:
+    """Return a setting's value as text. A URL is shown without its secrets."""
+    if isinstance(value, tuple):
+        return ", ".join(
+            "=".join(map(_value_text, e)) if type(e) is tuple else _value_text(e) for e in value
+        )
+    if isinstance(value, str) and "://" in value:
+        return printable(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
+
+
+def _show_settings(root: Path, rows: list[dict[str, str]]) -> None:
+    click.secho(one_line(f"Settings, for {root}"), bold=True)
+    for row in (row for row in rows if row["origin"] != "default"):
+        click.echo(one_line(f"  {row['name']} = {row['value']}  (from {row['origin']})"))
+    defaults = [
+        f"{r['name']}={r['value']}" for r in rows if r["origin"] == "default" and r["value"]
+    ]
+    text = f"By default: {', '.join(defaults)}"
+    click.echo(
+        textwrap.fill(
+            text, 96, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+        )
+    )
+
+
+def _show_section(title: str, findings: list[Finding]) -> None:
+    click.secho(f"\n{title}", bold=True)
+    for each in findings:
+        if each.is_problem:
+            click.secho(f"  problem: {one_line(each.text)}", fg="red")
+        else:
+            click.secho(f"  {one_line(each.text)}", fg="yellow" if each.cure else None)
+        if each.cure:
+            click.echo(f"    {one_line(each.cure)}")

@@ -1,1 +1,0 @@
-"""Check a project and a machine: the ``gpushard doctor`` command."""
