@@ -106,7 +106,7 @@ def _check_timings(settings: Settings, today: date) -> Iterator[Finding]:
     try:
         loaded = load_table(settings, warnings.append)
     except GpushardError as error:
-        yield _problem_from(error)
+        yield _finding_from(str(error), is_problem=True)
         return
     if loaded.path is None:
         yield Finding(
@@ -143,7 +143,7 @@ def _check_inputs(settings: Settings) -> Iterator[Finding]:
             yield Finding(f"{source}: {plural(len(parsed.entries), 'entry', 'entries')}")
             yield from map(_finding_from, parsed.problems)
         except GpushardError as error:
-            yield _problem_from(error)
+            yield _finding_from(str(error), is_problem=True)
     if settings.baseline and not settings.baseline.exists():
         fix = "Check the path, or make it with `gpushard merge --update-baseline`."
         yield Finding(f"The baseline file {settings.baseline} does not exist.", fix)
@@ -151,7 +151,7 @@ def _check_inputs(settings: Settings) -> Iterator[Finding]:
         if baselines := read_baselines(settings.baseline_path):
             yield Finding(f"{settings.baseline_path}: {plural(len(baselines), 'baseline')}")
     except GpushardError as error:
-        yield _problem_from(error)
+        yield _finding_from(str(error), is_problem=True)
     if can_write(settings.runs_dir):
         yield Finding(f"Receipts go to {settings.runs_dir}")
     else:
@@ -215,7 +215,7 @@ def _check_clocks(
     try:
         leftovers = leftover_records(settings)
     except GpushardError as error:
-        yield _problem_from(error)
+        yield _finding_from(str(error), is_problem=True)
         return
     yield from (Finding(str(each), "Run `gpushard clocks reset`.", True) for each in leftovers)
     if not leftovers:
@@ -236,10 +236,6 @@ def _check_plugins() -> Iterator[Finding]:
     for name in sorted(versions.keys() & _CLASHES.keys()):
         clash, fix = _CLASHES[name]
         yield Finding(f"{name} {versions[name]} {clash}.", fix)
-
-
-def _problem_from(error: GpushardError) -> Finding:
-    return _finding_from(str(error), is_problem=True)
 
 
 def _finding_from(message: str, *, is_problem: bool = False) -> Finding:

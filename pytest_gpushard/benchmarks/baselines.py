@@ -14,12 +14,7 @@ from pytest_gpushard.decode import Range
 from pytest_gpushard.keys import fold, normalize_key
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Comparison, Measurement
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import (
-    locked,
-    read_stored,
-    read_text,
-    write_text,
-)
+from pytest_gpushard.support.files import locked, read_stored, read_text, write_text
 
 _LEAST_MEDIAN = 1e-12
 VERSION = 1

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -37,7 +38,7 @@ _THROTTLES = {
 }
 _STEP_MHZ = 15
 _MIN_SAMPLES = 5
-ROUNDS = 10
+_ROUNDS = 10
 _MAX_RETAKES = 2
 """How many extra rounds may be taken for each planned round."""
 
@@ -125,7 +126,7 @@ def measure(
         if locked_mhz:  # The call may use the GPU through a library that we do not know.
             watched = next((each for each in devices if each.vendor == "nvidia"), None)
 
-    with watch(watched) as read:
+    with _watch(watched) as read:
         planned, size = _plan(budget.samples / _warm_up(timer, budget.warm_up, now))
         rounds = _take_rounds(timer, read, locked_mhz, planned, size)
 
@@ -178,7 +179,7 @@ def _warm_up(timer: Timer, seconds: float, now: Now) -> float:
 def _plan(affordable: float) -> tuple[int, int]:
     """Return how many rounds to take, and how many samples in each."""
     samples = max(_MIN_SAMPLES, round(affordable))
-    size = max(1, samples // ROUNDS)
+    size = max(1, samples // _ROUNDS)
     return samples // size, size
 
 
@@ -213,29 +214,19 @@ def _why_spoiled(rounds: Sequence[_Round]) -> str:
 
 
 @contextmanager
-def watch(device: Device | None) -> Iterator[Callable[[], Reading]]:
+def _watch(device: Device | None) -> Iterator[Callable[[], Reading]]:
     """Give a function that reads ``device``. Its readings are empty if NVML cannot read it."""
     with ExitStack() as cleanup:
-        handle = None
+        read: Callable[[], Reading] = Reading
         if device and device.vendor == "nvidia":
-            handle = _open(device, cleanup)
-        if handle is None:
-            yield Reading
-        else:
-            yield lambda: _read(handle)
+            with suppress(ImportError):
+                import pynvml
 
-
-def _open(device: Device, cleanup: ExitStack) -> Any:
-    """Start NVML until ``cleanup`` closes, and return the card's handle, or None on failure."""
-    try:
-        import pynvml
-    except ImportError:
-        return None
-    with suppress(pynvml.NVMLError):
-        cleanup.enter_context(nvml.Session())
-        # By index, since a MIG instance has a UUID of its own but runs on its card's clock.
-        return pynvml.nvmlDeviceGetHandleByIndex(device.index)
-    return None
+                with suppress(pynvml.NVMLError):
+                    cleanup.enter_context(nvml.Session())
+                    # By index: a MIG instance has its own UUID, but runs on its card's clock.
+                    read = partial(_read, pynvml.nvmlDeviceGetHandleByIndex(device.index))
+        yield read
 
 
 def _read(handle: Any) -> Reading:

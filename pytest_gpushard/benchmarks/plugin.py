@@ -17,7 +17,6 @@ from pytest_gpushard.benchmarks.baselines import (
     read_baselines,
     subject_of,
 )
-from pytest_gpushard.benchmarks.measurement import measure
 from pytest_gpushard.benchmarks.problems import Problem, parse_problems
 from pytest_gpushard.benchmarks.report import measurement_lines, objection
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
@@ -25,7 +24,6 @@ from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
 from pytest_gpushard.model import MEASUREMENTS, Attempt, ClockState, Measurement
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run, SharedKey
-from pytest_gpushard.support.downloads import read_source
 from pytest_gpushard.work import REGRESSION
 
 _BASELINES = SharedKey[dict[Subject, Baseline]]("baselines")
@@ -38,6 +36,8 @@ def in_main_process(run: Run) -> Iterator[Feature]:
     """Read the baselines and the problems once, so that all workers have the same."""
     yield RegressionSummary(run)
     if source := run.settings.problems:
+        from pytest_gpushard.support.downloads import read_source
+
         cache = run.settings.downloads_dir
         run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
 
@@ -79,6 +79,9 @@ class GpuBenchmark:
         ``flops`` are what one call moves and computes. ``name`` tells several measurements in one
         test apart. ``tolerance`` overrides the setting of that name.
         """
+        # Every run loads this module, and few of them measure anything.
+        from pytest_gpushard.benchmarks.measurement import measure
+
         run, item = self._run, self._item
         if any(each.name == name for each in self._measured):
             name = f"{name} #{len(self._measured) + 1}".strip()

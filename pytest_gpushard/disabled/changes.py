@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, time, timezone
 from pathlib import Path
-from typing import Protocol
 
 from pytest_gpushard.disabled.entries import Entry, Matcher
 from pytest_gpushard.disabled.formats import AGGREGATE_PHRASE, editing, parse_issue, parse_list
@@ -51,16 +50,6 @@ class Draft:
         )
 
 
-class Destination(Protocol):
-    """A destination stores the entries that triage reads and changes."""
-
-    def state(self) -> ListState:
-        """Return the current entries, and when they last changed."""
-
-    def apply(self, review: Review) -> Iterator[str]:
-        """Make the changes, and yield a line about each one once it is made."""
-
-
 class ListDestination:
     """Keeps the entries in a local JSON list."""
 
@@ -81,7 +70,7 @@ class ListDestination:
         return ListState(entries, _latest(added), closed={})
 
     def apply(self, review: Review) -> Iterator[str]:
-        """Remove the healthy entries and add the new ones, in one edit of the file."""
+        """Remove the healthy entries and add the new ones, in one edit. Yield a line about it."""
         disable, enable = review.new_entries, review.healthy
         if not disable and not enable:
             return
@@ -143,7 +132,10 @@ class IssueDestination:
         return ListState(entries, updated=times(True), closed=times(False))
 
     def apply(self, review: Review) -> Iterator[str]:
-        """Close or shorten healthy tests' issues, and open or reopen issues for flaky tests."""
+        """Close or shorten healthy tests' issues, and open or reopen issues for flaky tests.
+
+        Yield a line about each change once it is made.
+        """
         disable, enable = review.new_entries, review.healthy
         flaky = {each.key: each for each in review.proposals.disable}
         for issue, entries in self._entries.items():

@@ -23,7 +23,7 @@ from pytest_gpushard.command import (
     working,
 )
 from pytest_gpushard.disabled import formats, typos
-from pytest_gpushard.disabled.changes import Destination, IssueDestination, ListDestination
+from pytest_gpushard.disabled.changes import IssueDestination, ListDestination
 from pytest_gpushard.disabled.entries import BadEntry, Entry, Target, file_of, folded, parse_target
 from pytest_gpushard.disabled.formats import parse_list
 from pytest_gpushard.disabled.issues import (
@@ -383,6 +383,7 @@ def triage(
     """
     limits = {name: flags.pop(name) for name in (*_THRESHOLDS, "aggregate_from")}
     settings = settings_from(flags)
+    # --repo overrides a list that only the project's settings name.
     if (repo and flags["disabled"]) or not (repo or settings.disabled):
         raise click.UsageError("Give either --repo or --disabled.")
     limits |= _configured(context, settings)
@@ -393,7 +394,7 @@ def triage(
     evidence = _evidence(settings, thresholds.since(now))
     applied = []
     with ExitStack() as stack:
-        target: Destination
+        target: IssueDestination | ListDestination
         if repo:
             tracker = stack.enter_context(_open_tracker(repo, labels, max_wait))
             target = IssueDestination(tracker, aggregate_from, warn)

@@ -18,13 +18,7 @@ from typing import Any, NoReturn
 from pytest_gpushard.disabled.entries import MAX_LENGTH, PYTORCH_NAME, BadEntry, Entry, parse_target
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.support.downloads import MAX_BYTES
-from pytest_gpushard.support.files import (
-    check_version,
-    locked,
-    parse_json,
-    read_text,
-    write_stored,
-)
+from pytest_gpushard.support.files import check_version, locked, parse_json, read_text, write_stored
 
 _Rows = Iterable[tuple[str, object]]
 """Pairs of a place in the list and the fields that ``entry_from`` takes."""
@@ -69,7 +63,7 @@ def parse_list(text: str, source: str, warn: Warn) -> list[Entry]:
         return _read_lines(text, source, warn)
     document = parse_json(text, source, FIX)
     if isinstance(document, list):
-        return _read_array(document, source, warn)
+        return _read_entries({"version": VERSION, "tests": document}, source, warn)
     if is_native(document):
         return _read_entries(document, source, warn)
     if "items" in document:
@@ -104,7 +98,7 @@ def parse_issue(title: str, body: str | None, url: str, warn: Warn) -> list[Entr
 
 
 def entry_from(row: object, place: str) -> Entry:
-    """Return the entry in one row of JSON, or raise ``BadEntry``."""
+    """Return the entry in a row of JSON, which may be just its ``test``, or raise ``BadEntry``."""
     if isinstance(row, str):
         row = {"test": row}
     if not isinstance(row, dict) or not isinstance(row.get("test"), str):
@@ -175,12 +169,8 @@ def _read_entries(document: dict[str, Any], source: str, warn: Warn) -> list[Ent
         raise GpushardError(f'{source}: "tests" must be an array. {FIX}')
     for key in sorted(document.keys() - {"version", "tests"}):
         warn(f"{source}: the key {key!r} means nothing. Remove it.")
-    return _read_array(document["tests"], source, warn)
-
-
-def _read_array(rows: list[Any], source: str, warn: Warn) -> list[Entry]:
-    """Return the valid entries, and warn of the rest. A row is an object or just its ``test``."""
-    return _entries(((f"{source}, entry {n}", row) for n, row in enumerate(rows, 1)), warn)
+    rows = enumerate(document["tests"], 1)
+    return _entries(((f"{source}, entry {number}", row) for number, row in rows), warn)
 
 
 def _stored_entries(path: Path) -> list[Entry]:

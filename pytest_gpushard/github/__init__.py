@@ -13,8 +13,8 @@ from pytest_gpushard import walltime
 from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.support.downloads import printable
-from pytest_gpushard.support.files import decode, lookup_text, parse_json
-from pytest_gpushard.support.http import Client, WebError, origin
+from pytest_gpushard.support.files import decode, lookup, lookup_text, parse_json
+from pytest_gpushard.support.http import Client, Response, WebError, origin
 
 T = TypeVar("T")
 
@@ -67,15 +67,11 @@ class RateLimitError(GitHubError):
 
 
 @dataclass(frozen=True)
-class Reply:
-    """A reply holds GitHub's response to one request."""
+class _Reply(Response):
+    """Holds GitHub's response to one request."""
 
     call: str
     """The method and the address without its query, which may hold a signature."""
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
-    next_url: str | None
 
     def json(self) -> Any:
         """Return the parsed body. Raise ``GitHubError`` if it is not JSON."""
@@ -236,7 +232,7 @@ class GitHub:
             url = reply.next_url
         raise GitHubError(f"the pages of {path} do not end. {_TRY_LATER}")
 
-    def _request(self, method: str, url: str, body: object = None) -> Reply:
+    def _request(self, method: str, url: str, body: object = None) -> _Reply:
         """Send a request, and try again after a rate limit while there is time left to wait."""
         for waits in range(_MAX_TRIES):
             if method != "GET":
@@ -264,15 +260,15 @@ class GitHub:
             self._sleep(max(self._next_write - walltime.now(), 0.0))
             self._next_write = walltime.now() + _SECONDS_BETWEEN_WRITES
 
-    def _send(self, method: str, url: str, body: object) -> Reply:
+    def _send(self, method: str, url: str, body: object) -> _Reply:
         call = self._shown(f"{method} {printable(url)}")
         try:
             response = self._client.request(method, url, _HEADERS, body)
         except WebError as error:
             raise GitHubError(f"{call} failed ({error}). {_TRY_LATER}") from None
-        return Reply(call, response.status, response.headers, response.body, response.next_url)
+        return _Reply(**vars(response), call=call)
 
-    def _failure(self, reply: Reply) -> str:
+    def _failure(self, reply: _Reply) -> str:
         words = f" ({self._shown(reply.message)})" if reply.message else ""
         return f"{reply.call} gave HTTP {reply.status}{words}."
 
@@ -296,7 +292,7 @@ def those_of(kind: type[T], items: Iterable[object]) -> Iterator[T]:
 
 
 def _items(page: object, under: str, source: str) -> list[Any]:
-    items = page.get(under) if under and isinstance(page, dict) else page
-    if not isinstance(items, list) or (under and items is page):
+    items = lookup(page, under) if under else page
+    if not isinstance(items, list):
         raise GitHubError(f"the answer from {source} is not a page of results. {_TRY_LATER}")
     return items

@@ -62,7 +62,9 @@ def declared_devices(environ: Mapping[str, str]) -> list[Device]:
     """Return the GPUs that a visibility variable names, if no vendor tool can list GPUs."""
     for variable, vendor in _VARIABLES.items():
         if variable in environ and not _can_be_checked(variable, environ):
-            value = environ[last_filter(environ) if vendor == "amd" else variable]
+            value = environ[variable]
+            if vendor == "amd":  # Its runtime applies several variables in turn.
+                value = environ[last_filter(environ)]
             items = takewhile(_SELECTOR.fullmatch, map(str.strip, value.split(",")))
             return [_declared(vendor, item, position) for position, item in enumerate(items)]
     return []

@@ -26,6 +26,10 @@ ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_D
 
 MASK, _HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
 
+_PCI_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+_INTEGRATED_ADDRESS = "0000:00:02.0"
+_MAX_TILES = 64
+
 _FIELDS = ("index", "uuid", "name", "memory.total", "driver_version", "compute_cap")
 _FIRST_DRIVER_FOR_SEVERAL_INSTANCES = 570
 _UNKNOWN_ORDER = (
@@ -35,10 +39,6 @@ _UNKNOWN_ORDER = (
 
 _Ranked = list[tuple[int | None, Device]]
 """Pairs of rank and device. Sorting by rank gives the runtime's order; None means unknown."""
-
-_PCI_ORDER = "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
-_INTEGRATED_ADDRESS = "0000:00:02.0"
-_MAX_TILES = 64
 
 
 class Nvidia:

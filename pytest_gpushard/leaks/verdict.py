@@ -126,6 +126,7 @@ class Judge:
         started, runs, reading = walltime.now(), 0, None
         for count in rounds:
             runs += count
+            # That single run is made even if the time is used up.
             deadline = started + self._seconds_left if runs > 1 else math.inf
             if walltime.now() >= deadline or not _fits(sizes, runs):
                 break

@@ -242,16 +242,8 @@ def filter_matrix(
         gpushard matrix filter matrix.yml --job-name 'linux-cuda / test' --schedule '29 8 * * *'
     """
     rows = read_matrix(matrix)
-    known = trigger_of(read_event(os.environ), os.environ)
-    trigger = replace(
-        known,
-        workflow=given["workflow"] or known.workflow,
-        branch=given["branch"] or known.branch,
-        tag=given["tag"] or known.tag,
-        cron=given["cron"] or known.cron,
-    )
-    trigger = with_pull_request(trigger, pr_number, os.environ, warn)
-    trigger = replace(trigger, labels=trigger.labels | set(labels), body=body or trigger.body)
+    trigger = _trigger(labels, pr_number, **given)
+    trigger = replace(trigger, body=body or trigger.body)
     rules = Rules(
         job_name,
         set(filter(None, map(str.strip, selected_test_configs.lower().split(",")))),
@@ -335,7 +327,7 @@ def runner_prefix(
         raise click.UsageError("ARC runners have no canary fleet. Give either --arc or --canary.")
     try:
         rollout = _read_rollout(settings or "", issue)
-        trigger = _trigger(branch, labels)
+        trigger = _trigger(labels, None, branch=branch)
     except GpushardError as error:
         warn(f"{error} No experiment is on.")
         rollout, trigger = Rollout({}, {}), Trigger()
@@ -357,7 +349,9 @@ def _read_rollout(settings: str, issue: str | None) -> Rollout:
     return parse_rollout(read_text(Path(settings), limit=MAX_BYTES), settings, warn)
 
 
-def _trigger(branch: str | None, labels: tuple[str, ...]) -> Trigger:
-    known = trigger_of(read_event(os.environ), os.environ)
-    known = with_pull_request(known, None, os.environ, warn)
-    return replace(known, branch=branch or known.branch, labels=known.labels | set(labels))
+def _trigger(labels: tuple[str, ...], pr_number: int | None, **given: str | None) -> Trigger:
+    """Return what started the workflow. The options that were given override the event."""
+    options: dict[str, Any] = {name: value for name, value in given.items() if value}
+    trigger = replace(trigger_of(read_event(os.environ), os.environ), **options)
+    trigger = with_pull_request(trigger, pr_number, os.environ, warn)
+    return replace(trigger, labels=trigger.labels | set(labels))

@@ -122,55 +122,6 @@ def step_outputs(
     return {name: str(value) for name, value in outputs.items()}
 
 
-def _listed_for(jobs: Iterable[ListedJob], workflow: str, job_name: str) -> list[ListedJob]:
-    """Return the entries for this workflow and for the platform in ``job_name``."""
-    platform = _platform(job_name.partition("/")[0])
-    return [job for job in jobs if job.workflow == workflow and _platform(job.platform) == platform]
-
-
-def _platform(name: str) -> str:
-    return re.sub(r"-(?:build|test)$", "", name.strip())
-
-
-def _config(row: Row) -> str:
-    return str(row.get("config") or DEFAULT_CONFIG).strip()
-
-
-def _is_due(row: Row, number: int, cron: str) -> bool:
-    """Return whether a row has no schedule, or has one that matches ``cron``."""
-    if not (given := row.get("schedule")):
-        return True
-    crons = given if isinstance(given, list) else [given]
-    if not all(isinstance(each, str) and each.strip() for each in crons):
-        raise GpushardError(
-            f'the matrix, row {number}: its schedule is no cron. Write "0 3 * * *", or a list.'
-        )
-    return any(each.split() == cron.split() for each in crons)
-
-
-def _apply_lists(rows: list[Row], workflow: str, rules: Rules, warn: Warn) -> list[Row]:
-    """Drop the rows of disabled jobs, and mark the rows of unstable jobs."""
-    if not (workflow and rules.job_name):
-        if rules.disabled or rules.unstable:
-            warn("the lists of jobs are not applied. Give both --workflow and --job-name.")
-        return rows
-    configs = dict.fromkeys(map(_config, rows))
-
-    def covered(jobs: Sequence[ListedJob], state: str) -> set[str]:
-        ours = _listed_for(jobs, workflow, rules.job_name)
-        urls = {config: job.url for job in ours for config in configs if job.covers(config)}
-        for config, url in urls.items():
-            warn(f"config {config!r} is {state}: see {url!r}.")
-        return set(urls)
-
-    disabled, unstable = covered(rules.disabled, "disabled"), covered(rules.unstable, "unstable")
-    return [
-        row | _UNSTABLE if _config(row) in unstable else row
-        for row in rows
-        if _config(row) not in disabled
-    ]
-
-
 @dataclass(frozen=True)
 class Experiment:
     """Holds one experiment's settings, under the names that PyTorch gives them."""
@@ -246,6 +197,55 @@ def label_prefix(enabled: Sequence[str], warn: Warn, *, canary: bool = False) ->
 def arc_label_prefix(enabled: Sequence[str]) -> str:
     """Return the prefix of PyTorch's ARC runners, which names only the fleet."""
     return "lf-" if _FLEET in enabled else "mt-"
+
+
+def _listed_for(jobs: Iterable[ListedJob], workflow: str, job_name: str) -> list[ListedJob]:
+    """Return the entries for this workflow and for the platform in ``job_name``."""
+    platform = _platform(job_name.partition("/")[0])
+    return [job for job in jobs if job.workflow == workflow and _platform(job.platform) == platform]
+
+
+def _platform(name: str) -> str:
+    return re.sub(r"-(?:build|test)$", "", name.strip())
+
+
+def _config(row: Row) -> str:
+    return str(row.get("config") or DEFAULT_CONFIG).strip()
+
+
+def _is_due(row: Row, number: int, cron: str) -> bool:
+    """Return whether a row has no schedule, or has one that matches ``cron``."""
+    if not (given := row.get("schedule")):
+        return True
+    crons = given if isinstance(given, list) else [given]
+    if not all(isinstance(each, str) and each.strip() for each in crons):
+        raise GpushardError(
+            f'the matrix, row {number}: its schedule is no cron. Write "0 3 * * *", or a list.'
+        )
+    return any(each.split() == cron.split() for each in crons)
+
+
+def _apply_lists(rows: list[Row], workflow: str, rules: Rules, warn: Warn) -> list[Row]:
+    """Drop the rows of disabled jobs, and mark the rows of unstable jobs."""
+    if not (workflow and rules.job_name):
+        if rules.disabled or rules.unstable:
+            warn("the lists of jobs are not applied. Give both --workflow and --job-name.")
+        return rows
+    configs = dict.fromkeys(map(_config, rows))
+
+    def covered(jobs: Sequence[ListedJob], state: str) -> set[str]:
+        ours = _listed_for(jobs, workflow, rules.job_name)
+        urls = {config: job.url for job in ours for config in configs if job.covers(config)}
+        for config, url in urls.items():
+            warn(f"config {config!r} is {state}: see {url!r}.")
+        return set(urls)
+
+    disabled, unstable = covered(rules.disabled, "disabled"), covered(rules.unstable, "unstable")
+    return [
+        row | _UNSTABLE if _config(row) in unstable else row
+        for row in rows
+        if _config(row) not in disabled
+    ]
 
 
 def _chance(rollout: Rollout, name: str, run: Run) -> float:

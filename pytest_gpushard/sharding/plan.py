@@ -8,10 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pytest_gpushard.keys import Globs, function_of, join_key, scopes_around
-from pytest_gpushard.sharding.inventory import (
-    NO_GLOBS,
-    Inventory,
-)
+from pytest_gpushard.sharding.inventory import NO_GLOBS, Inventory
 from pytest_gpushard.sharding.packing import Shard, pack_by_count, pack_by_time
 from pytest_gpushard.sharding.trees import Work, build_trees
 from pytest_gpushard.support.gc_pause import collector_paused

@@ -134,6 +134,7 @@ class _Builder(NamedTuple):
         Most files are never cut, so their parts are not needed for packing.
         """
         file = self.file
+        # The sum below holds only if every test is a unit of its own, with no class's fixtures.
         if (
             not file.tests
             or file.totals

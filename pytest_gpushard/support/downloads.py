@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError, NewerVersionError, Warn
-from pytest_gpushard.support.files import decode, read_stored, read_text, write_text
+from pytest_gpushard.support.files import decode, locked, read_stored, read_text, write_text
 from pytest_gpushard.support.http import Client, WebError
 
 T = TypeVar("T")
@@ -103,15 +103,11 @@ class _Cache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        import filelock
-
-        lock = filelock.FileLock(self.path.with_suffix(".lock"), timeout=2 * TIMEOUT_SECONDS)
         with ExitStack() as stack:
             try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(lock)
-            except OSError as error:
-                self._give_up(error.strerror or "another process holds its lock")
+                stack.enter_context(locked(self.path.with_suffix(".lock"), 2 * TIMEOUT_SECONDS))
+            except GpushardError:
+                self._give_up("it cannot be locked")
             yield
 
     def load(self, parse: Callable[[str, str], T]) -> tuple[_Copy, T] | None:

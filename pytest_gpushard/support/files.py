@@ -204,17 +204,20 @@ def write_stored(path: Path, text: str) -> None:
 
 
 @contextmanager
-def locked(lock_file: Path) -> Iterator[None]:
-    """Hold a lock file for the block, so that no other process changes the same data."""
+def locked(lock_file: Path, seconds: float = 0) -> Iterator[None]:
+    """Hold a lock file for the block, so that no other process changes the same data.
+
+    Wait for it for ``seconds``, or else for ``LOCK_SECONDS``.
+    """
     import filelock
 
-    lock = filelock.FileLock(lock_file, timeout=LOCK_SECONDS)
+    lock = filelock.FileLock(lock_file, timeout=seconds or LOCK_SECONDS)
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise GpushardError(
-            f"another process has held {lock_file} for {LOCK_SECONDS:g} s. "
+            f"another process has held {lock_file} for {lock.timeout:g} s. "
             "Let it finish, or stop it, and try again."
         ) from None
     except OSError as error:

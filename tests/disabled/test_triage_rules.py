@@ -8,7 +8,6 @@ from pytest_gpushard.disabled.triage import DAY, HOUR, Listed, Thresholds, gathe
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history import open_history
 from pytest_gpushard.model import (
-    RERUN_DISABLED,
     Attempt,
     Group,
     Header,
@@ -16,6 +15,7 @@ from pytest_gpushard.model import (
     Origin,
     Receipt,
 )
+from pytest_gpushard.modes import RERUN_DISABLED
 
 NOW = 100 * DAY
 KEY, OTHER = "a.py::t[1]", "a.py::t[2]"
@@ -39,7 +39,7 @@ def flakes(count=3, keys=(KEY,), **fields):
 
 
 def night(passes=150, *others, key=KEY, age=DAY):
-    return job(tries(*["passed"] * passes, *others, key=key), age, mode=RERUN_DISABLED)
+    return job(tries(*["passed"] * passes, *others, key=key), age, mode=RERUN_DISABLED.name)
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def test_the_history_counts_for_a_week_and_may_be_damaged(suite, gpushard, monke
     with monkeypatch.context() as patch:
         later = walltime.now() + 8 * 24 * 3600
         patch.setattr(walltime, "now", lambda: later)
-        suite.run(FIRST, "--collect-only").stdout.fnmatch_lines(["*no file goes first*"])
+        suite.run(FIRST, "--collect-only", "-v").stdout.fnmatch_lines(["*no file goes first*"])
 
     suite.write(".gpushard/history.db", "not a database" * 100)
     suite.write(".gpushard/runs/torn.jsonl", '{"outcome":"failed"')

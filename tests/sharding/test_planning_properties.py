@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from pytest_gpushard.keys import MAX_DEPTH, Globs, function_of, join_key
 from pytest_gpushard.model import FileTimings, TimingTable
 from pytest_gpushard.sharding.inventory import (
-    build_trees,
     inventory_from_tests,
     inventory_from_timings,
 )
 from pytest_gpushard.sharding.plan import make_plan
+from pytest_gpushard.sharding.trees import build_trees
 from pytest_gpushard.work import CollectedTest
 
 SCOPES = ["", "A", "A::Inner", "B"]

@@ -49,6 +49,7 @@ class Result(NamedTuple):
 
 def lost(recipe: Recipe, exit_status: int | None) -> Result:
     """Return the result of a job whose process has died."""
+    # The server runs each step under an alarm.
     return Result(recipe, "hung" if exit_status == -signal.SIGALRM else "crashed")
 
 
