@@ -63,7 +63,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    if "gpushard" not in vars(early_config.option):
+    if "gpushard" not in vars(early_config.option):  # pytest_addoption saw no mention of us.
         return (yield)
     if role := os.environ.pop("GPUSHARD_NEW_WORKER", None):
         from pytest_gpushard.plugin.preparation import prepare_worker

@@ -73,6 +73,7 @@ def _prepare_controller(config: pytest.Config, settings: Settings) -> None:
 
 def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> None:
     """Add ``-n`` where the settings need it, to the arguments, which pytest-cov reads early."""
+    # Only a test in another process can be killed at its timeout, or crash without ending the run.
     needs_recovery = settings.timeout or mode_named(settings.mode).repeats_tests
     is_open = known.numprocesses is None and not known.tx
     if settings.replay:

@@ -20,6 +20,8 @@ from pytest_gpushard.support.text import listing, one_line, plural
 from pytest_gpushard.work import Manifest, Stop
 
 _HARMLESS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_MOST_FRAMES = 12
 
 
 class CompletionCheck(Feature):
@@ -49,6 +51,7 @@ class CompletionCheck(Feature):
     @pytest.hookimpl(tryfirst=True)  # Before other plugins read the exit status.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         manifest, status = self._manifest, session.exitstatus
+        # The merge tells whether the shards together had any test.
         may_be_empty = manifest and (
             manifest.others_have_tests or manifest.plan.resumes or self._may_be_empty
         )
@@ -59,6 +62,7 @@ class CompletionCheck(Feature):
         is_incomplete = manifest is None or bool(awaited)
         if (looks_green and is_incomplete) or (status in _HARMLESS and self._faults):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        # After --maxfail or Ctrl-C, the user knows why tests are left.
         if not session.shouldfail and status != pytest.ExitCode.INTERRUPTED:
             self._lost = awaited
 
@@ -84,10 +88,6 @@ class CompletionCheck(Feature):
             )
             for line in listing(self._lost):
                 terminalreporter.write_line(line)
-
-
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_MOST_FRAMES = 12
 
 
 def stop_for(error: BaseException) -> Stop:

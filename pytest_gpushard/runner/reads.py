@@ -1,9 +1,9 @@
 """Record the variables and files that the suite reads, from before its first conftest.
 
-Record the files and variables that the suite has read, with a digest of each file.
-
 They decide whether a later attempt may reuse this run's results, and let the merge recognise
 receipts of older code, also where git cannot.
+
+The hooks run within tests. So they import functions by name, which a test's mocks do not reach.
 """
 
 import inspect
@@ -31,9 +31,6 @@ from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support import audit
 from pytest_gpushard.support.ci_env import describes_the_job
 from pytest_gpushard.support.files import content_digest
-
-# The hooks run within tests, and must not call what a test has mocked.
-
 
 _TOOLS = frozenset(
     {"pytest_gpushard", "pytest", "_pytest", "pluggy", "xdist", "execnet"}

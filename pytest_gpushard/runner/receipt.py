@@ -1,9 +1,8 @@
 """Write the run's receipt, from before the first conftest to after the last clean-up.
 
-Get a last line into the receipt when pytest's own process ends abruptly.
-
-A controller sees how its workers die, but nobody watches the main process. Without these lines a
-crash at exit would look like a success, and a crash in a test like a runner that was preempted.
+A controller sees how its workers die, but nobody watches the main process. So that process arranges
+for a last line of its own. Without it, a crash at exit would look like a success, and a crash in a
+test like a runner that was preempted.
 """
 
 import faulthandler
@@ -62,6 +61,12 @@ from pytest_gpushard.support.secrets import masked_words
 from pytest_gpushard.work import Manifest, Stop
 
 _LEAST_HANG_SECONDS = 4.0
+_PASS_ON_A_CRASH = """exec 3<&0
+{ IFS= read -r first && printf %s "$1" >> "$2" && printf '%s\\n' "$first" && cat; } <&3 >&2 &"""
+"""Waits for faulthandler's report, adds the line $1 to the receipt $2, and shows the report. It
+goes into the background, so that no test finds a child that it did not start."""
+_closed: list[tuple["HardExit", Path]] = []
+"""The last receipt that this process has closed."""
 
 
 def _first_header(config: pytest.Config, settings: Settings) -> Header:
@@ -187,7 +192,7 @@ class ReceiptKeeper(Feature):
             min_coverage=run.min_coverage,
         )
         at_hand = []
-        if header.origin.run or run.settings.resume or run.has_source:
+        if header.origin.run or run.settings.resume or run.has_source:  # It may be a re-run.
             at_hand = receipts_at_hand(
                 self._folder,
                 lambda each: (each.origin.run, each.group) == (header.origin.run, header.group),
@@ -230,7 +235,10 @@ class ReceiptKeeper(Feature):
 
     def _note_stop(self, stop: Stop) -> None:
         self._stop = self._stop or stop
-        for key, started in list(self._run.running.values()) if stop.kind == "interrupt" else ():
+        if stop.kind != "interrupt":
+            return
+        # A CI system cancels a job that runs too long, so say where each test was.
+        for key, started in list(self._run.running.values()):
             # A worker's stack follows from the pool, once the worker has stopped.
             stacks = "" if self._run.is_distributed else stop.details
             self._record(running_in(key, stacks, self._run.config.rootpath))
@@ -295,15 +303,6 @@ def _note_hard_exit(receipt: Path, closed_with: int, status: int) -> None:
         if status not in (0, closed_with):
             append_to(receipt, Fault(f"Python exited with status {status} after pytest had ended."))
         append_to(receipt, Activity("exited"))
-
-
-_PASS_ON_A_CRASH = """exec 3<&0
-{ IFS= read -r first && printf %s "$1" >> "$2" && printf '%s\\n' "$first" && cat; } <&3 >&2 &"""
-"""Waits for faulthandler's report, adds the line $1 to the receipt $2, and shows the report. It
-goes into the background, so that no test finds a child that it did not start."""
-
-_closed: list[tuple["HardExit", Path]] = []
-"""The last receipt that this process has closed."""
 
 
 class HardExit:

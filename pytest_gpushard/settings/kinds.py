@@ -1,7 +1,5 @@
 """Define how a setting is declared, and parse the values of each kind of setting.
 
-Parse the values of settings.
-
 Each parser takes the value as it was given (text, or any TOML value) and the folder that relative
 paths start from. For a bad value it raises ``ValueError`` with the end of a sentence, such as
 "must be true or false". The loader puts the setting's name and value in front.
@@ -21,6 +19,13 @@ D = TypeVar("D")
 
 SWITCH_ENDINGS = {"": True, "=true": True, "=false": False}
 """What may follow a switch's flag in the same word. The next word is never its value."""
+MAX_SHARDS = 4096
+_QUEUE_URL = (
+    r"(?a)(redis|valkey)s?://([^\s/?#\[\]\x80-\U0010ffff]*@)?"
+    r"([\w.-]+|\[[\da-fA-F]*:[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?"
+    # The client takes any option here, also a password, which would be harder to keep secret.
+    r"([?&]ssl_(ca_certs|ca_path|certfile|keyfile|cert_reqs|check_hostname)=[^&@#\s]+)*"
+)
 
 
 class Setting(Generic[T, D]):
@@ -128,15 +133,6 @@ class SettingsBase:
     def history_path(self) -> Path:
         """Return the path of the history database."""
         return self.state_dir / "history.db"
-
-
-MAX_SHARDS = 4096
-_QUEUE_URL = (
-    r"(?a)(redis|valkey)s?://([^\s/?#\[\]\x80-\U0010ffff]*@)?"
-    r"([\w.-]+|\[[\da-fA-F]*:[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?"
-    # The client takes any option here, also a password, which would be harder to keep secret.
-    r"([?&]ssl_(ca_certs|ca_path|certfile|keyfile|cert_reqs|check_hostname)=[^&@#\s]+)*"
-)
 
 
 def or_off(parse: Callable[[object, Path], T]) -> Callable[[object, Path], T | None]:

@@ -51,6 +51,9 @@ _KNOWN_PLUGINS = frozenset(
     }
 )
 """Their hooks bind no tests, and treat a test alike whichever other files are collected."""
+_PARAMETER_SET = type(pytest.param())
+_CONTAINERS: set[type] = {list, tuple, set, frozenset, dict, type({}.keys()), type({}.values())}
+_WITHOUT_MARKS: set[type] = {range, str, type({}.items())}
 
 
 class ForeignFiles(Feature):
@@ -177,11 +180,6 @@ def _implementations(hooks: object, names: Iterable[str]) -> Iterator[tuple[str,
     for name in names:
         for each in getattr(hooks, name).get_hookimpls():
             yield name, str(getattr(each.function, "__module__", each.plugin_name))
-
-
-_PARAMETER_SET = type(pytest.param())
-_CONTAINERS: set[type] = {list, tuple, set, frozenset, dict, type({}.keys()), type({}.values())}
-_WITHOUT_MARKS: set[type] = {range, str, type({}.items())}
 
 
 class _CannotTellError(Exception):

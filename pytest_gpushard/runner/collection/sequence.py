@@ -70,7 +70,7 @@ class Collection(Feature):
             leaders = self._bound.leaders(items, self._recorder.uncut)
         self._ownership.make_plan(tests, leaders)
         if run.group.num_shards == 1 and not run.seams.selections and not run.has_source:
-            self._owned = list(items)
+            self._owned = list(items)  # No test needs to be asked for its owner.
         else:
             self._keep_own_tests(items, tests, leaders)
         if run.seams.reuse:
@@ -91,7 +91,7 @@ class Collection(Feature):
         if self._bound is None:  # An error has cut the collection short.
             return
         items = session.items
-        if items != self._owned:
+        if items != self._owned:  # --lf or another plugin has dropped or moved some since.
             kept = set(items)
             self._recorder.note_left_out(item for item in self._owned if item not in kept)
         priorities = sort_by_priority(self._run, items, self._bound)
@@ -144,7 +144,7 @@ class Collection(Feature):
         files = self._recorder.records([*tests, *self._recorder.describe(reused)])
         startup = walltime.now() - run.started
         plan = self._ownership.describe(tests)._replace(selected_by=tuple(run.seams.selections))
-        if reused:
+        if reused:  # The expected time is that of the whole shard.
             plan = plan._replace(expected_seconds=None, resumes=self._reuse.receipts)
         values = {}
         if run.worker:  # The controller compares them between workers.

@@ -2,9 +2,9 @@
 
 A forked worker must behave like a new one, and three things see to that:
 
-- By default the parent imports only the modules of ``vouched``, and it never keeps an import that
-  is unsafe to fork (``hazards``).
-- The worker sees a module only once its suite imports that (``hidden``).
-- Before its first test, the worker checks that its suite has imported them all (``watch``), under
-  the parent's ``conditions``. If not, it is replaced by a worker that has fewer.
+- By default the parent imports only the modules that ``libraries`` vouches for, and it never keeps
+  an import that is unsafe to fork (``recorder``).
+- The worker sees a module only once its suite imports that (``watch``).
+- Before its first test, the worker checks that its suite has imported them all, under the
+  parent's ``conditions``. If not, it is replaced by a worker that has fewer.
 """

@@ -1,9 +1,6 @@
 """Notice when a worker would import a library under other conditions than the warm parent did.
 
 Each check returns what the suite has done, as in "sets TRITON_INTERPRET", or "" if nothing.
-
-Decide whether a parent's imports would have been the same in a worker's environment.
-
 Compiled code reads variables where nobody can watch, so every variable counts, with few exceptions.
 """
 
@@ -50,6 +47,15 @@ _OFTEN_MOCKED = (
 """Libraries ask these about the machine as they load, and suites mock their answers."""
 
 Namespace = dict[str, Any]
+WORKER_VARIABLES = ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
+"""xdist sets these in a worker that is already running, so no parent can have them."""
+_READ_LATER = re.compile(
+    r"_?GPUSHARD_\w+|PYTEST_\w+"
+    r"|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|XLA_PYTHON_CLIENT_MEM_FRACTION|CUPY_GPU_MEMORY_LIMIT"
+    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR"
+    r"|CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|TOKENIZERS_PARALLELISM"
+)
+"""Compiled code reads these only once it is used. They count if Python code read them earlier."""
 
 
 class Patch(NamedTuple):
@@ -223,18 +229,6 @@ def _origin(name: str, path: Sequence[str]) -> str | None:
     if spec is None:
         return None
     return os.path.realpath(spec.origin) if spec.origin else "a namespace package"
-
-
-WORKER_VARIABLES = ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
-"""xdist sets these in a worker that is already running, so no parent can have them."""
-
-_READ_LATER = re.compile(
-    r"_?GPUSHARD_\w+|PYTEST_\w+"
-    r"|\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK|XLA_PYTHON_CLIENT_MEM_FRACTION|CUPY_GPU_MEMORY_LIMIT"
-    r"|\w+_CACHE_DIR|CUDA_CACHE_PATH|TORCH_EXTENSIONS_DIR"
-    r"|CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|TOKENIZERS_PARALLELISM"
-)
-"""Compiled code reads these only once it is used. They count if Python code read them earlier."""
 
 
 def is_as_good(

@@ -13,10 +13,13 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_gpushard.decode import DecodeError, decode_as
 from pytest_gpushard.errors import GpushardError, NewerVersionError
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.support.files import check_version, parse_json, read_text, write_text
+from pytest_gpushard.support.files import (
+    read_stored,
+    read_text,
+    write_text,
+)
 from pytest_gpushard.timings import load_table
 
 VOUCHED = (
@@ -36,6 +39,7 @@ VOUCHED = (
 
 A package does not vouch for its submodules: some of torch's read the command line, or start CUDA.
 """
+_VERSION = 1
 
 
 def package_of(module: str) -> str:
@@ -105,9 +109,6 @@ class Project:
         return packages
 
 
-_VERSION = 1
-
-
 class _Memory(NamedTuple):
     libraries: tuple[str, ...] = ()
 
@@ -146,9 +147,4 @@ def _path(settings: Settings) -> Path:
 
 
 def _read(path: Path) -> Mapping[str, _Memory]:
-    document = parse_json(read_text(path), path, "Delete it.")
-    check_version(document.get("version") if isinstance(document, dict) else None, _VERSION, path)
-    try:
-        return decode_as(_Stored, document).configs
-    except DecodeError as error:
-        raise GpushardError(f"{path}: {error}. Delete it.") from None
+    return read_stored(_Stored, read_text(path), path, _VERSION, "Delete it.").configs

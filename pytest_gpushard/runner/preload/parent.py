@@ -106,7 +106,7 @@ class _Parent:
                 importlib.import_module(plugin)
             while True:
                 request = self._connection.recv()
-                with suppress(ChildProcessError):
+                with suppress(ChildProcessError):  # Reap the supervisors that have ended.
                     while os.waitpid(-1, os.WNOHANG)[0]:
                         pass
                 if isinstance(request, Import):
@@ -145,7 +145,7 @@ class _Parent:
             except EOFError:
                 reason = "ends the process"
         if not reason:
-            os._exit(0)
+            os._exit(0)  # The child is the parent from now on.
         os.kill(child, signal.SIGKILL)
         return reason
 

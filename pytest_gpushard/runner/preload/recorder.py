@@ -46,6 +46,11 @@ from pytest_gpushard.runner.preload.libraries import (
 
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
 _SHAREABLE_FILES = ("/dev/null", "/dev/urandom", "/dev/nvidiactl", "/dev/nvidia-caps/")
+_ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
+Warned = tuple[Warning, type[Warning], str, int]
+_MAX_DRAWS = 2000
+_unseeded: "WeakSet[random.Random]" = WeakSet()
 
 
 class Hazards:
@@ -76,10 +81,8 @@ class Hazards:
             return "starts a thread"
         # Workers would share the file's position, or the connection.
         for _, target in sorted(_open_files() - self._open_files):
-            if (
-                not target.startswith(_SHAREABLE_FILES)
-                and not target[len("/dev/nvidia") :].isdigit()
-            ):
+            is_gpu = re.fullmatch(r"/dev/nvidia\d+", target)
+            if not target.startswith(_SHAREABLE_FILES) and not is_gpu:
                 return f"opens {target}"
         return ""
 
@@ -118,12 +121,6 @@ def _other_threads() -> list[str]:
             if int(task.name) != os.getpid():
                 names.append((task / "comm").read_text(errors="replace").strip())
     return [name for name in names if name not in _FORK_SAFE_THREADS]
-
-
-_ASK_NVML = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-"""Lets ``torch.cuda.is_available()`` answer without starting CUDA."""
-
-Warned = tuple[Warning, type[Warning], str, int]
 
 
 class Stream:
@@ -319,10 +316,6 @@ def _keeping_output(stream: Stream, name: str, descriptor: int) -> Iterator[None
         os.close(usual)
         file.seek(0)
         stream.printed = file.read()
-
-
-_MAX_DRAWS = 2000
-_unseeded: "WeakSet[random.Random]" = WeakSet()
 
 
 @contextmanager

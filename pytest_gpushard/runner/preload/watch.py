@@ -8,11 +8,6 @@ A module suits a parent if the suite imports it while it is collected, and has n
 
 A library cannot be imported twice in one process, so such a worker gives up. The same rule, applied
 to the vouched modules that a worker imports by itself, tells what later workers can have preloaded.
-
-Keep each preloaded module out of ``sys.modules`` until the forked worker imports it.
-
-So a suite sees no library that it has not asked for, and we learn the moment at which a new worker
-would have imported each.
 """
 
 import os
@@ -51,7 +46,11 @@ from pytest_gpushard.runner.preload.recorder import Library, Warned
 
 
 class HiddenModules:
-    """Hides the modules of these libraries, and brings them back as a fresh import would."""
+    """Hides the modules of these libraries, and brings them back as a fresh import would.
+
+    So a suite sees no library that it has not asked for, and we learn the moment at which a new
+    worker would have imported each.
+    """
 
     def __init__(self, libraries: Sequence[Library]) -> None:
         self._modules: dict[str, ModuleType] = {}
@@ -153,12 +152,7 @@ class ImportWatch:
 
     _current: ClassVar["ImportWatch | None"] = None
 
-    def __init__(
-        self,
-        hidden: HiddenModules,
-        project: Project,
-        refusal_file: Path,
-    ) -> None:
+    def __init__(self, hidden: HiddenModules, project: Project, refusal_file: Path) -> None:
         self.suited: dict[str, float] = {}
         """The modules that suit a parent, each with the seconds that its import took here."""
         self.obstacle = ""
