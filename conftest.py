@@ -37,7 +37,7 @@ def _imported_once(_gpus_are_read_only):
     for name in ("pytest_gpushard", "xdist"):
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
             # Triton is slow to import, and its tests start their own processes.
-            if not module.name.endswith(".__main__") and ".ahead.triton." not in module.name:
+            if not module.name.endswith((".__main__", ".triton_recipes", ".triton_compiler")):
                 importlib.import_module(module.name)
     for name in ("multiprocessing", "sqlite_utils"):
         importlib.import_module(name)
