@@ -25,6 +25,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.python import watch_environ
+from pytest_gpushard.known_libraries import COMPILERS
 from pytest_gpushard.model import EVERY_VARIABLE, Reads
 from pytest_gpushard.receipts.inputs import file_digests, package_folders
 from pytest_gpushard.runner.api import Feature, Run
@@ -37,8 +38,6 @@ _TOOLS = frozenset(
     | {"coverage", "pytest_cov", "pytest_html", "pytest_metadata"}
 )
 """What these read is no input of the suite's."""
-_COMPILERS = frozenset({"torch", "triton", "jax", "numba", "cupy"})
-"""The programs that these start read only the variables that always count."""
 _STATE_FOLDER = re.compile(r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages)/")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
 _EVENTS = frozenset(
@@ -191,7 +190,7 @@ def _acts_for_the_suite() -> bool:
     # These standard modules only ask a program such as uname about the machine.
     if frame is None or _package_of(frame) in _TOOLS or via & {"platform", "ctypes", "uuid"}:
         return False
-    if _package_of(frame) in _COMPILERS:
+    if _package_of(frame) in COMPILERS:
         return "multiprocessing" in via  # Such a child, as a data loader's, runs the suite's code.
     while frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back

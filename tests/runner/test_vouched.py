@@ -10,7 +10,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from pytest_gpushard.runner.preload.libraries import VOUCHED, package_of
+from pytest_gpushard.known_libraries import VOUCHED
+from pytest_gpushard.runner.preload.libraries import package_of
 
 MISSING = sorted(name for name in set(map(package_of, VOUCHED)) if not find_spec(name))
 pytestmark = pytest.mark.skipif(

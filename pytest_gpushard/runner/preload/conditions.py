@@ -1,6 +1,6 @@
 """Notice when a worker would import a library under other conditions than the warm parent did.
 
-Each check returns what the suite has done, as in "sets TRITON_INTERPRET", or "" if nothing.
+Each check returns what the suite has done, as in "sets OMP_NUM_THREADS", or "" if nothing.
 Compiled code reads variables where nobody can watch, so every variable counts, with few exceptions.
 """
 

@@ -1,4 +1,4 @@
-"""Decide which libraries may be preloaded, and remember them from one run to the next."""
+"""Tell libraries from the project's own code, and remember which to preload in the next run."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_gpushard.errors import GpushardError, NewerVersionError
+from pytest_gpushard.known_libraries import VOUCHED as VOUCHED
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import (
     read_stored,
@@ -22,23 +23,6 @@ from pytest_gpushard.support.files import (
 )
 from pytest_gpushard.timings import load_table
 
-VOUCHED = (
-    "numpy",
-    "torch",
-    "triton",
-    "torch._dynamo",
-    "torch.distributed.tensor",
-    "transformers",
-    "transformers.configuration_utils",
-    "transformers.tokenization_utils_base",
-    "transformers.modeling_utils",
-    "transformers.processing_utils",
-    "transformers.generation.utils",
-)
-"""In the order of their imports. ``tests/runner/test_vouched.py`` compares each with a fresh one.
-
-A package does not vouch for its submodules: some of torch's read the command line, or start CUDA.
-"""
 _VERSION = 1
 
 

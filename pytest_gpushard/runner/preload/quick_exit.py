@@ -10,13 +10,8 @@ import os
 import stat
 from contextlib import suppress
 
+from pytest_gpushard.known_libraries import ONLY_RELEASE
 from pytest_gpushard.runner.preload.libraries import is_standard, package_of
-
-_ONLY_RELEASE = (
-    *("_pytest", "execnet", "multiprocessing", "socket", "subprocess"),
-    *("joblib", "regex", "torch", "triton"),
-)
-"""The finalisers of their classes release what the end of the process releases too."""
 
 
 def finalise_at_exit() -> None:
@@ -34,7 +29,7 @@ def _choose_how_to_exit() -> None:
     objects = gc.get_objects()
     with suppress(TypeError):  # A metaclass may make its classes unhashable.
         kinds = set(map(type, objects))
-        # nanobind, which Triton uses, would list its objects as leaks.
+        # A library that is built with nanobind would list its objects as leaks.
         if any(kind.__module__ == "nanobind" for kind in kinds):
             return
         kinds = set(filter(_may_have_work_left, kinds))
@@ -47,7 +42,7 @@ def _may_have_work_left(kind: type) -> bool:
         return False
     if issubclass(kind, io.IOBase):  # Any other stream on disk has such a file below it.
         return issubclass(kind, io.FileIO)
-    return package_of(str(kind.__module__)) not in _ONLY_RELEASE
+    return package_of(str(kind.__module__)) not in ONLY_RELEASE
 
 
 def _is_unfinished(value: object) -> bool:
@@ -55,7 +50,7 @@ def _is_unfinished(value: object) -> bool:
         if hasattr(type(value), f"{prefix}_frame"):
             frame = getattr(value, f"{prefix}_frame")
             home = frame and package_of(str(frame.f_globals.get("__name__")))
-            return bool(home) and home not in _ONLY_RELEASE and not is_standard(home)
+            return bool(home) and home not in ONLY_RELEASE and not is_standard(home)
     if not isinstance(value, io.FileIO):
         return True
     if value.closed or not value.writable() or value.fileno() <= 2:

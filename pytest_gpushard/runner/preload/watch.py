@@ -3,8 +3,8 @@
 A module suits a parent if the suite imports it while it is collected, and has not changed the
 ``Conditions`` by then. A conftest may have set a variable, for example::
 
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton  # The parent's copy was imported without the variable.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch  # The parent's copy was imported without the variable.
 
 A library cannot be imported twice in one process, so such a worker gives up. The same rule, applied
 to the vouched modules that a worker imports by itself, tells what later workers can have preloaded.
@@ -28,6 +28,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.importlib_bootstrap import surround_imports
+from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner.preload.conditions import (
     Conditions,
     change_variables,
@@ -35,7 +36,6 @@ from pytest_gpushard.runner.preload.conditions import (
     treats_specially,
 )
 from pytest_gpushard.runner.preload.libraries import (
-    VOUCHED,
     Project,
     file_of,
     home_of,
