@@ -49,7 +49,7 @@ def test_each_reason_moves_a_file_and_the_plan_stays(suite):
     plan = suite.receipt().plan.digest
     assert files_run(suite) == "a b_softmax c d e f g g"
 
-    result = suite.run(FIRST)
+    result = suite.run(FIRST, "-v")
     assert files_run(suite) == "g g c d e b_softmax a f"
     why = "1 failed recently, 2 edited, 1 new, 1 named after an edited source file"
     result.stdout.fnmatch_lines(["gpushard: plan *", f"gpushard: 5 files go first: {why}"])
