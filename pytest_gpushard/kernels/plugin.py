@@ -15,12 +15,17 @@ import pytest
 
 from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.kernels.ahead.kernel_list import KernelList, load_list
-from pytest_gpushard.kernels.ahead.pool import CompilerPool, leap_ahead, likely_tests, usable_cores
-from pytest_gpushard.kernels.ahead.records import COMPILATIONS, Compilation
+from pytest_gpushard.kernels import CACHING_OFF, empty_caches
+from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation
+from pytest_gpushard.kernels.ahead.kernel_list import (
+    KernelList,
+    leap_ahead,
+    likely_tests,
+    load_list,
+)
+from pytest_gpushard.kernels.ahead.pool import CompilerPool, usable_cores
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
-from pytest_gpushard.kernels.caches import CACHING_OFF, empty_caches
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings

@@ -45,10 +45,10 @@ from pytest_gpushard.model import (
     WorkerRecord,
 )
 from pytest_gpushard.settings import Settings
-from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.secrets import Secrets
+from pytest_gpushard.support.text import whole_number
 from pytest_gpushard.timings import LoadedTable, load_table
 from pytest_gpushard.work import (
     PARALLEL,
@@ -358,7 +358,7 @@ class Run:
         self.file_keys = FileKeys(config.rootpath)
         names = _TestNames(self.file_keys)
         self.locate, self.key = names.locate, names.key
-        self.shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
+        self.shard, num_shards = settings.position
         self.group = self._group(num_shards)
 
         self.phase = PARALLEL

@@ -71,7 +71,7 @@ _closed: list[tuple["HardExit", Path]] = []
 
 def _first_header(config: pytest.Config, settings: Settings) -> Header:
     """Return what is known before any conftest is loaded."""
-    shard, num_shards = settings.shard if isinstance(settings.shard, tuple) else (1, 1)
+    shard, num_shards = settings.position
     return Header(
         id=uuid.uuid4().hex[:16],
         started=round(walltime.now(), 3),

@@ -347,6 +347,11 @@ class Settings(SettingsBase):
     )
 
     @property
+    def position(self) -> tuple[int, int]:
+        """Return this run's shard and the number of shards. A run that is no shard is 1 of 1."""
+        return self.shard if isinstance(self.shard, tuple) else (1, 1)
+
+    @property
     def queue_url(self) -> str | None:
         """Return the queue of a shard. Any other run ignores the setting."""
         return self.queue if self.shard and not self.replay else None

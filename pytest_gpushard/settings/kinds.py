@@ -210,7 +210,7 @@ def tags(value: object, base: Path) -> tuple[tuple[str, str], ...]:
 
 def sizes(value: object, base: Path) -> tuple[tuple[str, int], ...]:
     """Parse entries such as ``malloc=16MiB`` into pairs of name and bytes."""
-    from pytest_gpushard.sizes import parse_size
+    from pytest_gpushard.support.text import parse_size
 
     try:
         return tuple((name, parse_size(size)) for name, size in tags(value, base))

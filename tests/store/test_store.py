@@ -26,14 +26,8 @@ from pytest_gpushard.support.git import git_output
 from tests.fakes.git_server import git_server
 from tests.fakes.guard import write_program
 from tests.fakes.s3 import SECRET, prefix_only_server, s3_server
+from tests.git import git
 from tests.suite import together, wait_for
-
-
-def git(*arguments, date=None):
-    identity = ["-c", "user.name=Tester", "-c", "user.email=tester@example.com"]
-    environ = os.environ | ({"GIT_COMMITTER_DATE": f"{date:.0f} +0000"} if date else {})
-    command = ["git", *identity, *map(str, arguments)]
-    return subprocess.run(command, env=environ, check=True, capture_output=True, text=True).stdout
 
 
 class Project:
@@ -363,7 +357,7 @@ def test_other_code_does_not_pass_as_main(project, tmp_path, monkeypatch, name, 
     (tmp_path / "event.json").write_text(json.dumps(event))
     monkeypatch.setenv("GITHUB_EVENT_PATH", str(tmp_path / "event.json"))
     monkeypatch.setenv("GITHUB_EVENT_NAME", name)
-    monkeypatch.setenv("GITHUB_SHA", commit or git("rev-parse", "HEAD").strip())
+    monkeypatch.setenv("GITHUB_SHA", commit or git("rev-parse", "HEAD"))
     assert "only from the default branch" in project.play().output
 
 

@@ -7,8 +7,14 @@ from pathlib import Path
 
 from pytest_gpushard.benchmarks.report import against_baseline, figures, label
 from pytest_gpushard.errors import Warn
-from pytest_gpushard.github.actions import MAX_ANNOTATIONS, annotation, summary_room, write_summary
-from pytest_gpushard.github.comments import MAX_COMMENT_BYTES, keep_comment
+from pytest_gpushard.github.actions import (
+    MAX_ANNOTATIONS,
+    MAX_COMMENT_BYTES,
+    annotation,
+    keep_comment,
+    summary_room,
+    write_summary,
+)
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.leaks.verdict import by_size, growth_summary
 from pytest_gpushard.merge.causes import FailureCause, Precedent

@@ -7,7 +7,7 @@ from typing import Any
 from pytest_gpushard.benchmarks.report import label
 from pytest_gpushard.merge.verify import Verdict
 from pytest_gpushard.model import Attempt, Header, Measurement
-from pytest_gpushard.sizes import whole_number
+from pytest_gpushard.support.text import whole_number
 
 
 def results_data(verdict: Verdict) -> dict[str, Any]:
