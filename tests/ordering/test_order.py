@@ -8,8 +8,8 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.model import TimingTable
+from pytest_gpushard.ordering import Suspects
 from pytest_gpushard.ordering.changes import Changes, find_changes
-from pytest_gpushard.ordering.suspects import Suspects
 from pytest_gpushard.runner.core.balance import assign
 from pytest_gpushard.work import Unit
 from tests.git import commit, git
@@ -49,7 +49,7 @@ def test_each_reason_moves_a_file_and_the_plan_stays(suite):
     plan = suite.receipt().plan.digest
     assert files_run(suite) == "a b_softmax c d e f g g"
 
-    result = suite.run(FIRST)
+    result = suite.run(FIRST, "-v")
     assert files_run(suite) == "g g c d e b_softmax a f"
     why = "1 failed recently, 2 edited, 1 new, 1 named after an edited source file"
     result.stdout.fnmatch_lines(["gpushard: plan *", f"gpushard: 5 files go first: {why}"])
@@ -74,7 +74,7 @@ def test_the_history_counts_for_a_week_and_may_be_damaged(suite, gpushard, monke
     with monkeypatch.context() as patch:
         later = walltime.now() + 8 * 24 * 3600
         patch.setattr(walltime, "now", lambda: later)
-        suite.run(FIRST, "--collect-only").stdout.fnmatch_lines(["*no file goes first*"])
+        suite.run(FIRST, "--collect-only", "-v").stdout.fnmatch_lines(["*no file goes first*"])
 
     suite.write(".gpushard/history.db", "not a database" * 100)
     suite.write(".gpushard/runs/torn.jsonl", '{"outcome":"failed"')
