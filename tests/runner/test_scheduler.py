@@ -7,13 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_gpushard.model import Attempt, PlanRecord, TimingTable
+from pytest_gpushard.model import PlanRecord, TimingTable
 from pytest_gpushard.runner.core import protocol
-from pytest_gpushard.runner.core.balance import Costs
-from pytest_gpushard.runner.core.scheduler import Scheduler, SchedulerConfig
-from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest
+from pytest_gpushard.runner.core.balance import Costs, Machine, allocate
+from pytest_gpushard.runner.core.scheduler import Scheduler
+from pytest_gpushard.runner.core.slots import SchedulerConfig
+from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest, Needs, Observation
 
 TIMEOUT = 1000.0
+GPUS = (0, 1, 2, 3, 4)
 KILLED = protocol.ProcessEnd("was killed by SIGSEGV")
 CLEAN = protocol.ProcessEnd("exited with status 0", is_clean=True)
 IN_TESTS = ("crash", "hang", "poisoned", "oom", "failed")
@@ -23,8 +25,9 @@ ELSEWHERE = ("crash-starting", "crash-idle", "crash-leaving")
 class FakeWorker:
     """Behaves like WorkerLoop. Commands and messages wait in queues, so that they can cross."""
 
-    def __init__(self, name, slot, world):
-        self.name, self.slot, self.world = name, slot, world
+    def __init__(self, name, start, world):
+        self.name, self.slot, self.world = name, start.slot, world
+        self.gpus = set(start.launch.devices)
         self.commands, self.news, self.queue = deque(), deque(), deque()
         self.state = "starting"
         self.running = None
@@ -131,8 +134,9 @@ class FakeWorker:
                 self.is_stopping = True
                 self.say(protocol.Retiring())
             cause = fault if fault in ("poisoned", "oom") else ""
-            attempt = Attempt("", "failed" if fault else "passed", elapsed=1.0, cause=cause)
-            self.say(protocol.Ended(self.running, attempt, [], has_failed_report=bool(fault)))
+            seen = Observation("failed" if fault else "passed", {"cause": cause}, 0.0, 1.0)
+            waits = bool(fault and self.world.stop_after)
+            self.say(protocol.Ended(seen, [], has_failed_report=bool(fault), awaits_answer=waits))
             self.state = "idle"
 
 
@@ -149,8 +153,9 @@ class World:
         self.workers, self.launched, self.released = {}, [], []
         self.verdicts, self.failures, self.finishes = Counter(), [], 0
         self._inputs = deque()
-        for slot in range(slots):
-            self._launch(slot)
+        self.slots = slots
+        for start in self.scheduler.dispatcher.first_starts(Machine(slots, GPUS, GPUS)):
+            self._launch(start)
         self._drain()
 
     def happens(self, fault):
@@ -158,7 +163,15 @@ class World:
 
     def note_start(self, worker):
         assert self.phase >= self.manifest.phases.get(worker.running, PARALLEL)
-        assert self.phase == PARALLEL or len(self.workers) == 1
+        needs = self.manifest.round_of(worker.running).needs
+        if needs.gpus:
+            others = (each.gpus for each in self.workers.values() if each is not worker)
+            assert len(worker.gpus) == needs.gpus
+            assert all(map(worker.gpus.isdisjoint, others)), "its GPUs are its own"
+        elif self.phase != PARALLEL:
+            assert worker.gpus == set(GPUS)
+        if self.phase != PARALLEL and (needs.alone or not needs.gpus):
+            assert len(self.workers) == 1
         assert worker.ran.count(worker.running) == 1, "a retry needs a fresh process"
 
     def play(self):
@@ -185,7 +198,7 @@ class World:
         event = worker.news.popleft()
         self._inputs.append(event)
         self._drain()
-        scheduler = self.scheduler
+        scheduler = self.scheduler.dispatcher
         if isinstance(event, protocol.Ready) and (
             scheduler.has_begun or scheduler.all_have_collected
         ):
@@ -196,10 +209,12 @@ class World:
         del self.workers[event.worker]
         self._inputs.append(event)
 
-    def _launch(self, slot):
+    def _launch(self, start):
+        slot = start.slot
+        assert slot < self.slots
         assert slot not in [each.slot for each in self.workers.values()], "its GPU is still in use"
         name = f"gw{len(self.launched)}"
-        self.workers[name] = FakeWorker(name, slot, self)
+        self.workers[name] = FakeWorker(name, start, self)
         self.launched.append(self.workers[name])
         self._inputs.append(protocol.Launched(name, slot))
 
@@ -212,7 +227,7 @@ class World:
         assert not self.finishes
         match action:
             case protocol.Start():
-                self._launch(action.slot)
+                self._launch(action)
             case protocol.Send():
                 self.workers[action.worker].commands.append(action)
             case protocol.Kill():
@@ -235,7 +250,7 @@ class World:
                 self.finishes += 1
 
     def _publish(self, action):
-        assert action.attempt.key == self.manifest.keys[action.test]
+        assert action.started.nodeid == self.manifest.keys[action.test]
         assert action.test in self.workers[action.worker].ran
         may_rerun = action.reruns_used < action.started.retry.reruns
         decision = action.decision or ("retry-fresh" if may_rerun else "settled")
@@ -243,7 +258,8 @@ class World:
             self.verdicts[action.test] += 1
             if self.verdicts.total() == self.stop_after:
                 self._inputs.append(protocol.Stopping())
-        self._inputs.append(protocol.Published(action.worker, decision))
+        if action.awaits_answer:
+            self._inputs.append(protocol.Published(action.worker, decision))
 
 
 @st.composite
@@ -255,7 +271,10 @@ def manifests(draw):
     tests = st.sampled_from(range(len(keys)))
     phases = draw(st.dictionaries(tests, st.sampled_from([SERIAL, REGRESSION]), max_size=4))
     groups = draw(st.dictionaries(tests, st.sampled_from([("a",), ("b",)]), max_size=6))
-    return Manifest(PlanRecord("plan"), [], keys, phases, groups)
+    some_gpus = st.builds(Needs, st.integers(1, 3), st.sampled_from([False, False, True]))
+    needs = draw(st.dictionaries(tests, some_gpus, max_size=8))
+    phases |= dict.fromkeys(needs, SERIAL)
+    return Manifest(PlanRecord("plan"), [], keys, phases, groups, needs=needs)
 
 
 slot_counts, seeds = st.integers(1, 4), st.integers(0, 1 << 30)
@@ -326,10 +345,15 @@ def test_without_faults_each_test_runs_once_and_groups_stay_together(manifest, s
     assert sorted(test for each in world.launched for test in each.ran) == list(
         range(len(manifest.keys))
     )
-    assert len(world.launched) == slots + len(set(manifest.phases.values()))
+    units = {(manifest.round_of(test), manifest.groups.get(test, test)) for test in manifest.phases}
+    later = sum(
+        1 if needs.alone else min(count, slots, len(GPUS) // needs.gpus)
+        for (_, needs), count in Counter(own for own, _ in units).items()
+    )
+    assert len(world.launched) == slots + later
     assert all(each.saw_no_next for each in world.launched if each.ran)
     homes = {
-        (manifest.groups[test], manifest.phases.get(test), worker.name)
+        (manifest.groups[test], manifest.round_of(test), worker.name)
         for worker in world.launched
         for test in worker.ran
         if test in manifest.groups
@@ -344,6 +368,26 @@ def test_a_stopped_run_ends_and_enters_no_further_phase(manifest, slots, faults,
     world.play()
     assert set(world.verdicts.values()) <= {1}
     assert world.phase == PARALLEL or not parallel
+
+
+@given(st.integers(1, 9), st.integers(1, 8), st.data())
+def test_the_allocator_fills_the_machine_and_gives_no_gpu_twice(workers, count, data):
+    gpus, wanted = tuple(range(count)), data.draw(st.integers(1, count))
+    machine = Machine(workers, gpus, gpus)
+    shares = [launch.devices for launch in allocate(Needs(wanted), machine)]
+    assert len(shares) == min(workers, count // wanted)
+    assert len({gpu for share in shares for gpu in share}) == wanted * len(shares)
+    for doubt in ({"spreads": False}, {"pins": {1: (0,)}}, {"keeps_apart": False}):
+        assert len(allocate(Needs(wanted), machine._replace(**doubt))) == 1
+
+
+@given(st.integers(2, 9), st.integers(1, 8))
+def test_the_allocator_spreads_parallel_workers_evenly(workers, count):
+    launches = allocate(Needs(), Machine(workers, tuple(range(count))))
+    users = Counter(launch.devices for launch in launches)
+    assert (users.total(), len(users)) == (workers, min(workers, count))
+    assert max(users.values()) - min(users.values()) <= 1
+    assert all(launch.sharers == users[launch.devices] for launch in launches)
 
 
 def test_the_example_in_the_schedulers_docstring():
@@ -368,8 +412,7 @@ def test_the_example_in_the_schedulers_docstring():
     assert after(protocol.Published("gw0", "settled")) == []
     assert after(protocol.Exited("gw0")) == ["Start"]
     assert after(*collects("gw1"), protocol.Tick(["gw1"], 0.0)) == ["queue"]
-    ended = protocol.Received("gw1", protocol.Ended(1, Attempt("", "passed"), []))
-    assert after(starts("gw1", 1), ended) == ["AnnounceStart", "Publish"]
-    assert after(protocol.Published("gw1", "settled")) == ["shutdown"]
+    ended = protocol.Received("gw1", protocol.Ended(Observation("passed", {}, 0.0), []))
+    assert after(starts("gw1", 1), ended) == ["AnnounceStart", "Publish", "shutdown"]
     assert after(protocol.Received("gw1", protocol.Finished())) == ["Release"]
     assert after(protocol.Exited("gw1", CLEAN)) == ["Finish"]

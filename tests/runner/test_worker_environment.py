@@ -1,4 +1,4 @@
-"""The devices and kernel caches that each worker is given."""
+"""The devices, the port, the wrapper and the kernel caches that each worker is given."""
 
 import os
 from pathlib import Path
@@ -37,6 +37,83 @@ def test_only_the_callers_devices_are_shared_out(suite, machine, monkeypatch):
     assert (seen.pop("test_serial"), seen.pop("test_two")) == ("4,2,3", "4,2")
     assert set(seen.values()) == {"2", "3", "4"}
     assert suite.receipt().header.device == "NVIDIA H100 80GB HBM3"
+
+
+PAIRS = """
+import glob, os, time, pytest
+def test_parallel(): pass
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("n", range(2))
+def test_pair(n):
+    with open(f"{{n}}.port", "w") as file:
+        file.write(os.environ["MASTER_PORT"])
+    deadline = time.monotonic() + 60
+    while len(glob.glob("*.port")) < {at_once}:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+@pytest.mark.serial
+@pytest.mark.gpus(2)
+def test_alone(): pass
+"""
+
+
+def test_tests_that_need_two_gpus_run_side_by_side_on_their_own(suite, machine, monkeypatch):
+    monkeypatch.setenv(CUDA, "0,1,2,3,4")
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    suite.write("test_a.py", PAIRS.format(at_once=2))
+    suite.run("--gpushard", "-n3").assert_outcomes(passed=4)
+    spans = suite.spans()
+    pair, alone = [spans["test_pair[0]"], spans["test_pair[1]"]], spans["test_alone"]
+    assert {span.environ[CUDA] for span in pair} == {"0,1", "2,3"}
+    assert len({int(file.read_text()) for file in suite.path.glob("*.port")} - {0}) == 2
+    assert spans["test_parallel"].end < min(span.start for span in pair)
+    assert (alone.environ[CUDA], max(span.end for span in pair) < alone.start) == ("0,1", True)
+    assert [each.phase for each in suite.receipt().attempts] == ["parallel", *["serial"] * 3]
+
+
+@pytest.mark.parametrize(
+    "choice", ["os.environ['MASTER_PORT'] = '29500'", f"os.environ['{CUDA}'] = '0,1,2,3'"]
+)
+def test_they_take_turns_if_the_suite_fixes_the_port_or_the_gpus(
+    suite, machine, monkeypatch, choice
+):
+    monkeypatch.setenv(CUDA, "0,1,2,3")
+    suite.conftest(choice)
+    suite.write("test_a.py", PAIRS.format(at_once=1))
+    suite.run("--gpushard", "-n2", "-k", "pair", isolated=True).assert_outcomes(passed=2)
+    assert len({span.pid for span in suite.spans().values()}) == 1
+    assert ((suite.path / "0.port").read_text() == "29500") == ("PORT" in choice)
+
+
+WISH = """
+from pytest_gpushard.plugin.fixtures import RUN
+from pytest_gpushard.work import Launch
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    session.config.stash[RUN].seams.launches.append(lambda phase: {})
+"""
+
+
+@pytest.mark.parametrize("rest", [(), ("sh", "-c", '"$@"; exit $?', "sh")], ids=["exec", "child"])
+def test_a_worker_within_a_wrapper_is_watched_like_any_other(suite, rest):
+    suite.conftest(WISH.format(f"Launch(wrapper=('env', f'WRAPPED={{phase.name}}', *{rest}))"))
+    suite.write(
+        "test_a.py",
+        """
+        import os, time, pytest
+        def test_wrapped(): assert os.environ["WRAPPED"] == "parallel"
+        def test_exits(): os._exit(7)
+        @pytest.mark.serial
+        @pytest.mark.timeout(1)
+        def test_hangs(): time.sleep(60 * (os.environ["WRAPPED"] == "serial"))
+        """,
+    )
+    result = suite.run("-n1", "--gpushard-timeout=60", "-pno:timeout", isolated=True)
+    result.assert_outcomes(passed=1, failed=2)
+    _, exits, hangs = suite.receipt().attempts
+    assert exits.message.endswith("exited with status 7")
+    assert (hangs.cause, " in test_hangs" in hangs.details) == ("timeout", True)
+    assert not any(worker.forked for worker in suite.receipt().workers)
 
 
 @pytest.mark.parametrize("variable", [CUDA, "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"])
