@@ -62,7 +62,7 @@ class Layout(NamedTuple):
         """
         try:
             *fields, shares = json.loads(zlib.decompressobj().decompress(data, MAX_BYTES))
-            # Release 0.1.0 stored no needs, and a third field in each phase.
+            # An older layout has no needs, and a third field in each phase.
             shares = [
                 Share(shard, Phase(*phase[:2]), workers, stop, *(Needs(*each) for each in needs))
                 for shard, phase, workers, stop, *needs in shares

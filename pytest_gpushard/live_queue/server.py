@@ -27,6 +27,9 @@ _FIRST_CONTACT_SECONDS = 2.0
 """A wrong address should be reported soon."""
 _FAILOVER = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS|TRYAGAIN|LOADING)\b|read only replica")
 """What a server answers while another takes its place."""
+_BEAT_SECONDS = 0.5
+_OVERDUE_SECONDS = 2.0
+_RANDOM = random.SystemRandom()  # A plugin may give every shard the same seed.
 _LIFETIME_SECONDS = 7 * 24 * 3600
 _PREFIX = "gpushard:2"
 """It holds the version of the keys' format, so that unlike releases never share a queue."""
@@ -192,11 +195,6 @@ class Queue:
 
     def _log(self, member: str) -> str:
         return f"{_PREFIX}:{self.id}:log:{member}"
-
-
-_BEAT_SECONDS = 0.5
-_OVERDUE_SECONDS = 2.0
-_RANDOM = random.SystemRandom()  # A plugin may give every shard the same seed.
 
 
 class Member:

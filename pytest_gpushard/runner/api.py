@@ -73,6 +73,7 @@ _LISTING_OPTIONS = (
     *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
     *("help", "version", "markers", "cacheshow"),
 )
+_WORKER_CONFIG = pytest.StashKey["WorkerConfig"]()
 
 
 class Feature:
@@ -338,9 +339,6 @@ class WorkerConfig:
 
             config.stash[_WORKER_CONFIG] = pickle.loads(pickled)
         return config.stash[_WORKER_CONFIG]
-
-
-_WORKER_CONFIG = pytest.StashKey[WorkerConfig]()
 
 
 class Run:

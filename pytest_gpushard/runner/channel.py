@@ -1,4 +1,4 @@
-"""Send messages from a worker to the controller, starting before its first conftest."""
+"""Send a worker's messages to the controller, and pack pytest's reports for that way."""
 
 import marshal
 import pickle
@@ -12,6 +12,9 @@ from pytest_gpushard.runner.api import Feature, WorkerConfig
 from pytest_gpushard.runner.core.protocol import ImportTimes, Message
 from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.runner.reads import watch_reads
+
+_ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
+_CONTAINERS = (list, tuple, set, frozenset)
 
 
 def send(config: pytest.Config, message: Message) -> None:
@@ -35,10 +38,6 @@ class ImportReporter(Feature):
             send(self._config, ImportTimes(self._began, self._suited))
 
 
-_ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
-_CONTAINERS = (list, tuple, set, frozenset)
-
-
 def pack_report(data: Mapping[str, Any]) -> bytes:
     """Return a report as bytes. A value of a type that is not built in travels as its text.
 
@@ -52,7 +51,7 @@ def pack_report(data: Mapping[str, Any]) -> bytes:
 
 
 def unpack_report(packed: bytes) -> dict[str, Any]:
-    """Return the report that ``pack`` turned into bytes."""
+    """Return the report that ``pack_report`` turned into bytes."""
     data: dict[str, Any] = marshal.loads(packed)
     return data
 

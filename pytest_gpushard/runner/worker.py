@@ -307,7 +307,8 @@ class WorkerLoop(Feature):
             data = previous.config.hook.pytest_report_to_serializable(
                 config=previous.config, report=report
             )
-            self._send(Ended(Observation("error", findings, started), [pack_report(data)]))
+            seen = Observation("error", findings, started)
+            self._send(Ended(seen, [pack_report(data)], is_late=True))
         self._send(TornDown())
 
     def _keep_report(self, data: dict[str, Any]) -> None:

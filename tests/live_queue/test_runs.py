@@ -404,3 +404,21 @@ def test_a_run_that_is_no_shard_ignores_the_queue(suite):
     result = suite.run("--gpushard-queue=redis://127.0.0.1:1")
     result.assert_outcomes(passed=1)
     assert "the queue is not used" in result.stdout.str()
+
+
+def test_tests_with_other_needs_come_from_the_queue_round_by_round(
+    shards, suite, machine, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    suite.write(
+        "test_a.py",
+        """
+        import os, pytest
+        marks = {4: pytest.mark.serial, 2: pytest.mark.gpus(2), 1: pytest.mark.gpus(1)}
+        @pytest.mark.parametrize("gpus", [pytest.param(n, marks=marks[n]) for n in (2, 1, 4) * 2])
+        def test(gpus): assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == gpus
+        """,
+    )
+    shards.run(1).assert_outcomes(passed=6)
+    seen = [attempt.key.partition("[")[2][0] for attempt in suite.receipt().attempts]
+    assert seen == list("441122")

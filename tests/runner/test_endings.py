@@ -134,7 +134,7 @@ def test_the_merge_shows_where_a_cancelled_test_was(
     suite.write("test_a.py", HANGS.format(prepare=prepare).lstrip())
     suite.conftest(
         f"""
-        from pytest_gpushard.runner.results import receipt
+        from pytest_gpushard.runner import receipt
         receipt._LEAST_HANG_SECONDS = {least_seconds}
         """
     )

@@ -87,10 +87,7 @@ class Failing(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """An attempt has ended. Its reports travel together, so that a crash cannot split them.
-
-    Between ``TearingDown`` and ``TornDown``, it tells of an error in that teardown.
-    """
+    """An attempt has ended. Its reports travel together, so that a crash cannot split them."""
 
     seen: Observation
     reports: Sequence[bytes]
@@ -98,6 +95,8 @@ class Ended(NamedTuple):
     """Whether a report has a failure that neither an xfail mark nor quarantine covers."""
     awaits_answer: bool = False
     """The worker starts nothing until it hears whether this failure stops the run."""
+    is_late: bool = False
+    """It is an error in the teardown that ``TearingDown`` announced."""
 
 
 class AsksForNext(NamedTuple):

@@ -114,24 +114,21 @@ class Scheduler:
         if worker.state != "starting" or worker.manifest is None:
             return  # Without a manifest its collection broke off, and it is about to say why.
         worker.state, worker.slot.start_seconds = "ready", self._now - worker.since
-        if mismatch := faults.collection_mismatch(
-            worker.name, self.dispatcher.manifest, worker.manifest
-        ):
+        expected = self.dispatcher.manifest
+        if mismatch := faults.collection_mismatch(worker.name, expected, worker.manifest):
             self._abort(mismatch)
         else:
-            worker.align(match_items(self.dispatcher.manifest, worker.manifest))
+            worker.align(match_items(expected, worker.manifest))
 
     def _on_message(self, worker: Worker, message: protocol.Message) -> None:
         now = self._now
         match message:
             case protocol.Started():
                 self._on_started(worker, message)
-            case protocol.Ended() if worker.activity == "teardown":
+            case protocol.Ended() if message.is_late:
                 self._publish_late(worker, message.seen, message.reports)
             case protocol.Ended():
-                self._costs.learn(
-                    self.dispatcher.manifest.keys[self._last_test(worker)], message.seen
-                )
+                self._costs.learn(self._last_key(worker), message.seen)
                 worker.awaits_answer = message.awaits_answer
                 self._publish(worker, message.seen, message.reports, message.has_failed_report)
             case protocol.AsksForNext() if worker.state == "working" and not worker.has_last_test:
@@ -158,9 +155,7 @@ class Scheduler:
                 thief, worker.thief = worker.thief, None
                 if message.next_item is not None:
                     worker.next_test = worker.test_of(message.next_item)
-                self.dispatcher.move(
-                    [worker.test_of(item) for item in message.items], worker.slot, thief
-                )
+                self.dispatcher.move(list(map(worker.test_of, message.items)), worker.slot, thief)
             case protocol.Collected():
                 worker.manifest = message.manifest
                 if not self._has_manifest:
@@ -210,9 +205,7 @@ class Scheduler:
                     worker, test, seen, has_failed_report=has_failed_report
                 )
             if fault := self._retries.note(worker, test, seen, decision):
-                self._actions.append(
-                    protocol.Fail(f"{self.dispatcher.manifest.keys[test]} {fault}")
-                )
+                self._actions.append(protocol.Fail(f"{self._last_key(worker)} {fault}"))
         # Only pytest knows whether a plugin wants a retry, or whether --maxfail is reached.
         waits = self._awaits_answer = decision is None or worker.awaits_answer
         self._actions.append(
@@ -253,6 +246,9 @@ class Scheduler:
     def _last_test(self, worker: Worker) -> int:
         assert worker.last_test
         return worker.test_of(worker.last_test.item)
+
+    def _last_key(self, worker: Worker) -> str:
+        return self.dispatcher.manifest.keys[self._last_test(worker)]
 
     # How workers end
 
