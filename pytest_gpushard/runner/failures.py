@@ -73,7 +73,7 @@ def _reason(lines: list[str]) -> str:
     """
     carets = [place for place, line in enumerate(lines[:-1]) if not line.strip("^~")]
     if carets and lines[0].endswith(":"):
-        # A compiler such as Triton quotes the source first, and gives the cause below it.
+        # A kernel compiler quotes the source first, and gives the cause below it.
         lines = [lines[0], *lines[carets[-1] + 1 :]]
     first, *rest = "\n".join(lines).replace(":\n", ": ").split("\n")
     return "; ".join([first, *islice(filter(_DIFFERENCE.match, rest), 2)])

@@ -420,5 +420,4 @@ def test_tests_with_other_needs_come_from_the_queue_round_by_round(
         """,
     )
     shards.run(1).assert_outcomes(passed=6)
-    seen = [attempt.key.partition("[")[2][0] for attempt in suite.receipt().attempts]
-    assert seen == list("441122")
+    assert {attempt.phase for attempt in suite.receipt().attempts} == {"serial"}

@@ -205,3 +205,30 @@ def test_no_retry_covers_a_shared_fixtures_teardown(suite, gpushard, fault):
     suite.write("test_a.py", source + "def test_without_it(): pass")
     assert suite.run("--gpushard", "-n1", "--reruns=2").ret == 1
     assert gpushard("merge").exit_code == 1
+
+
+@pytest.mark.parametrize("fault", ["raise OSError('late')", "os._exit(3)"])
+def test_an_error_after_a_workers_last_verdict_is_recorded_beside_it(suite, fault):
+    suite.conftest(
+        """
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_teardown(item):
+            item.session.shouldstop = "enough"  # The next test has been named, and never comes.
+            return (yield)
+        """
+    )
+    suite.write(
+        "test_a.py",
+        f"""
+        import os, pytest
+        @pytest.fixture(scope="module", autouse=True)
+        def shared():
+            yield
+            {fault}
+        def test_first(): pass
+        def test_second(): pass
+        """,
+    )
+    assert suite.run("--gpushard", "-n1").ret != 0
+    first = [(a.outcome, a.final, a.cause) for a in suite.receipt().attempts if "first" in a.key]
+    assert first == [("passed", True, ""), ("error", False, "teardown")]
