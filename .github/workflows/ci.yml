@@ -18,7 +18,7 @@ jobs:
         with:
           python-version: |
             3.10
-            3.13
+            3.15
       - uses: mamba-org/setup-micromamba@v3
         with: {environment-name: tools, create-args: actionlint}
       - run: exec .ci/run
