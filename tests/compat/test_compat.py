@@ -1,14 +1,20 @@
 """Name each use of private API, so that a new release of a dependency says what has moved."""
 
 import ast
+import importlib.metadata
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from operator import attrgetter
 from pathlib import Path
 
+import coverage
 import pytest
 
 import pytest_gpushard
+from tests.fakes import needs_triton
 
 PACKAGE = Path(pytest_gpushard.__file__).parent
 
@@ -101,21 +107,29 @@ IN_A_WORKER = [
 ONLY_IN_SOME_RELEASES = [
     "_pytest.config.findpaths:CONFIG_LOADERS_BY_NAME",
     "_pytest.subtests:failed_subtests_key",
-    "_subtest.context",
-    "config.get_terminal_writer()._file",
-    "coverage.Coverage()._inorout.should_trace",
     "pytest_rerunfailures:_is_rerun_path_excluded",
     "pytest_rerunfailures:get_reruns_delay_backoff_factor",
     "pytest_rerunfailures:ServerStatusDB.run_connection",
-    "torch._C._get_default_device",
-    "torch._C._len_torch_dispatch_stack",
-    "torch._C._len_torch_function_stack",
+]
+"""The code works without these, so it would not notice if a new release renamed one."""
+OF_TRITON = [
     "triton.compiler.compiler:get_cache_key",
     "triton.runtime.build:_build",
     "triton.runtime.build:_load_module_from_path",
     "triton.runtime.cache:_base32",
 ]
-"""The code works without these, and tests of its behaviour cover both cases."""
+OF_TORCH = [
+    "torch._C:_get_default_device",
+    "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_len_torch_function_stack",
+]
+OF_TORCH_WITH_CUDA = [
+    "torch._C:_cuda_clearCublasWorkspaces",
+    "torch._C:_cuda_hostMemoryStats",
+    "torch._C:_host_emptyCache",
+]
+ON_A_TERMINAL_WRITER = ["_file"]
+ON_A_COVERAGE = ["_inorout.should_trace"]
 
 NOT_PRIVATE = {
     "_replace",
@@ -132,6 +146,55 @@ NOT_PRIVATE = {
 @pytest.mark.parametrize("name", IMPORTABLE)
 def test_private_name_exists(name):
     assert pkgutil.resolve_name(name)
+
+
+on_the_newest_stack = pytest.mark.skipif(
+    "REQUIRE_NEWEST" not in os.environ, reason="tox's environment `newest` runs it"
+)
+
+
+@on_the_newest_stack
+@pytest.mark.parametrize("name", ONLY_IN_SOME_RELEASES)
+def test_private_name_exists_in_the_newest_release(name):
+    assert pkgutil.resolve_name(name)
+
+
+@on_the_newest_stack
+def test_a_serialized_subtest_has_its_parameters_under_a_private_key(pytester):
+    pytester.makepyfile("def test(subtests):\n    with subtests.test(size=1): pass")
+    reports = pytester.inline_run().getreports("pytest_runtest_logreport")
+    (report,) = (each for each in reports if isinstance(each, pytest.SubtestReport))
+    data = pytester.parseconfig().hook.pytest_report_to_serializable(config=None, report=report)
+    assert list(data["_subtest.context"]["kwargs"]) == ["size"]
+
+
+def resolve_in_a_new_process(names):
+    """Triton and torch would slow down the other tests of this process, and change some."""
+    code = f"import pkgutil\nfor name in {names}: pkgutil.resolve_name(name)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_triton
+def test_private_name_of_triton_exists():
+    resolve_in_a_new_process(OF_TRITON)
+
+
+@pytest.mark.skipif("REQUIRE_VOUCHED" not in os.environ, reason="tox's `vouched` runs it")
+def test_private_name_of_torch_exists():
+    has_cuda = "libtorch_cuda.so" in (each.name for each in importlib.metadata.files("torch"))
+    resolve_in_a_new_process(OF_TORCH + (OF_TORCH_WITH_CUDA if has_cuda else []))
+
+
+def test_private_attributes_of_a_terminal_writer_exist(pytestconfig):
+    assert attrgetter(*ON_A_TERMINAL_WRITER)(pytestconfig.get_terminal_writer())
+
+
+def test_private_attributes_of_a_started_coverage_exist():
+    measuring = coverage.Coverage(data_file=None, config_file=False)
+    measuring.start()
+    measuring.stop()
+    assert attrgetter(*ON_A_COVERAGE)(measuring)
 
 
 class TestOnARequest:
@@ -191,7 +254,8 @@ def private_names_in(file):
 
 def test_every_private_name_that_compat_uses_is_listed_here():
     lists = IMPORTABLE, ON_A_REQUEST, IN_THE_CONTROLLER, IN_A_WORKER, ONLY_IN_SOME_RELEASES
-    listed = set(re.findall(r"\w+", str([*lists, ON_A_FIXTURE])))
+    lists += ON_A_FIXTURE, ON_A_TERMINAL_WRITER, ON_A_COVERAGE, OF_TRITON, OF_TORCH
+    listed = set(re.findall(r"\w+", str(lists)))
     used = set().union(*map(private_names_in, (PACKAGE / "compat").glob("*.py")))
     assert "_setupstate" in used
     assert used - listed == set()
@@ -206,9 +270,5 @@ def test_no_other_module_uses_a_private_name():
     assert found == {
         "__init__.py": {"_must_rewrite"},
         # These are torch's, and the probes work without them.
-        "leaks/built_in_probes.py": {
-            "_cuda_clearCublasWorkspaces",
-            "_cuda_hostMemoryStats",
-            "_host_emptyCache",
-        },
+        "leaks/built_in_probes.py": {name.partition(":")[2] for name in OF_TORCH_WITH_CUDA},
     }

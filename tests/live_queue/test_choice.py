@@ -51,7 +51,9 @@ def test_every_test_is_claimed_once_and_in_its_own_phase(files, setup, chance):
         phase = chance.choice([PARALLEL, SERIAL, None])
         got = queue.claim(chance.randint(1, 3), phase)
         assert got or phase, "any shard must be able to finish the run alone"
-        assert len({file in serial for file in got} | {phase == SERIAL} if phase else {1}) == 1
+        phases = {SERIAL if file in serial else PARALLEL for file in got}
+        assert len(phases) <= 1, "a claim holds one phase, even if the shard takes any"
+        assert phase is None or phases <= {phase}
         claimed += (test for unit in queue.units for test in layout.units[unit])
     assert sorted(claimed) == list(range(len(layout.keys)))
 
