@@ -1,4 +1,8 @@
-"""Time collecting 100,000 tests with a list of 5,000 disabled ones, and without."""
+"""Time collecting 100,000 tests with a list of 5,000 disabled ones, and without.
+
+The command is ``pytest --collect-only``, and the list disables 7,680 of the tests. The figure is
+the CPU time of the best of three runs.
+"""
 
 import argparse
 import json
@@ -8,8 +12,8 @@ from pathlib import Path
 
 from common import check_targets, print_table, run_pytest, scratch_project
 
+from pytest_gpushard.disabled.entries import Matcher
 from pytest_gpushard.disabled.formats import parse_list
-from pytest_gpushard.disabled.matcher import Matcher
 
 FILES = 500
 FUNCTIONS_PER_FILE = 10

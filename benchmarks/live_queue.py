@@ -2,6 +2,15 @@
 
 Needs valkey-server or redis-server, valkey, pytest-split, and GPUSHARD_CORPUS as for balance.py.
 The simulation claims from a real server with the real code, and only its clock is made up.
+
+It plans 8 shards from a suite's older timings, and plays the newer ones. Tests have no fixtures,
+and shards have one worker. A figure is the last finish divided by the ideal, at which all runners
+would end together, over 21 draws with balance.py's noise. Uneven runners start at times that are
+spread over a third of the run, and one is half as fast. The queue runs files that were recorded as
+skipped first, a rule that came from localstack's data.
+
+As a check, three real pytest processes sleep through 120 tests on uneven runners. For the cost, 64
+client processes take 100,000 tests of 50 ms from the server on loopback.
 """
 
 import heapq
@@ -23,13 +32,11 @@ from balance import STALE_SUITES, gpushard_owners, read_corpus, split_owners, wi
 from common import check_targets, print_table, run_gpushard, scratch_project
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.live_queue.choice import Chooser
-from pytest_gpushard.live_queue.layout import lay_out
-from pytest_gpushard.live_queue.member import Member
-from pytest_gpushard.live_queue.server import Server
-from pytest_gpushard.model import PARALLEL, FileTimings, Manifest, PlanRecord, TimingTable
-from pytest_gpushard.runner.core.costs import Costs
-from pytest_gpushard.runner.core.units import make_units
+from pytest_gpushard.live_queue.choice import Chooser, lay_out
+from pytest_gpushard.live_queue.server import Member, Server
+from pytest_gpushard.model import FileTimings, PlanRecord, TimingTable
+from pytest_gpushard.runner.core.balance import Costs, make_units
+from pytest_gpushard.work import PARALLEL, Manifest
 
 SHARDS, DRAWS = 8, 21
 EVEN, UNEVEN = "together, equal", "spread, one slow"

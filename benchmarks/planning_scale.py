@@ -2,6 +2,8 @@
 
 Each figure comes from a new process. It covers the inventory, the plan and asking for each test's
 owner. Memory is the growth of the peak resident size, so this needs Linux or macOS.
+
+The generated files have 200 tests each, and each figure is the best of three runs.
 """
 
 import multiprocessing
@@ -11,7 +13,8 @@ import sys
 import time
 
 from pytest_gpushard.model import FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 
 SIZES = (100_000, 1_000_000)
 NUM_SHARDS = 256

@@ -2,6 +2,10 @@
 
 Both plans are costed as PyTorch costs a shard: its serial pieces one after another, then the
 longest of three lanes, in which no piece is over 600 s. Needs GPUSHARD_CORPUS.
+
+PyTorch's CI orders files by their relevance to a change, so "longest first" is the best case for
+its algorithm. A ratio within 0.5% counts as a tie, because PyTorch's pieces of a file are assumed
+to be equal, while gpushard's are estimated from 20,000 generated function names.
 """
 
 import math
@@ -13,7 +17,8 @@ from balance import read_corpus
 
 from pytest_gpushard.keys import Globs
 from pytest_gpushard.model import FileTimings, TimingTable
-from pytest_gpushard.sharding.planner import inventory_from_timings, make_plan
+from pytest_gpushard.sharding.inventory import inventory_from_timings
+from pytest_gpushard.sharding.plan import make_plan
 
 JOB = "linux-jammy-cuda13.0-py3.10-gcc11"
 SERIAL_FILES = ("inductor/test_flex_attention", "inductor/test_max_autotune", "test_nn")

@@ -1,4 +1,8 @@
-"""Fill a store with 200 runs of 100,000 tests, and time a shard's read beside a plain file's."""
+"""Fill a store with 200 runs of 100,000 tests, and time a shard's read beside a plain file's.
+
+Each run brings new timings, and goes to a folder and to a git repository on the same disk. The read
+has nothing cached. A real network adds the time to download about 1 MB.
+"""
 
 import functools
 import lzma
@@ -19,7 +23,7 @@ from pytest_gpushard.model import Attempt, FileTimings, Header, Receipt, TimingT
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, open_store
 from pytest_gpushard.store.index import StoredRun
-from pytest_gpushard.timings.formats import native
+from pytest_gpushard.timings import native
 
 FILES, RUNS, SHARDS = 500, 200, 16
 MAX_SECONDS, MAX_MEGABYTES = 3, 200

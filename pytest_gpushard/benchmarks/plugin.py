@@ -4,12 +4,11 @@ A test fails if it is slower than its baseline, or if its clock lock was refused
 """
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict
 
 import pytest
 
-from pytest_gpushard import compat
 from pytest_gpushard.benchmarks.baselines import (
     Baseline,
     Subject,
@@ -21,11 +20,13 @@ from pytest_gpushard.benchmarks.baselines import (
 from pytest_gpushard.benchmarks.measurement import measure
 from pytest_gpushard.benchmarks.problems import Problem, parse_problems
 from pytest_gpushard.benchmarks.report import measurement_lines, objection
+from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
 from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
-from pytest_gpushard.model import REGRESSION, Attempt, ClockState, Measurement
+from pytest_gpushard.model import MEASUREMENTS, Attempt, ClockState, Measurement
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run, SharedKey
 from pytest_gpushard.support.downloads import read_source
+from pytest_gpushard.work import REGRESSION
 
 _BASELINES = SharedKey[dict[Subject, Baseline]]("baselines")
 _PROBLEMS = SharedKey[list[Problem]]("problems")
@@ -103,7 +104,7 @@ class RegressionJudge(Feature):
             return report
         # Ignore the measurements of a failed test: its kernel may give wrong results.
         if call.when == "call" and (measured := item.stash.get(MEASURED, None)) and report.passed:
-            self._run.draft.measurements = tuple(measured)
+            self._run.attach(MEASUREMENTS, *measured)
             objections = "\n".join(filter(None, map(objection, measured)))
             if objections and not hasattr(report, "wasxfail"):
                 report.outcome, report.longrepr = "failed", objections
@@ -124,7 +125,7 @@ class ClockCheck(Feature):
         run = self._run
         if run.phase_of(item) == REGRESSION and _clock(run).refusal:
             if not run.settings.allow_unlocked:
-                compat.forbid_reruns_here(item)
+                forbid_reruns_here(item)
                 pytest.fail(_clock(run).refusal, pytrace=False)
             item.user_properties.append(("gpushard_clock", "unlocked"))
 
@@ -176,11 +177,20 @@ class Problems(Feature):
             metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
 
 
-def read_problems(run: Run) -> None:
-    """Read the list of problems once for the run, so that all workers collect the same tests."""
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the baselines and the problems once, so that all workers have the same."""
+    yield RegressionSummary(run)
     if source := run.settings.problems:
         cache = run.settings.downloads_dir
         run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Check the clocks and parametrize the problems, if the settings name them."""
+    if run.settings.clocks:
+        yield ClockCheck(run)
+    if run.settings.problems:
+        yield Problems(run)
 
 
 def locked_mhz(run: Run, item: pytest.Item) -> int:

@@ -3,27 +3,33 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.connection import connect, transaction
-from pytest_gpushard.history.pollution import fresh_positions
-from pytest_gpushard.history.retention import StoredReceipt, runs_of
+from pytest_gpushard.history.failures import fresh_positions
 from pytest_gpushard.history.schema import (
+    COUNTS_FLAKES,
+    GIVES_TIMINGS,
     OUTCOMES,
     StoredText,
+    connect,
     pack_count,
     pack_seconds,
     pack_text,
+    transaction,
     unpack_seconds,
     unpack_text,
 )
-from pytest_gpushard.model import LEAK_CHECK, RERUN_DISABLED, Header, Receipt
+from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.model import Header, Receipt
+from pytest_gpushard.modes import RERUN_DISABLED
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
+
 
 MAX_MESSAGE = 300
 """How many characters of a failure's message are kept."""
@@ -100,7 +106,7 @@ class History:
         Only runs in the normal mode count.
         """
         receipts = self.database.execute(
-            f"SELECT id FROM receipts WHERE config = ? AND mode = 'normal' {_NEWEST_FIRST}",
+            f"SELECT id FROM receipts WHERE config = ? AND {GIVES_TIMINGS} {_NEWEST_FIRST}",
             [pack_text(config)],
         ).fetchall()
         samples: dict[int, list[float]] = {}
@@ -124,6 +130,15 @@ class History:
             [pack_text(run)],
         )
         return [FailedTry(*map(unpack_text, row)) for row in rows]
+
+    def leaks_before(self, header: Header) -> set[str]:
+        """Return the tests that leaked in a run's config before that run began."""
+        rows = self.database.execute(
+            "SELECT DISTINCT key FROM leaks JOIN tests ON tests.id = test "
+            "JOIN receipts ON receipts.id = receipt WHERE config = ? AND started < ?",
+            [pack_text(header.group.config), header.started],
+        )
+        return {unpack_text(key) for (key,) in rows}
 
     def attempt_counts(self) -> dict[str, int]:
         """Return how many attempts each stored receipt has, by its id."""
@@ -215,9 +230,9 @@ class History:
         """Add a receipt's passes to the running sums, or subtract them if ``sign`` is -1."""
         self.database.execute(
             "INSERT INTO passes SELECT config, test, ? FROM receipts JOIN attempts ON receipt = id "
-            "WHERE id = ? AND mode != ? AND outcome = ? "
+            f"WHERE id = ? AND {COUNTS_FLAKES} AND outcome = ? "
             "ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count",
-            [sign, receipt, LEAK_CHECK, _CODES["passed"]],
+            [sign, receipt, _CODES["passed"]],
         )
 
     def _insert_leaks(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
@@ -274,7 +289,7 @@ def listed_keys(receipt: Receipt) -> set[str]:
 
     In a normal run, this misses tests skipped by entries that are not node ids.
     """
-    if receipt.header.group.mode == RERUN_DISABLED:
+    if receipt.header.group.mode == RERUN_DISABLED.name:
         return {attempt.key for attempt in receipt.attempts}
     keys = {attempt.key for attempt in receipt.attempts if attempt.excused}
     if entries := {each.test.rstrip("/") for each in receipt.listed if each.applies}:
@@ -284,3 +299,77 @@ def listed_keys(receipt: Receipt) -> set[str]:
             if any(attempt.key[: end.start()] in entries for end in _BOUNDARY.finditer(attempt.key))
         )
     return keys
+
+
+class StoredReceipt(NamedTuple):
+    """Holds the columns of ``receipts`` that pruning reads."""
+
+    id: int
+    started: float
+    run: StoredText
+    commit_id: StoredText
+    group_name: StoredText
+    shard: int
+    num_shards: int
+
+
+def runs_of(newest_first: Iterable[StoredReceipt]) -> list[list[StoredReceipt]]:
+    """Return the receipts grouped by run, the newest run first.
+
+    Receipts without a run id are grouped by commit: each shard's latest receipt belongs to one run,
+    each shard's previous receipt to the next, and so on. Counting from the newest keeps these
+    groups the same after pruning.
+    """
+    runs: dict[Hashable, list[StoredReceipt]] = {}
+    rounds: Counter[Hashable] = Counter()
+    for receipt in newest_first:
+        run: Hashable = receipt.run
+        if not run:
+            job = (receipt.commit_id, receipt.group_name, receipt.shard, receipt.num_shards)
+            rounds[job] += 1
+            run = (receipt.commit_id, rounds[job])
+        runs.setdefault(run, []).append(receipt)
+    return list(runs.values())
+
+
+FindMoves = Callable[[Iterable[str]], Mapping[str, str]]
+"""Takes paths, and gives the new path of each that has moved."""
+
+
+@contextmanager
+def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
+    """Rename the tests for the time of a block that only reads.
+
+    Nothing is saved, since another branch of this checkout may still have the old paths.
+    """
+    ids = {key: test for test, key in history.keys_by_id().items()}
+    if not (moves := find_moves({split_key(key)[0] for key in ids})):
+        yield
+        return
+    execute = history.database.execute
+    execute("SAVEPOINT moves")
+    try:
+        execute("CREATE TEMP TABLE joined (old INTEGER PRIMARY KEY, new INTEGER)")
+        for key, test in list(ids.items()):
+            file, name = split_key(key)
+            if file in moves:
+                new_key = join_key(moves[file], name)
+                if ids.setdefault(new_key, test) == test:
+                    execute("UPDATE tests SET key = ? WHERE id = ?", [pack_text(new_key), test])
+                else:
+                    execute("INSERT INTO joined VALUES (?, ?)", [test, ids[new_key]])
+        for table in ("attempts", "leaks"):
+            execute(
+                f"UPDATE {table} SET test = (SELECT new FROM joined WHERE old = test) "
+                "WHERE test IN (SELECT old FROM joined)"
+            )
+        execute(
+            "INSERT INTO passes SELECT config, new, count FROM passes JOIN joined ON old = test "
+            "WHERE true ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count"
+        )
+        execute("DELETE FROM passes WHERE test IN (SELECT old FROM joined)")
+        execute("DELETE FROM tests WHERE id IN (SELECT old FROM joined)")
+        yield
+    finally:
+        execute("ROLLBACK TO moves")
+        execute("RELEASE moves")

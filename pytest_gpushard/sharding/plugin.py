@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 import pytest
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.model import CollectedTest, PlanRecord
+from pytest_gpushard.model import PlanRecord
 from pytest_gpushard.runner.api import Feature, Run
-from pytest_gpushard.sharding.planner import (
-    Plan,
-    inventory_from_tests,
-    inventory_from_timings,
-    make_plan,
-)
+from pytest_gpushard.sharding.inventory import inventory_from_tests, inventory_from_timings
+from pytest_gpushard.sharding.plan import Plan, make_plan
 from pytest_gpushard.support.ci_env import acknowledge_sharding
 from pytest_gpushard.support.text import plural
+from pytest_gpushard.work import CollectedTest
 
 _BARELY_TIMED = 0.1
 """Warn when less than this share of the collected tests has a recorded time."""
@@ -33,7 +30,9 @@ class PlannedOwnership:
         self._plan = plan_from_timings(run)
         self._timed = self._plan is not None
         self._collects_own = (
-            run.settings.collect == "own" and run.settings.mode == "normal" and not run.has_source
+            run.settings.collect == "own"
+            and run.group.mode_rules.gives_timings
+            and not run.has_source
         )
         self._named_files = {split_key(key)[0] for key in run.group.selection.filters.node_ids}
 
@@ -59,7 +58,7 @@ class PlannedOwnership:
         """Return the plan's record for the receipt."""
         assert self._plan
         run, named = self._run, self._run.settings.timings
-        can_predict = self._timed and not run.seams.filters and not run.has_source
+        can_predict = self._timed and not run.seams.selections and not run.has_source
         return PlanRecord(
             self._plan.digest,
             expected_seconds=self._plan.loads[run.shard - 1].seconds if can_predict else None,

@@ -270,5 +270,5 @@ def test_no_other_module_uses_a_private_name():
     assert found == {
         "__init__.py": {"_must_rewrite"},
         # These are torch's, and the probes work without them.
-        "leaks/built_in_probes.py": {name.partition(":")[2] for name in OF_TORCH_WITH_CUDA},
+        "leaks/probes.py": {name.partition(":")[2] for name in OF_TORCH_WITH_CUDA},
     }

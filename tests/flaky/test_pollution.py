@@ -11,8 +11,8 @@ import pytest
 
 from pytest_gpushard.flaky.ranking import rank_flaky
 from pytest_gpushard.history import open_history
+from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.history.packing import pack_receipts, unpack_receipts
-from pytest_gpushard.history.pollution import bisect_command
 from pytest_gpushard.merge.reports.markdown import summary_blocks
 from pytest_gpushard.merge.reports.terminal import verdict_lines
 from pytest_gpushard.merge.verify import verify
@@ -88,7 +88,7 @@ def test_a_failure_that_passed_in_another_run_has_the_command_below_it():
     verdict = verify(MARKED["another run"])
     command = "gpushard bisect a.py::t r.jsonl"
     assert f"(shard 1)\n    likely polluted: {command}\n" in "\n".join(verdict_lines(verdict))
-    assert f"```\n**Likely polluted:** `{command}`" in "".join(summary_blocks(verdict, {}))
+    assert f"```\n**Likely polluted:** `{command}`" in "".join(summary_blocks(verdict))
 
 
 def test_a_resumed_job_puts_the_mark_in_every_report(suite, gpushard, monkeypatch):
