@@ -1,30 +1,43 @@
 """Run a scenario with real pytest processes, and judge the merge from the suite's own log."""
 
+import gzip
 import json
+import lzma
 import os
 import random
 import shutil
 import subprocess
 import sys
 import time
+import zipfile
 from collections import Counter, defaultdict
+from dataclasses import asdict
 from pathlib import Path
 
 from click.testing import CliRunner
 
 from pytest_gpushard.cli import main
-from tests.loop.draws import DEADLY, PROCESS_POINTS, RESUMES, TRIES, source_of
+from tests.git import git
+from tests.loop.scenario import (
+    DEADLY,
+    PROCESS_POINTS,
+    RESUMES,
+    TRIES,
+    Fault,
+    measured_source,
+    source_of,
+)
 from tests.suite import is_running
 
 TIMEOUT = 3
 PATIENCE = 90
 """A run that takes longer counts as hung. A drawn hang, or a stray child, lasts 100 s."""
 FAILURES = ("fail", "dead", "victim", "stop", "kill controller", *DEADLY)
+TOKEN = "hf_q7Zr41xWm9Kd82Lp"
+"""The value of a secret variable. Each drawn failure quotes it, and so do some tests' ids."""
 
 
 class Play:
-    _timeout = f"--gpushard-timeout={TIMEOUT}"
-
     def __init__(self, scenario, folder):
         self.scenario = scenario
         self.project, self.state = folder / "project", folder / "state"
@@ -35,11 +48,14 @@ class Play:
         self.replaced = []
         self.resumed = []
         """The jobs that a later job resumed, oldest first."""
+        self.bisected = []
+        """The polluters that ``gpushard bisect`` named."""
         self._chance = random.Random(scenario.seed)
         self._jobs = 0
         self._site = self.state / "site-packages"
         paths = filter(None, [os.environ.get("PYTHONPATH"), str(self._site)])
         self._variables = {"LOOP_STATE": str(self.state), "PYTHONPATH": os.pathsep.join(paths)}
+        self._variables["LOOP_TOKEN"] = TOKEN
 
     def run(self):
         """Return the complaints, which are none if the product did right."""
@@ -49,16 +65,27 @@ class Play:
             self._earlier_round()
         if scenario.new:
             self._write_tests(scenario.functions)
+        if scenario.moved:
+            git("init", cwd=self.project)  # Moves are followed only in a repository.
+            (self.project / "moved").mkdir()
+            (self.project / scenario.moved).rename(self.project / "moved" / scenario.moved)
         self._set_faults(scenario.faults + self._faults_of_mishap(), scenario.needs)
         self._shards()
-        status = self._merge()
-        self.is_green = status == 0
+        self._merge()
         return [
             *self._leftovers(),
-            *(self._against_green() if status == 0 else self._against_red()),
-            *(self._against_plain_pytest() if status == 0 else ()),
+            *(self._against_green() if self.is_green else self._against_red()),
+            *self._against_coverage(),
+            *(self._against_plain_pytest() if self.is_green else ()),
             *self._against_bisect(),
+            *self._leaked_secrets(),
         ]
+
+    def log(self, with_replays=False):
+        """Return the events that the suite has logged."""
+        log = self.state / "log"
+        events = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [each for each in events if with_replays or each["job"] != "replay"]
 
     def _write_project(self):
         self.project.mkdir()
@@ -71,6 +98,9 @@ class Play:
             {"test": each.key, "action": "quarantine"} for each in functions if each.quarantined
         ]
         (self.project / "disabled.json").write_text(json.dumps({"version": 1, "tests": listed}))
+        if self.scenario.coverage:
+            (self.project / "measured").mkdir()
+            (self.project / "measured/lines.py").write_text(measured_source(self.scenario))
         self._site.mkdir()
         self._set_world("old")
 
@@ -92,15 +122,14 @@ class Play:
 
     def _set_faults(self, faults, needs=(), *, in_main_process=False):
         workers = 0 if in_main_process else self.scenario.workers
-        world = {"world": self.scenario.world, "needs": needs}
-        text = json.dumps({"faults": faults, "workers": workers, **world})
-        (self.state / "faults.json").write_text(text)
+        facts = {"faults": list(map(asdict, faults)), "workers": workers, "needs": needs}
+        facts |= {"world": self.scenario.world, "coverage": self.scenario.coverage}
+        (self.state / "faults.json").write_text(json.dumps(facts))
 
     def _faults_of_mishap(self):
         if not self.scenario.mishap.startswith("kill controller"):
             return []
-        label = self._chance.choice(self.scenario.functions).labels[0]
-        return [{"point": "call", "target": label, "visits": ["kill controller", ""]}]
+        return [Fault("call", self.scenario.unlucky_test, ["kill controller", ""])]
 
     def _earlier_round(self):
         """A round without faults, whose receipts stay where they are."""
@@ -137,9 +166,12 @@ class Play:
 
     def _arguments(self, shard):
         scenario = self.scenario
-        arguments = [f"--shard={shard}/{scenario.shards}", *scenario.options]
+        arguments = [f"--shard={shard}/{scenario.shards}", f"-n{scenario.workers}"]
+        arguments += scenario.options
         if scenario.workers:
-            arguments.append(self._timeout)
+            arguments.append(f"--gpushard-timeout={TIMEOUT}")
+        if scenario.coverage:
+            arguments += ["-ppytest_cov", "--cov=measured", "--cov-fail-under=100"]
         if scenario.mishap in RESUMES:
             arguments.append("--gpushard-resume")
         return arguments
@@ -203,7 +235,15 @@ class Play:
         return status
 
     def _merge(self):
-        return self._gpushard("merge", *(["--run=2"] if self.scenario.in_ci else []))
+        """Merge twice: for the JSON that is judged, and for the reports that people read."""
+        command = ["merge", *(["--run=2"] if self.scenario.in_ci else [])]
+        self.verdict = json.loads(self._gpushard(*command, "--json").stdout)
+        result = self._gpushard(*command, "--junit=merged.xml", "--html=merged.html")
+        (self.project / "merged.txt").write_text(json.dumps(self.verdict) + result.output)
+        assert result.exit_code == self.verdict["exit_code"], "\n".join(self.transcript)
+        self.is_green = result.exit_code == 0
+        parts = [self.verdict, *self.verdict["groups"]]
+        self.problems = {problem["kind"] for part in parts for problem in part["problems"]}
 
     def _gpushard(self, *arguments):
         previous = os.getcwd()
@@ -213,15 +253,10 @@ class Play:
         finally:
             os.chdir(previous)
         self.transcript.append(f"== {arguments} exits {result.exit_code}\n{result.output}")
-        return result.exit_code
-
-    def _log(self, with_replays=False):
-        log = self.state / "log"
-        events = map(json.loads, log.read_text().splitlines() if log.exists() else [])
-        return [each for each in events if with_replays or each["job"] != "replay"]
+        return result
 
     def _leftovers(self):
-        pids = {e["target"] if e["point"] == "child" else e["pid"] for e in self._log(True)}
+        pids = {e["target"] if e["point"] == "child" else e["pid"] for e in self.log(True)}
         deadline = time.monotonic() + 5
         while (alive := list(filter(is_running, pids))) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -232,11 +267,54 @@ class Play:
             if lines and "pytest_gpushard" in lines[-1]:
                 yield "the plugin itself raised an error"
 
+    def _leaked_secrets(self):
+        """Search all that gpushard has written. pytest's own cache and output are not masked."""
+        for file in (*self.project.rglob("*"), *self.project.parent.glob("store/**/*")):
+            is_ours = ".pytest_cache" not in file.parts
+            if is_ours and file.is_file() and TOKEN.encode() in _unpacked(file):
+                yield f"{file.name} holds the secret"
+
+    def _lines_run(self, jobs):
+        """Return the labels of the tests whose line of the measured module these jobs have run."""
+        return {e["target"] for e in self.log() if e["point"] == "call" and e["job"] in jobs}
+
+    def _has_lost_a_process(self):
+        """A process that dies takes its coverage data with it."""
+        return any(e["event"] in (*DEADLY, "dead", "stop", "kill controller") for e in self.log())
+
+    def _may_lack_coverage(self):
+        scenario = self.scenario
+        return bool(scenario.coverage) and (
+            scenario.coverage == "short"
+            or self._has_lost_a_process()
+            or self._lines_run(self.statuses) != set(scenario.labels)
+        )
+
+    def _against_coverage(self):
+        """The total may never claim a line that did not run, nor lose one without a reason."""
+        scenario = self.scenario
+        if not scenario.coverage:
+            return
+        # A re-run with a queue reuses results, as a resumed run does.
+        jobs = [*self.statuses, *self.resumed, *(self.replaced if scenario.has_queue else ())]
+        functions = len(scenario.labels) + (scenario.coverage == "short")
+        called = len(self._lines_run(jobs))
+        really = 100 * (functions + called) / (2 * functions) if called else 0
+        totals = [
+            each["coverage"]["percent"] for each in self.verdict["groups"] if each["coverage"]
+        ]
+        if self.is_green and (really < 100 or not totals):
+            yield f"green though {really:.1f}% were covered, and the merge found {totals}"
+        is_exact = not scenario.mishap and not self._has_lost_a_process()
+        for total in totals:
+            if total > really + 0.5 or (is_exact and total < really - 0.5):
+                yield f"the merge found {total}% covered, and the log {really:.1f}%"
+
     def _victims(self, is_excused):
         """Return the events of the tests that the polluter has failed."""
         functions = filter(is_excused, self.scenario.functions)
         excused = {label for each in functions for label in each.labels}
-        failures = [e for e in self._log() if e["event"] == "fail" and e["test"] not in excused]
+        failures = [e for e in self.log() if e["event"] == "fail" and e["test"] not in excused]
         return [each for each in failures if each["polluter"]]
 
     def _against_plain_pytest(self):
@@ -264,7 +342,9 @@ class Play:
         if victims := self._victims(lambda each: each.mark == "xfail"):
             self._set_faults(self.scenario.faults, in_main_process=True)  # A trial has no workers.
             victim = self._chance.choice(victims)
-            command = [sys.executable, "-m", "pytest_gpushard", "bisect", victim["id"], "--json"]
+            # Users take the id from the merge's report, where it is masked.
+            test, polluter = (victim[x].replace(TOKEN, "***LOOP_TOKEN") for x in ("id", "polluter"))
+            command = [sys.executable, "-m", "pytest_gpushard", "bisect", test, "--json"]
             search = subprocess.run(
                 command,
                 cwd=self.project,
@@ -274,18 +354,20 @@ class Play:
                 timeout=PATIENCE,
             )
             self.transcript.append(f"== {command[3:]}\n{search.stderr}{search.stdout}")
-            if search.returncode or json.loads(search.stdout)["polluters"] != [victim["polluter"]]:
-                yield f"bisect did not find that {victim['polluter']} fails {victim['id']}"
+            if not search.returncode:
+                self.bisected = json.loads(search.stdout)["polluters"]
+            if self.bisected != [polluter]:
+                yield f"bisect did not find that {polluter} fails {test}"
 
     def _against_red(self):
         scenario = self.scenario
         has_reason = (
             (scenario.mishap and scenario.mishap not in RESUMES)
-            or "failed, and then skipped" in self.transcript[-1]
+            or self.problems & {"failed-then-skipped", "lost-values"}
+            or (self.problems & {"low-coverage", "unknown-coverage"} and self._may_lack_coverage())
             or any(self.statuses.values())
             or (scenario.world and not scenario.resumes_all and scenario.shards > 1)
-            or "gave the same ids to different parameter values" in self.transcript[-1]
-            or (not scenario.workers and any(e["event"] == "exit" for e in self._log()))
+            or (not scenario.workers and any(e["event"] == "exit" for e in self.log()))
         )
         if scenario.must_be_green:
             yield "a run without faults is red"
@@ -293,7 +375,7 @@ class Play:
             yield "every shard is green, and the merge is red"
 
     def _against_green(self):
-        scenario, log = self.scenario, self._log()
+        scenario, log = self.scenario, self.log()
         if scenario.mishap in ("lost", "cut", "stale"):
             yield f"green though a receipt is {scenario.mishap}"
         for job, status in self.statuses.items():
@@ -325,6 +407,14 @@ class Play:
         yield from judge_processes(scenario, ends)
         if scenario.must_be_green and any(each["test"] for each in replaced):
             yield "a resumed job ran a test that had passed"
+
+
+def _unpacked(file):
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            return b"".join(map(archive.read, archive.namelist()))
+    unpack = {".gz": gzip.decompress, ".xz": lzma.decompress}.get(file.suffix, bytes)
+    return unpack(file.read_bytes())
 
 
 def judge_processes(scenario, events):

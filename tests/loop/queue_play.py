@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.fakes.valkey import ValkeyServer
 from tests.loop.play import PATIENCE, Play, judge_processes, judge_tests
+from tests.loop.scenario import Fault
 
 STOPS_THE_CONTROLLER = {
     "killed": "kill controller",
@@ -25,8 +26,7 @@ class QueuePlay(Play):
     def _faults_of_mishap(self):
         if not (kind := STOPS_THE_CONTROLLER.get(self.scenario.mishap)):
             return []
-        label = self._chance.choice(self.scenario.functions).labels[0]
-        return [{"point": "call", "target": label, "visits": [kind, ""]}]
+        return [Fault("call", self.scenario.unlucky_test, [kind, ""])]
 
     def _shards(self):
         scenario, self.lost = self.scenario, []
@@ -54,8 +54,7 @@ class QueuePlay(Play):
         return {shard: job for shard, (job, _) in started.items()}
 
     def _start_shard(self, shard, variables):
-        options = [f"--shard={shard}/{self.scenario.shards}", *self.scenario.options]
-        options += [f"--gpushard-queue={self._server.url}", self._timeout]
+        options = [*self._arguments(shard), f"--gpushard-queue={self._server.url}"]
         return self._start(options, **variables)
 
     def _wait(self, started):
@@ -77,18 +76,18 @@ class QueuePlay(Play):
         is_covered = last == 0 and set(early) <= {0, 2, -signal.SIGKILL}
         if scenario.world:  # A test may fail in either world, and the other shards are outdated.
             return
-        if not scenario.faults and is_covered and not self.lost:
+        if not scenario.faults and is_covered and not self.lost and not self._may_lack_coverage():
             yield "every test has passed somewhere, and the merge is red"
         if not scenario.faults and scenario.mishap in ("", "rerun") and any(self.statuses.values()):
             yield "a shard without faults is red"
 
     def _against_green(self):
         scenario, by_job = self.scenario, defaultdict(list)
-        for each in self._log():
+        for each in self.log():
             if each["job"] not in self.lost:
                 by_job[each["job"]].append(each)
         ran = {job: {each["test"] for each in events} for job, events in by_job.items()}
-        for label in (label for function in scenario.functions for label in function.labels):
+        for label in scenario.labels:
             if not (jobs := [job for job in ran if label in ran[job]]):
                 yield f"green though {label} never ran"
             elif len(jobs) > 1 and not scenario.mishap and not any(self.statuses.values()):

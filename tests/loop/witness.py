@@ -25,6 +25,7 @@ getenv.restype = ctypes.c_char_p
 JOB = "replay" if "GPUSHARD_CONFIRMING" in os.environ else (getenv(b"GITHUB_LOOP") or b"").decode()
 RUNS_TESTS = "PYTEST_XDIST_WORKER" in os.environ or not SCENARIO["workers"]
 os.environ.setdefault("LOOP_CONTROLLER", str(os.getpid()))
+TOKEN = os.environ["LOOP_TOKEN"]
 context = {"is_dead": False, "polluter": "", "test": "", "id": ""}
 
 
@@ -34,7 +35,14 @@ class Case:
 
 
 def shuffled(values):
-    return random.sample(values, len(values))
+    order = random.sample(values, len(values))
+    log("shuffle", " ".join(each.value for each in order), "ok")
+    return order
+
+
+def rotated(values):
+    start = int(JOB) % len(values) if JOB.isdigit() else 0
+    return values[start:] + values[:start]
 
 
 def log(point, target, event):
@@ -72,10 +80,19 @@ def leave_a_child():
         os._exit(0)
 
 
+def cover(label):
+    """Run the line of the measured module that only this test runs."""
+    if SCENARIO["coverage"]:
+        from measured import lines
+
+        getattr(lines, label.replace(":", "_"))()
+
+
 def visit(point, target=""):
     kind = fault_at(point, target) if RUNS_TESTS else ""
     if context["is_dead"] and point == "call":
         log(point, target, "victim")
+        cover(target)
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     if kind == "pollute":
         context["polluter"], kind = context["id"], ""
@@ -87,16 +104,19 @@ def visit(point, target=""):
         os.kill(int(os.environ["LOOP_CONTROLLER"]), signal.SIGSTOP)
         kind = ""
     log(point, target, kind or "ok")
+    if point == "call":
+        cover(target)
     if kind in ("crash", "exit", "kill", "hang") and SCENARIO["workers"] and point != "atexit":
         leave_a_child()
     if kind == "fail":
-        raise AssertionError("drawn to fail")
+        print("The token is", TOKEN)
+        raise AssertionError(f"drawn to fail with {TOKEN}")
     if kind == "skip":
-        pytest.skip("drawn to skip")
+        pytest.skip(f"drawn to skip with {TOKEN}")
     if kind == "xfail":
-        pytest.xfail("drawn to xfail")
+        pytest.xfail(f"drawn to xfail with {TOKEN}")
     if kind == "stop":
-        pytest.exit("drawn to stop", 0)
+        pytest.exit(f"drawn to stop with {TOKEN}", 0)
     if kind == "crash":
         ctypes.string_at(0)
     if kind == "exit":
@@ -115,7 +135,7 @@ def visit(point, target=""):
 def label(item):
     case = item.callspec.params["case"] if hasattr(item, "callspec") else "v0"
     value = case[0] if isinstance(case, tuple) else getattr(case, "value", case)
-    return f"{item.originalname}:{value}"
+    return f"{item.originalname}:{value.partition('-')[0]}"
 
 
 def pytest_addoption(parser):
@@ -168,6 +188,6 @@ def pytest_unconfigure():
 
 
 if os.environ.get("LOOP_BROKEN"):
-    raise ImportError("drawn to be broken")
+    raise ImportError(f"drawn to be broken with {TOKEN}")
 atexit.register(visit, "atexit")
 visit("conftest")
