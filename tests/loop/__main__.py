@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from tests.loop.draws import draw
@@ -27,7 +28,8 @@ def play(seed):
 
 if __name__ == "__main__":
     first, count, *jobs = map(int, sys.argv[1:])
-    with ProcessPoolExecutor(*jobs) as pool:
+    # The default of newer Pythons, a fork server, cannot import a package's __main__.
+    with ProcessPoolExecutor(*jobs, mp_context=get_context("fork")) as pool:
         results = Counter(pool.map(play, range(first, first + count)))
     print(dict(results))
     sys.exit(bool(results["wrong"]))
