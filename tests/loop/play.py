@@ -66,7 +66,7 @@ class Play:
         if scenario.new:
             self._write_tests(scenario.functions)
         if scenario.moved:
-            git("init", cwd=self.project)  # Moves are followed only in a repository.
+            git("init", "-q", cwd=self.project)  # Moves are followed only in a repository.
             (self.project / "moved").mkdir()
             (self.project / scenario.moved).rename(self.project / "moved" / scenario.moved)
         self._set_faults(scenario.faults + self._faults_of_mishap(), scenario.needs)
