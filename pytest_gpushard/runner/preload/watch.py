@@ -3,16 +3,11 @@
 A module suits a parent if the suite imports it while it is collected, and has not changed the
 ``Conditions`` by then. A conftest may have set a variable, for example::
 
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton  # The parent's copy was imported without the variable.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import torch  # The parent's copy was imported without the variable.
 
 A library cannot be imported twice in one process, so such a worker gives up. The same rule, applied
 to the vouched modules that a worker imports by itself, tells what later workers can have preloaded.
-
-Keep each preloaded module out of ``sys.modules`` until the forked worker imports it.
-
-So a suite sees no library that it has not asked for, and we learn the moment at which a new worker
-would have imported each.
 """
 
 import os
@@ -33,6 +28,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.importlib_bootstrap import surround_imports
+from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner.preload.conditions import (
     Conditions,
     change_variables,
@@ -40,7 +36,6 @@ from pytest_gpushard.runner.preload.conditions import (
     treats_specially,
 )
 from pytest_gpushard.runner.preload.libraries import (
-    VOUCHED,
     Project,
     file_of,
     home_of,
@@ -51,7 +46,11 @@ from pytest_gpushard.runner.preload.recorder import Library, Warned
 
 
 class HiddenModules:
-    """Hides the modules of these libraries, and brings them back as a fresh import would."""
+    """Hides the modules of these libraries, and brings them back as a fresh import would.
+
+    So a suite sees no library that it has not asked for, and we learn the moment at which a new
+    worker would have imported each.
+    """
 
     def __init__(self, libraries: Sequence[Library]) -> None:
         self._modules: dict[str, ModuleType] = {}
@@ -153,12 +152,7 @@ class ImportWatch:
 
     _current: ClassVar["ImportWatch | None"] = None
 
-    def __init__(
-        self,
-        hidden: HiddenModules,
-        project: Project,
-        refusal_file: Path,
-    ) -> None:
+    def __init__(self, hidden: HiddenModules, project: Project, refusal_file: Path) -> None:
         self.suited: dict[str, float] = {}
         """The modules that suit a parent, each with the seconds that its import took here."""
         self.obstacle = ""
