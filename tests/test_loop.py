@@ -177,7 +177,31 @@ def test_a_value_that_failed_cannot_skip_under_another_id_in_a_re_run(play):
     assert game.problems == {"failed-then-skipped"}
 
 
-# Resuming, new tests and polluters
+# Mishaps, new tests and polluters
+
+CUT_RECEIPT = Scenario(TWO_FILES, shards=2, workers=0, in_ci=True, mishap="cut")
+SECOND_COMMAND = Scenario(TWO_FILES, workers=0, in_ci=True, mishap="second command")
+CRASH_AND_RE_RUN = replace(
+    SECOND_COMMAND, faults=[Fault("call", "test_0:v0", ["crash", ""])], mishap="rerun"
+)
+
+
+def test_a_receipt_that_is_cut_off_proves_nothing(play):
+    game = play(CUT_RECEIPT)
+    assert list(game.statuses.values()) == [0, 0]
+    assert game.verdict["status"] == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("scenario", "calls"),
+    [(SECOND_COMMAND, ["ok"] * 4), (CRASH_AND_RE_RUN, ["crash", "ok", "ok"])],
+    ids=["second command", "re-run"],
+)
+def test_two_runs_of_one_shard_can_be_green(play, scenario, calls):
+    game = play(scenario)
+    assert logged(game, "call") == calls
+    assert game.is_green
+
 
 KILLED_AND_RESUMED = Scenario(
     [Function("test_0", parameters="plain", values=FEW)],
