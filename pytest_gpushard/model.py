@@ -468,7 +468,7 @@ class ListedTest:
     """Whether it names a test that this shard collected."""
     applies: bool = False
     """Whether it is in force on this machine."""
-    action: str = "skip"
+    action: Literal["skip", "quarantine"] = "skip"
     reason: str = ""
     issue: str = ""
     added: str = ""

@@ -21,10 +21,11 @@ def surround_imports(around: Callable[[str], AbstractContextManager[object]]) ->
     machinery = vars(importlib)["_bootstrap"]
     load = machinery._find_and_load
 
-    def surrounded(name: str, import_: Any) -> Any:
+    # The other parameters differ between releases. Python 3.15 adds one for lazy imports.
+    def surrounded(name: str, *arguments: Any, **options: Any) -> Any:
         try:
             with around(name):
-                return load(name, import_)
+                return load(name, *arguments, **options)
         except BaseException as error:
             # Keep this frame out of the user's traceback.
             error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)

@@ -75,7 +75,8 @@ class _StoredFile(NamedTuple):
     uncut: tuple[str, ...] = ()
     groups: Mapping[str, tuple[str, ...]] = {}
     digest: str = ""
-    not_passed: tuple[str, ...] | None = None  # None if no test is known to have passed.
+    not_passed: tuple[str, ...] | None = None
+    """Tests that never passed, or have skipped since. Absent if none is known to have passed."""
     moved_from: tuple[str, ...] = ()
 
 

@@ -493,3 +493,45 @@ def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, l
     )
     run(suite, "-n1", "--gpushard-preload=heavy").assert_outcomes(passed=1)
     assert (suite.path / "released").exists()
+
+
+needs_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs `lazy import`")
+
+
+@needs_lazy_imports
+def test_a_forked_worker_and_its_parent_can_import_a_submodule_lazily(suite, libraries):
+    libraries.write("heavy.__init__")
+    libraries.write("heavy.one", "NUMBER = 1")
+    libraries.write("heavy.two", "NUMBER = 2")
+    libraries.write("user", "lazy from heavy import one\nNUMBER = one.NUMBER")
+    suite.write(
+        "test_a.py",
+        """
+        import user
+        lazy from heavy import two
+        def test(): assert (user.NUMBER, two.NUMBER) == (1, 2)
+        """,
+    )
+    result = run(suite, "-n1", "--gpushard-preload=user")
+    result.assert_outcomes(passed=1)
+    assert warnings_of(result) == []
+
+
+@needs_lazy_imports
+@pytest.mark.parametrize(
+    ("statement", "is_change"),
+    [
+        ("heavy.VALUE, heavy.inner", False),
+        ("heavy.VALUE = ['another']", True),
+        ("heavy.missing = 'a stand-in'", True),
+    ],
+)
+def test_using_a_lazy_name_is_no_change_but_replacing_it_is(suite, libraries, statement, is_change):
+    libraries.write("heavy", "lazy from inner import VALUE\nlazy import inner\nlazy import missing")
+    libraries.write("inner", "VALUE = []")
+    libraries.write("second", "import heavy")
+    suite.write("test_a.py", f"import heavy\n{statement}\nimport second\ndef test(): pass")
+    result = run(suite, "-n1", "--gpushard-preload=heavy,second")
+    result.assert_outcomes(passed=1)
+    assert ("because the suite changes heavy." in result.stdout.str()) == is_change
+    assert len(warnings_of(result)) == is_change

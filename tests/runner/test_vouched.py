@@ -20,11 +20,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 PROBE = """
-import importlib, json, logging, multiprocessing, os, random, signal, sys, types, warnings
+import contextlib, importlib, json, logging, multiprocessing, os, random, signal, sys, types
+import warnings
 import pytest
 
 def describe(value, depth=2):
     kind = type(value)
+    if kind.__name__ == "lazy_import":  # A library's own handler may use the name after a fork.
+        with contextlib.suppress(Exception):
+            return describe(value.resolve(), depth)
     if kind is int and value > 1 << 40:
         return "an address"
     if kind.__name__ == "Stream" and kind.__module__.startswith("pytest_gpushard"):

@@ -90,8 +90,16 @@ class PublicNames:
         """Yield each name that has another value now."""
         for module, (now, then) in self.modules.items():
             if not all(map(is_, map(now.get, then), then.values())):
-                changed = (name for name in then if now.get(name) is not then[name])
+                changed = (name for name in then if not _stands_for(then[name], now.get(name)))
                 yield from (Patch(module, now, name, then[name], now.get(name)) for name in changed)
+
+
+def _stands_for(before: Any, after: object) -> bool:
+    """Return whether a name still means the same. A ``lazy import`` rebinds it on its first use."""
+    if before is not after and type(before).__name__ == "lazy_import":
+        with suppress(Exception):  # What has replaced it may stand in for a missing module.
+            before = before.resolve()
+    return before is after
 
 
 class Conditions:
