@@ -1,6 +1,7 @@
 """Describe what is stored: the records of a receipt, and the timings.
 
-Field names are the keys of the stored receipt, so renaming a field changes the format.
+Field names are the keys of the stored receipt, so renaming a field changes the format. What an
+attempt counts for is said once, by the properties of ``Attempt``.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,15 @@ from pytest_gpushard.keys import is_under, join_key
 from pytest_gpushard.modes import NORMAL, Mode, mode_named
 
 DEFAULT_CONFIG = "default"
+EVERY_VARIABLE = "*"
+"""Stands for all variables, once the suite has copied them or handed them to another process."""
+UNLISTED_GPU = "unlisted GPU"
+"""The device of a run in which a variable names a GPU, and no vendor's tool lists one."""
+CONFIRMING = "GPUSHARD_CONFIRMING"
+"""This variable is set for a replay that another run starts. It names its receipt's folder."""
+MAX_SECONDS = 7 * 24 * 3600.0
+"""No test takes a week. A longer duration comes from a broken clock."""
+
 T = TypeVar("T")
 
 
@@ -95,10 +105,6 @@ class Group:
         if self.partial:
             words.append("(last failed)")
         return " ".join(filter(None, words))
-
-
-EVERY_VARIABLE = "*"
-"""Stands for all variables, once the suite has copied them or handed them to another process."""
 
 
 class Inputs(NamedTuple):
@@ -195,12 +201,6 @@ after the verdict on its worker's last test."""
 GrowthVerdict = Literal["leak", "once", "unconfirmed"]
 FileStatus = Literal["collected", "foreign", "skipped", "error"]
 StopReason = Literal["finished", "maxfail", "collection-error", "interrupted", "error"]
-
-UNLISTED_GPU = "unlisted GPU"
-"""The device of a run in which a variable names a GPU, and no vendor's tool lists one."""
-
-CONFIRMING = "GPUSHARD_CONFIRMING"
-"""This variable is set for a replay that another run starts. It names its receipt's folder."""
 
 
 @dataclass(frozen=True)
@@ -429,6 +429,16 @@ class Attempt(NamedTuple):
         return self.outcome in ("passed", "xpassed")
 
     @property
+    def is_plain_pass(self) -> bool:
+        """Return whether the test passed in its only attempt, whose time is thus a usual one."""
+        return self.outcome == "passed" and self.final and self.number == 1
+
+    @property
+    def is_unlisted_skip(self) -> bool:
+        """Return whether it was skipped or xfailed, and no disabled list asked for that."""
+        return self.outcome in ("skipped", "xfailed") and not (self.excused or self.listed)
+
+    @property
     def leaked(self) -> bool:
         """Return whether the leak check confirmed a leak."""
         return bool(self.growth) and self.growth[0].verdict == "leak"
@@ -437,6 +447,16 @@ class Attempt(NamedTuple):
     def fails_the_job(self) -> bool:
         """Return whether this is the test's last attempt and a failure that is not allowed."""
         return self.final and self.failed and not self.excused
+
+    @property
+    def is_excused_failure(self) -> bool:
+        """Return whether this is a failure that is allowed."""
+        return self.failed and self.excused
+
+    @property
+    def may_be_flake(self) -> bool:
+        """Return whether this is a failure that makes the test flaky if it has also passed."""
+        return self.failed and not self.is_victim and not self.leaked
 
     @property
     def counts_against_its_test(self) -> bool:
@@ -569,13 +589,30 @@ class Receipt:
     """The tests that seemed to hang when the run was cancelled."""
     is_idle: bool = False
     """The run of a queue had a verdict for every test that it had claimed."""
-    unjoined: "Receipt | None" = None
-    """Set when ``attempts`` also holds the reused results of earlier receipts."""
 
     @property
-    def as_written(self) -> "Receipt":
-        """Return the receipt with only the attempts that its own run made."""
-        return self.unjoined or self
+    def owned(self) -> list[str]:
+        """Return the keys of the tests that its shard must run. A key can repeat."""
+        return [join_key(file.path, name) for file in self.files for name in file.owned]
+
+    @property
+    def fresh_positions(self) -> set[int]:
+        """Return the positions of the attempts that no other test ran before in their process.
+
+        A skipped test does not count as having run. Only the order within each worker matters,
+        since that is all that the store keeps.
+        """
+        fresh: set[int] = set()
+        first_keys: dict[str, str] = {}
+        used: set[str] = set()
+        for position, attempt in enumerate(self.attempts):
+            if attempt.worker in used or attempt.outcome == "skipped":
+                continue
+            if first_keys.setdefault(attempt.worker, attempt.key) == attempt.key:
+                fresh.add(position)
+            else:
+                used.add(attempt.worker)
+        return fresh
 
     @property
     def resumes(self) -> tuple[str, ...]:
@@ -610,14 +647,18 @@ class Receipt:
         """Return whether the run still had tests to run where its receipt ends."""
         if self.header.queued:
             return not self.is_idle
-        own = self.as_written
-        to_run = sum(len(file.owned) - len(file.reused) for file in own.files)
-        return sum(attempt.final for attempt in own.attempts) < to_run
+        to_run = sum(len(file.owned) - len(file.reused) for file in self.files)
+        return sum(attempt.final for attempt in self.attempts) < to_run
 
     @property
     def files_read(self) -> dict[str, str]:
         """Return the digests of all files that the run imported or opened."""
         return {**self.opened, **self.sources}
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Return whether the run was killed or cancelled."""
+        return self.closing is None or self.closing.reason == "interrupted"
 
     @property
     def seconds(self) -> float:
@@ -628,8 +669,79 @@ class Receipt:
         return max([self.header.started, *ends]) - self.header.started
 
 
-MAX_SECONDS = 7 * 24 * 3600.0
-"""No test takes a week. A longer duration comes from a broken clock."""
+@dataclass(frozen=True)
+class Shard:
+    """Says which attempts in the receipts of one shard count. The receipts stay as written."""
+
+    runs: Sequence[Receipt]
+    """The receipts that its results build on, oldest first, and then its latest one."""
+    counted: Sequence[tuple[Receipt, Sequence[Attempt]]]
+    """Each receipt with those of its attempts that count. Earlier ones give only verdicts."""
+    credited: Sequence[str] | None = None
+    """The tests of a queue that this shard answers for. Each of its receipts owns all tests."""
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "Shard":
+        """Return a shard that builds on no earlier receipt."""
+        return cls([receipt], [(receipt, receipt.attempts)])
+
+    @property
+    def receipt(self) -> Receipt:
+        """Return its latest receipt."""
+        return self.runs[-1]
+
+    @property
+    def header(self) -> Header:
+        """Return the header of its latest receipt."""
+        return self.receipt.header
+
+    @property
+    def plan(self) -> PlanRecord | None:
+        """Return the plan of its latest receipt."""
+        return self.receipt.plan
+
+    @property
+    def files(self) -> Sequence[FileRecord]:
+        """Return its test files. A queue's results outlast a re-run that dies in collection."""
+        if self.credited is None:
+            return self.receipt.files
+        known = (f for run in self.runs[:-1] for f in run.files if f.status == "collected")
+        return list({file.path: file for file in (*known, *self.receipt.files)}.values())
+
+    @property
+    def owned(self) -> Sequence[str]:
+        """Return the keys of the tests that need a verdict from this shard. A key can repeat."""
+        return self.receipt.owned if self.credited is None else self.credited
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        """Return the verdicts, and the retries of its latest run."""
+        return [attempt for _, attempts in self.counted for attempt in attempts]
+
+    @cached_property
+    def finals(self) -> list[Attempt]:
+        """Return the verdicts."""
+        return [attempt for _, attempts in self.counted for attempt in attempts if attempt.final]
+
+    @property
+    def reused(self) -> int:
+        """Return how many of the verdicts come from earlier receipts."""
+        return sum(len(attempts) for holder, attempts in self.counted if holder is not self.receipt)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Return the digests of the source files that its runs imported."""
+        return {path: digest for run in self.runs for path, digest in run.sources.items()}
+
+    @cached_property
+    def files_read(self) -> dict[str, str]:
+        """Return the digests of all files that its runs imported or opened."""
+        return {path: each for run in self.runs for path, each in run.opened.items()} | self.sources
+
+    @property
+    def workers(self) -> list[WorkerRecord]:
+        """Return the workers of all its runs."""
+        return [worker for run in self.runs for worker in run.workers]
 
 
 def is_possible(seconds: float) -> bool:

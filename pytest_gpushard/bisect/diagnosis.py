@@ -6,7 +6,6 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.bisect.plugin import Request, State, changes
@@ -18,6 +17,7 @@ from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import DEFAULT_CONFIG
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin, platform_name
+from pytest_gpushard.support.commands import replay_command
 from pytest_gpushard.support.files import content_digest
 from pytest_gpushard.support.secrets import MASK
 from pytest_gpushard.support.text import plural
@@ -88,7 +88,7 @@ class Investigation:
                 found.polluters = polluters = search.suspects
                 found.after_polluters = search.tallies[polluters]
                 found.changed = changes(self._states[()], self._states[polluters])
-                found.command = self._replay_command()
+                found.command = replay_command(self._failure.receipt, self._victim)
                 found.command = self._checked_command(polluters) or found.command
             else:
                 found.command = shlex.join(["pytest", *self._short_arguments(())])
@@ -155,12 +155,6 @@ class Investigation:
                 return shlex.join(["pytest", *words])
         return ""
 
-    def _replay_command(self) -> str:
-        receipt = self._failure.receipt
-        words = [f"--gpushard-replay={os.path.relpath(receipt.source)}"]
-        words += [f"--gpushard-replay-until={self._victim}", *chain(*receipt.header.options)]
-        return shlex.join(["pytest", *words])
-
     def _arguments(self, keys: Sequence[str]) -> list[str]:
         """Return files and tests as pytest's arguments, from the working folder."""
         words, needs_pyargs = [], False
@@ -184,9 +178,8 @@ class Investigation:
         ]
         if header.group.config != DEFAULT_CONFIG:
             words.append(f"--gpushard-config={header.group.config}")
-        if (
-            not header.group.mode_rules.counts_flakes
-        ):  # The mode's own check may have failed the test.
+        # The mode's own check may have failed the test.
+        if not header.group.mode_rules.counts_flakes:
             words.append(f"--gpushard-mode={header.group.mode}")
         return words
 

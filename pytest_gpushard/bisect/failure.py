@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_gpushard.bisect.search import Steps
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Attempt, Receipt
 
 _VARYING = r"""'[^']*'|"[^"]*"|\[.*\]|\{.*\}|\(.*\)|<.*>|\S*[\d/\\]\S*"""
@@ -78,8 +78,7 @@ def death_without_workers(receipt: Receipt) -> list[Attempt]:
     if receipt.closing or receipt.header.queued or any(each.worker for each in receipt.attempts):
         return []
     settled = {each.key for each in receipt.attempts if each.final}
-    owned = (join_key(file.path, name) for file in receipt.files for name in file.owned)
-    unrun = next((key for key in owned if key not in settled), None)
+    unrun = next((key for key in receipt.owned if key not in settled), None)
     return [Attempt(unrun, "failed", cause="crash", message="the process died")] if unrun else []
 
 

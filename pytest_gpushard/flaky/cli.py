@@ -18,9 +18,9 @@ from pytest_gpushard.flaky.ranking import (
     results_lines,
 )
 from pytest_gpushard.history import History
-from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.history.packing import open_full_history
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.support.commands import bisect_command
 from pytest_gpushard.support.text import one_line, plural
 from pytest_gpushard.timings import moved_files
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pytest_gpushard.history.failures import bisect_command, fresh_positions
 from pytest_gpushard.model import Attempt, Header, Receipt
+from pytest_gpushard.support.commands import bisect_command
 from pytest_gpushard.support.text import plural
 
 
@@ -22,16 +22,20 @@ class Flake(NamedTuple):
         """Return the test's key."""
         return self.first_failure.key
 
+    @property
+    def may_fail_the_run(self) -> bool:
+        """Return whether ``fail-on-flaky`` applies, which it does not to an allowed failure."""
+        return not self.first_failure.excused
+
 
 def find_flakes(attempts: Sequence[Attempt]) -> list[Flake]:
     """Return the flaky tests among ``attempts``, which must be in the order in which they ran.
 
-    A test that never passed is broken, not flaky. Leaks, and failures that other tests caused, do
-    not count.
+    A test that never passed is broken, not flaky. ``history/failures.py`` asks the same in SQL.
     """
     failures: dict[str, list[Attempt]] = {}
     for attempt in attempts:
-        if attempt.failed and not attempt.is_victim and not attempt.leaked:
+        if attempt.may_be_flake:
             failures.setdefault(attempt.key, []).append(attempt)
     passes = Counter(a.key for a in attempts if a.key in failures and a.passed)
     return [Flake(each[0], len(each), passes[key]) for key, each in failures.items() if passes[key]]
@@ -54,7 +58,7 @@ def find_polluted(
     failed_in: dict[str, Receipt] = {}
     for receipt in own:
         for each in receipt.attempts:
-            if each.failed and not each.is_victim and not each.leaked:
+            if each.may_be_flake:
                 failed_in.setdefault(each.key, receipt)
     if not failed_in:
         return {}
@@ -66,9 +70,9 @@ def find_polluted(
         if _code(each.header) == _code(own[-1].header)
         and each.header.group.mode_rules.counts_flakes
     ]
-    fresh = [r.attempts[at] for r in (*own, *peers) for at in fresh_positions(r.attempts)]
+    fresh = [r.attempts[at] for r in (*own, *peers) for at in r.fresh_positions]
     passed = {each.key for each in fresh if each.passed}
-    failed = {each.key for each in fresh if each.failed and not each.is_victim and not each.leaked}
+    failed = {each.key for each in fresh if each.may_be_flake}
     return {
         key: bisect_command(key, receipt.source and os.path.relpath(receipt.source))
         for key, receipt in failed_in.items()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -12,10 +12,32 @@ from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import Attempt, FileRecord, Filters, Group
 from pytest_gpushard.runner.api import Feature, Repeats, Run
 from pytest_gpushard.support.text import listing, plural
-from pytest_gpushard.timings import LoadedTable
 from pytest_gpushard.work import Manifest
 
+if TYPE_CHECKING:
+    from pytest_gpushard.timings import LoadedTable
+
 _RERUNFAILURES_FLAKY_STATUS = 7
+_LARGE_SHARE = 0.25
+_MANY = 100
+"""Up to this many new tests are believable in any suite, if few old ones are gone."""
+_RECORD = "`gpushard merge` records them, with --update-timings or --push."
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Report the flaky tests, and say which new tests the workers repeat."""
+    if run.runs_tests and not run.group.mode_rules.repeats_tests:
+        yield FlakySummary(run)
+        if run.config.getoption("xmlpath", None):
+            yield OneCasePerTest(run)
+    if run.is_distributed:
+        yield from where_tests_run(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Repeat the new tests."""
+    if run.settings.repeat_new > 1 and not run.settings.replay:
+        yield NewTests(run)
 
 
 class FlakySummary(Feature):
@@ -52,13 +74,46 @@ class FlakySummary(Feature):
 
     def _counted(self) -> list[Flake]:
         """Return the flakes that may fail the run, which leaves out allowed failures."""
-        return [flake for flake in self._flakes if not flake.first_failure.excused]
+        return [flake for flake in self._flakes if flake.may_fail_the_run]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._flakes:
             terminalreporter.section("flaky tests", yellow=True)
             for line in listing(map(flake_line, self._flakes), limit=50, indent=""):
                 terminalreporter.write_line(line)
+
+
+class OneCasePerTest(Feature):
+    """This feature gives a retried test one case in pytest's own ``--junitxml`` report.
+
+    It removes what pytest wrote for each attempt that is retried. If the test passes in the end,
+    the earlier failures are added to its case as flakes.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._before: JunitState | None = None
+        self._failures: defaultdict[str, list[Attempt]] = defaultdict(list)
+        run.events.attempted.listen(self._end_attempt)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self) -> Generator[None, Any, Any]:
+        """Save the JUnit report's state before pytest adds an attempt's first report to it."""
+        if self._before is None:
+            self._before = JunitState(self._run.config)
+        return (yield)
+
+    def _end_attempt(self, attempt: Attempt) -> None:
+        before, self._before = self._before, None
+        if before and not attempt.final and attempt.cause != "teardown":
+            before.restore()
+        if attempt.may_be_flake and not attempt.final:
+            self._failures[attempt.key].append(attempt)
+        elif before and attempt.final and attempt.passed:
+            for failure in self._failures.pop(attempt.key, ()):
+                from pytest_gpushard.receipts.junit import flake_element
+
+                before.add_to_newest_case(flake_element(failure))
 
 
 class NewTests(Feature):
@@ -93,7 +148,7 @@ class NewTests(Feature):
 
     def _has_time(self, seconds: Sequence[float]) -> bool:
         budget, worker = self._run.settings.time_budget, self._run.worker
-        if len(seconds) == 1:
+        if len(seconds) == 1:  # The first try is free, and brings the test's share of the budget.
             workers = (worker.slots if worker else 1) * self._run.sharing_shards
             self._granted += budget * workers / len(self._new)
         else:
@@ -115,51 +170,12 @@ class NewTests(Feature):
             )
 
 
-class OneCasePerTest(Feature):
-    """This feature gives a retried test one case in pytest's own ``--junitxml`` report.
-
-    It removes what pytest wrote for each attempt that is retried. If the test passes in the end,
-    the earlier failures are added to its case as flakes.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._before: JunitState | None = None
-        self._failures: defaultdict[str, list[Attempt]] = defaultdict(list)
-        run.events.attempted.listen(self._end_attempt)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_logreport(self) -> Generator[None, Any, Any]:
-        """Save the JUnit report's state before pytest adds an attempt's first report to it."""
-        if self._before is None:
-            self._before = JunitState(self._run.config)
-        return (yield)
-
-    def _end_attempt(self, attempt: Attempt) -> None:
-        before, self._before = self._before, None
-        if before and not attempt.final and attempt.cause != "teardown":
-            before.restore()
-        if attempt.failed and not attempt.final and not attempt.is_victim:
-            self._failures[attempt.key].append(attempt)
-        elif before and attempt.final and attempt.passed:
-            for failure in self._failures.pop(attempt.key, ()):
-                from pytest_gpushard.receipts.junit import flake_element
-
-                before.add_to_newest_case(flake_element(failure))
-
-
-_LARGE_SHARE = 0.25
-_MANY = 100
-"""Up to this many new tests are believable in any suite, if few old ones are gone."""
-_RECORD = "`gpushard merge` records them, with --update-timings or --push."
-
-
 class CannotTellError(Exception):
     """Old tests would look new. The text gives the cause and the fix."""
 
 
 def find_new(
-    timings: LoadedTable, group: Group, files: Sequence[FileRecord], exists: Callable[[str], bool]
+    timings: "LoadedTable", group: Group, files: Sequence[FileRecord], exists: Callable[[str], bool]
 ) -> set[str]:
     """Return the keys of the new tests in the files that this shard imported.
 
@@ -191,7 +207,7 @@ def find_new(
     return new
 
 
-def _check_fit(timings: LoadedTable, group: Group) -> None:
+def _check_fit(timings: "LoadedTable", group: Group) -> None:
     """Raise ``CannotTellError`` unless the timings name the old tests of this run."""
     if not group.mode_rules.gives_timings:
         raise CannotTellError(f"the mode is {group.mode}. Use repeat-new in a normal run.")
@@ -202,19 +218,3 @@ def _check_fit(timings: LoadedTable, group: Group) -> None:
             f"the timings know only the tests of {timings.table.filters.describe()}. "
             "Give this job its own --gpushard-config."
         )
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Report the flaky tests, and say which new tests the workers repeat."""
-    if run.runs_tests and not run.group.mode_rules.repeats_tests:
-        yield FlakySummary(run)
-        if run.config.getoption("xmlpath", None):
-            yield OneCasePerTest(run)
-    if run.is_distributed:
-        yield from where_tests_run(run)
-
-
-def where_tests_run(run: Run) -> Iterator[Feature]:
-    """Repeat the new tests."""
-    if run.settings.repeat_new > 1 and not run.settings.replay:
-        yield NewTests(run)

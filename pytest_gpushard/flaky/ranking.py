@@ -18,16 +18,25 @@ from pytest_gpushard.history.failures import (
     number_list,
     read_jobs,
 )
-from pytest_gpushard.history.schema import StoredText, unpack_seconds, unpack_text
+from pytest_gpushard.history.schema import (
+    FAILED,
+    MAY_BE_FLAKE,
+    PASSED,
+    StoredText,
+    unpack_seconds,
+    unpack_text,
+)
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.modes import NORMAL
+from pytest_gpushard.modes import mode_named
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
 
 _Z = 1.959964
 """Standard deviations that hold 95% of a normal distribution."""
+_MOST_NAMED = 5
 RunResult = Literal["pass", "fail", "flake"]
+_WORDS: dict[RunResult, str] = {"pass": "passed", "flake": "flaky", "fail": "failed"}
 
 
 @dataclass(frozen=True)
@@ -102,13 +111,12 @@ def recent_results(
     flaky = {(each.job.id, each.test) for each in flaky_failures(database, jobs)}
     results: dict[str, list[JobResult]] = {key: [] for key in keys}
     wanted = {test: key for test, key in history.keys_by_id().items() if key in results}
-    # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, and 4 and up a failure.
     # With min(), SQLite takes the bare column `message` from the row that holds the minimum.
     sql = (
-        "SELECT test, sum(outcome >= 4), sum(outcome = 0), ifnull(message, ''), "
-        "min(CASE WHEN outcome >= 4 THEN position END) FROM attempts "
+        f"SELECT test, sum({FAILED}), sum({PASSED}), ifnull(message, ''), "
+        f"min(CASE WHEN {FAILED} THEN position END) FROM attempts "
         f"WHERE receipt = ? AND test IN {number_list(wanted)} "
-        "AND (outcome = 0 OR (outcome >= 4 AND NOT victim)) GROUP BY test"
+        f"AND ({PASSED} OR {MAY_BE_FLAKE}) GROUP BY test"
     )
     for job in jobs:
         for test, failures, passes, message, _ in database.execute(sql, [job.id]):
@@ -141,7 +149,11 @@ def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
     (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
     needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
     # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
-    lost = sum(each.microseconds for each in failures if each.job.mode == NORMAL.name)
+    lost = sum(
+        each.microseconds
+        for each in failures
+        if not mode_named(unpack_text(each.job.mode)).repeats_tests
+    )
     return FlakyTest(
         key=unpack_text(key),
         failures=sum(each.failures for each in failures),
@@ -159,10 +171,6 @@ def wilson_interval(failures: int, attempts: int) -> tuple[float, float]:
     spread = _Z * math.sqrt(failures * (attempts - failures) / attempts + _Z**2 / 4)
     centre, scale = failures + _Z**2 / 2, attempts + _Z**2
     return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
-
-
-_WORDS: dict[RunResult, str] = {"pass": "passed", "flake": "flaky", "fail": "failed"}
-_MOST_NAMED = 5
 
 
 def find_test(test: str, keys: Collection[str], root: Path) -> str:

@@ -1,12 +1,16 @@
 """Read failures from the history, and tell flaky tests from broken ones."""
 
-import shlex
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.schema import COUNTS_FLAKES, StoredText, pack_text
-from pytest_gpushard.model import Attempt
+from pytest_gpushard.history.schema import (
+    COUNTS_FLAKES,
+    MAY_BE_FLAKE,
+    PASSED,
+    StoredText,
+    pack_text,
+)
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -96,7 +100,7 @@ def _failures_in(database: "Database", job: Job) -> list[Failures]:
         "SELECT test, count(*), ifnull(sum(elapsed_us), 0), message, "
         "sum(fresh IS 1), sum(fresh IS 0), min(position) "
         "FROM attempts INDEXED BY failures "
-        "WHERE receipt = ? AND outcome >= 4 AND NOT victim GROUP BY test",
+        f"WHERE receipt = ? AND {MAY_BE_FLAKE} GROUP BY test",
         [job.id],
     )
     return [Failures(job, *row[:-1]) for row in rows]
@@ -109,33 +113,6 @@ def _passed_in(database: "Database", jobs: list[Job], tests: set[int]) -> dict[i
     rows = database.execute(
         f"SELECT test, max(fresh) FROM attempts "
         f"WHERE receipt IN {number_list(job.id for job in jobs)} "
-        f"AND test IN {number_list(tests)} AND outcome = 0 GROUP BY test"
+        f"AND test IN {number_list(tests)} AND {PASSED} GROUP BY test"
     )
     return {test: bool(fresh) for test, fresh in rows}
-
-
-def fresh_positions(attempts: Sequence[Attempt]) -> set[int]:
-    """Return the positions of one receipt's attempts that no other test ran before in its process.
-
-    A skipped test does not count as having run. Only the order within each worker matters, since
-    that is all that the store keeps.
-    """
-    fresh: set[int] = set()
-    first_keys: dict[str, str] = {}
-    used: set[str] = set()
-    for position, attempt in enumerate(attempts):
-        if attempt.worker in used or attempt.outcome == "skipped":
-            continue
-        if first_keys.setdefault(attempt.worker, attempt.key) == attempt.key:
-            fresh.add(position)
-        else:
-            used.add(attempt.worker)
-    return fresh
-
-
-def bisect_command(key: str, receipt: str = "") -> str:
-    """Return the shell command that finds why a test failed. ``receipt`` is a path."""
-    arguments = [key, receipt] if receipt else [key]
-    if any(each.startswith("-") for each in arguments):
-        arguments.insert(0, "--")
-    return shlex.join(["gpushard", "bisect", *arguments])

@@ -78,7 +78,7 @@ def _pack(receipt: Receipt) -> _Packed:
     attempts = [attempt for each in by_worker.values() for attempt in each]
     plain, others, secrets = Attempt("", "passed"), {}, Secrets(os.environ)
     for position, attempt in enumerate(attempts):
-        if attempt.outcome != "passed" or attempt.number > 1 or attempt.growth or not attempt.final:
+        if not attempt.is_plain_pass or attempt.excused or attempt.growth:
             fields = {name: getattr(attempt, name) for name in _FIELDS}
             fields = {name: v for name, v in fields.items() if v != getattr(plain, name)}
             fields |= GROWTH.holding(*attempt.growth)  # The history has a table of leaks.

@@ -3,11 +3,11 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpushard.errors import GpushardError, NewerVersionError
-from pytest_gpushard.history import schema
 from pytest_gpushard.model import Outcome, is_possible
 from pytest_gpushard.modes import MODES
 from pytest_gpushard.support import files
@@ -25,6 +25,13 @@ GIVES_TIMINGS = f"mode IN ({', '.join(repr(m.name) for m in MODES.values() if m.
 
 OUTCOMES: tuple[Outcome, ...] = ("passed", "skipped", "xfailed", "xpassed", "failed", "error")
 """An outcome is stored as its place here. Failures come last, so that one index holds them."""
+
+PASSED = "outcome IN (0, 3)"
+SKIPPED = "outcome = 1"
+FAILED = "outcome >= 4"
+MAY_BE_FLAKE = f"({FAILED} AND NOT victim)"
+PLAIN_PASS = "(outcome = 0 AND final AND number = 1)"
+"""Conditions on the table ``attempts``. Each says in SQL what ``Attempt`` says in Python."""
 
 MIGRATIONS: list[tuple[str, ...]] = [
     (
@@ -91,18 +98,17 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ("ALTER TABLE attempts ADD fresh INTEGER",),
     # 1 if a new test failed this try under repeat-new, 0 if not, and NULL in older rows.
     ("ALTER TABLE attempts ADD failed_try INTEGER",),
+    # Earlier versions left the unexpected passes out of the running sums.
+    (
+        """INSERT INTO passes SELECT config, test, count(*)
+        FROM receipts JOIN attempts ON receipt = id
+        WHERE mode IN ('normal', 'rerun-disabled-tests') AND outcome = 3 GROUP BY config, test
+        ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count""",
+    ),
 ]
 """Step N takes a file from version N to N + 1. Append steps, and never edit a released one."""
 
 StoredText = str | bytes
-
-
-def migrate(database: "Database", version: int) -> None:
-    """Apply the steps that a file of ``version`` lacks, within the caller's transaction."""
-    for step in MIGRATIONS[version:]:
-        for statement in step:
-            database.execute(statement)
-    database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
 def pack_text(text: str) -> StoredText:
@@ -160,17 +166,19 @@ def transaction(database: "Database") -> Iterator[None]:
 def _bring_up_to_date(database: "Database", path: Path) -> None:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     (application,) = database.execute("PRAGMA application_id").fetchone()
-    if version > len(schema.MIGRATIONS):
-        raise NewerVersionError(path, version, len(schema.MIGRATIONS))
-    is_ours = application == schema.APPLICATION_ID and version > 0
+    if version > len(MIGRATIONS):
+        raise NewerVersionError(path, version, len(MIGRATIONS))
+    is_ours = application == APPLICATION_ID and version > 0
     if not is_ours and (version or database.table_names()):
         raise GpushardError(
             f"{path} is another program's database, not a gpushard history. "
             "Move it away, or choose another folder with the dir setting."
         )
-    if version < len(schema.MIGRATIONS):
+    if version < len(MIGRATIONS):
         with transaction(database):
-            schema.migrate(database, version)
+            for statement in chain.from_iterable(MIGRATIONS[version:]):
+                database.execute(statement)
+            database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
 def _explain(error: sqlite3.DatabaseError, path: Path) -> GpushardError:

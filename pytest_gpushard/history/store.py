@@ -1,4 +1,4 @@
-"""Add receipts to the history, prune it, and read recent durations from it."""
+"""Add receipts to the history, prune it, and read durations, failed tries and leaks from it."""
 
 import json
 import math
@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_gpushard.history.failures import fresh_positions
 from pytest_gpushard.history.schema import (
     COUNTS_FLAKES,
+    FAILED,
     GIVES_TIMINGS,
     OUTCOMES,
+    PASSED,
+    PLAIN_PASS,
     StoredText,
     connect,
     pack_count,
@@ -33,13 +35,13 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE = 300
 """How many characters of a failure's message are kept."""
-
 _CODES = {outcome: code for code, outcome in enumerate(OUTCOMES)}
 _BOUNDARY = re.compile(r"/|::|\[|$")
 _NEWEST_FIRST = "ORDER BY started DESC, header_id DESC"
-
 _Series = tuple[StoredText, StoredText]
 """A config and a mode. Each pair keeps its own runs."""
+FindMoves = Callable[[Iterable[str]], Mapping[str, str]]
+"""Takes paths, and gives the new path of each that has moved."""
 
 
 class FailedTry(NamedTuple):
@@ -49,6 +51,18 @@ class FailedTry(NamedTuple):
     commit: str
     key: str
     message: str
+
+
+class _StoredReceipt(NamedTuple):
+    """Holds the columns of ``receipts`` that pruning reads."""
+
+    id: int
+    started: float
+    run: StoredText
+    commit_id: StoredText
+    group_name: StoredText
+    shard: int
+    num_shards: int
 
 
 @contextmanager
@@ -71,7 +85,7 @@ class History:
         """
         added = replaced = 0
         with transaction(self.database):
-            tests = self._test_ids()
+            tests = self.ids_by_key()
             for receipt in self._within_horizon(list(receipts)):
                 stored = self.database.execute(
                     "SELECT id, attempt_count, stop_reason NOT NULL FROM receipts "
@@ -112,9 +126,9 @@ class History:
         samples: dict[int, list[float]] = {}
         for (receipt,) in receipts:
             for test, microseconds in self.database.execute(
-                "SELECT test, own_us FROM attempts WHERE receipt = ? AND outcome = ? "
-                "AND final AND number = 1 AND own_us NOT NULL ORDER BY test DESC, position DESC",
-                [receipt, _CODES["passed"]],
+                f"SELECT test, own_us FROM attempts WHERE receipt = ? AND {PLAIN_PASS} "
+                "AND own_us NOT NULL ORDER BY test DESC, position DESC",
+                [receipt],
             ):
                 seconds = samples.setdefault(test, [])
                 if len(seconds) < limit:
@@ -126,7 +140,7 @@ class History:
         rows = self.database.execute(
             "SELECT group_name, commit_id, key, message FROM receipts "
             "JOIN attempts ON receipt = receipts.id JOIN tests ON tests.id = test "
-            "WHERE run = ? AND outcome >= 4 AND failed_try",  # The outcome selects an index.
+            f"WHERE run = ? AND {FAILED} AND failed_try",  # The outcome selects an index.
             [pack_text(run)],
         )
         return [FailedTry(*map(unpack_text, row)) for row in rows]
@@ -150,7 +164,8 @@ class History:
         rows = self.database.execute("SELECT id, key FROM tests")
         return {test: unpack_text(key) for test, key in rows}
 
-    def _test_ids(self) -> dict[str, int]:
+    def ids_by_key(self) -> dict[str, int]:
+        """Return the row id of every stored test by its key."""
         return {key: test for test, key in self.keys_by_id().items()}
 
     def _within_horizon(self, receipts: list[Receipt]) -> list[Receipt]:
@@ -203,8 +218,8 @@ class History:
         tests.update(new)
         insert = self.database.conn.executemany
         insert("INSERT INTO tests VALUES (?, ?)", ((new[key], pack_text(key)) for key in new))
-        listed = listed_keys(receipt)
-        fresh = fresh_positions(receipt.attempts)
+        listed = _listed_keys(receipt)
+        fresh = receipt.fresh_positions
         rows = (
             (
                 row,
@@ -230,9 +245,9 @@ class History:
         """Add a receipt's passes to the running sums, or subtract them if ``sign`` is -1."""
         self.database.execute(
             "INSERT INTO passes SELECT config, test, ? FROM receipts JOIN attempts ON receipt = id "
-            f"WHERE id = ? AND {COUNTS_FLAKES} AND outcome = ? "
+            f"WHERE id = ? AND {COUNTS_FLAKES} AND {PASSED} "
             "ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count",
-            [sign, receipt, _CODES["passed"]],
+            [sign, receipt],
         )
 
     def _insert_leaks(self, row: int | None, receipt: Receipt, tests: dict[str, int]) -> None:
@@ -246,11 +261,11 @@ class History:
 
     def _prune_series(self, series: _Series, keep_runs: int) -> int:
         rows = self.database.execute(
-            f"SELECT {', '.join(StoredReceipt._fields)} FROM receipts "
+            f"SELECT {', '.join(_StoredReceipt._fields)} FROM receipts "
             f"WHERE config = ? AND mode = ? {_NEWEST_FIRST}",
             series,
         )
-        runs = runs_of(map(StoredReceipt._make, rows))
+        runs = _runs_of(map(_StoredReceipt._make, rows))
         expired = [receipt for run in runs[keep_runs:] for receipt in run]
         for receipt in expired:
             self._delete(receipt.id)
@@ -276,73 +291,13 @@ class History:
         self.database.execute("DELETE FROM tests WHERE id NOT IN (SELECT test FROM attempts)")
 
 
-def _series_of(header: Header) -> _Series:
-    return pack_text(header.group.config), pack_text(header.group.mode)
-
-
-def _start_of(header: Header) -> float:
-    return float(header.started) if math.isfinite(header.started) else 0.0
-
-
-def listed_keys(receipt: Receipt) -> set[str]:
-    """Return the keys of the receipt's tests that a disabled list applied to.
-
-    In a normal run, this misses tests skipped by entries that are not node ids.
-    """
-    if receipt.header.group.mode == RERUN_DISABLED.name:
-        return {attempt.key for attempt in receipt.attempts}
-    keys = {attempt.key for attempt in receipt.attempts if attempt.excused}
-    if entries := {each.test.rstrip("/") for each in receipt.listed if each.applies}:
-        keys.update(
-            attempt.key
-            for attempt in receipt.attempts
-            if any(attempt.key[: end.start()] in entries for end in _BOUNDARY.finditer(attempt.key))
-        )
-    return keys
-
-
-class StoredReceipt(NamedTuple):
-    """Holds the columns of ``receipts`` that pruning reads."""
-
-    id: int
-    started: float
-    run: StoredText
-    commit_id: StoredText
-    group_name: StoredText
-    shard: int
-    num_shards: int
-
-
-def runs_of(newest_first: Iterable[StoredReceipt]) -> list[list[StoredReceipt]]:
-    """Return the receipts grouped by run, the newest run first.
-
-    Receipts without a run id are grouped by commit: each shard's latest receipt belongs to one run,
-    each shard's previous receipt to the next, and so on. Counting from the newest keeps these
-    groups the same after pruning.
-    """
-    runs: dict[Hashable, list[StoredReceipt]] = {}
-    rounds: Counter[Hashable] = Counter()
-    for receipt in newest_first:
-        run: Hashable = receipt.run
-        if not run:
-            job = (receipt.commit_id, receipt.group_name, receipt.shard, receipt.num_shards)
-            rounds[job] += 1
-            run = (receipt.commit_id, rounds[job])
-        runs.setdefault(run, []).append(receipt)
-    return list(runs.values())
-
-
-FindMoves = Callable[[Iterable[str]], Mapping[str, str]]
-"""Takes paths, and gives the new path of each that has moved."""
-
-
 @contextmanager
 def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
     """Rename the tests for the time of a block that only reads.
 
     Nothing is saved, since another branch of this checkout may still have the old paths.
     """
-    ids = {key: test for test, key in history.keys_by_id().items()}
+    ids = history.ids_by_key()
     if not (moves := find_moves({split_key(key)[0] for key in ids})):
         yield
         return
@@ -373,3 +328,47 @@ def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
     finally:
         execute("ROLLBACK TO moves")
         execute("RELEASE moves")
+
+
+def _series_of(header: Header) -> _Series:
+    return pack_text(header.group.config), pack_text(header.group.mode)
+
+
+def _start_of(header: Header) -> float:
+    return float(header.started) if math.isfinite(header.started) else 0.0
+
+
+def _listed_keys(receipt: Receipt) -> set[str]:
+    """Return the keys of the receipt's tests that a disabled list applied to.
+
+    In a normal run, this misses tests skipped by entries that are not node ids.
+    """
+    if receipt.header.group.mode == RERUN_DISABLED.name:
+        return {attempt.key for attempt in receipt.attempts}
+    keys = {attempt.key for attempt in receipt.attempts if attempt.excused}
+    if entries := {each.test.rstrip("/") for each in receipt.listed if each.applies}:
+        keys.update(
+            attempt.key
+            for attempt in receipt.attempts
+            if any(attempt.key[: end.start()] in entries for end in _BOUNDARY.finditer(attempt.key))
+        )
+    return keys
+
+
+def _runs_of(newest_first: Iterable[_StoredReceipt]) -> list[list[_StoredReceipt]]:
+    """Return the receipts grouped by run, the newest run first.
+
+    Receipts without a run id are grouped by commit: each shard's latest receipt belongs to one run,
+    each shard's previous receipt to the next, and so on. Counting from the newest keeps these
+    groups the same after pruning.
+    """
+    runs: dict[Hashable, list[_StoredReceipt]] = {}
+    rounds: Counter[Hashable] = Counter()
+    for receipt in newest_first:
+        run: Hashable = receipt.run
+        if not run:
+            job = (receipt.commit_id, receipt.group_name, receipt.shard, receipt.num_shards)
+            rounds[job] += 1
+            run = (receipt.commit_id, rounds[job])
+        runs.setdefault(run, []).append(receipt)
+    return list(runs.values())

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_gpushard.code_coverage.archive import Archive, has_archive, read_archive
 from pytest_gpushard.code_coverage.combining import Folders, combine
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
+from pytest_gpushard.merge.verdict import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import Receipt
 
 _RUN_AGAIN = "Bring every file in .gpushard/runs to the merge, or run the shard again with --cov."
@@ -30,7 +30,7 @@ def with_coverage(verdict: Verdict, root: Path, state_dir: Path, warn: Warn) -> 
 
 
 def _thresholds(group: GroupVerdict) -> list[float]:
-    return [r.header.min_coverage for r in group.receipts if r.header.min_coverage is not None]
+    return [s.header.min_coverage for s in group.shards if s.header.min_coverage is not None]
 
 
 def _judged(group: GroupVerdict, folders: Folders, warn: Warn) -> GroupVerdict:
@@ -72,10 +72,9 @@ def _archives(group: GroupVerdict) -> Iterator[Archive]:
 
 
 def _receipts_that_count(group: GroupVerdict) -> Iterator[Receipt]:
-    """Yield the earlier receipts from which a verdict is borrowed, and then the latest ones."""
-    lenders = {attempt.worker.partition("/")[0] for attempt in group.finals}
-    yield from (each for each in group.earlier if each.header.id in lenders)
-    for receipt in group.receipts:
+    """Yield the earlier receipts from which a verdict is reused, and then the latest ones."""
+    yield from (holder for shard in group.shards for holder, _ in shard.counted[:-1])
+    for shard in group.shards:
         # The other shards of a queue make up for one that died before its first verdict.
-        if not receipt.header.queued or receipt.attempts or has_archive(receipt):
-            yield receipt
+        if not shard.header.queued or shard.attempts or has_archive(shard.receipt):
+            yield shard.receipt

@@ -1,32 +1,30 @@
 """Tell from the store whether each failure is new, also fails on the default branch, or flakes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 
 from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.flaky.ranking import short_commit
 from pytest_gpushard.history.packing import stored_receipts
+from pytest_gpushard.history.store import FindMoves
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.merge.causes import Precedent, essence, without_numbers
-from pytest_gpushard.merge.verify import GroupVerdict, Verdict
+from pytest_gpushard.merge.earlier_runs import Project
+from pytest_gpushard.merge.verdict import GroupVerdict, Precedent, Verdict, essence, without_numbers
 from pytest_gpushard.model import Attempt, Receipt
-from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.gc_pause import collector_paused
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.timings import moved_files
 
 _RECENT_RUNS = 20
 """This many runs of the default branch are read at a time, and this many of others in all."""
 _COMPARED = 100
 """Only this many characters of two messages are compared, since the store shortens them."""
 
-_FindMoves = Callable[[frozenset[str]], Mapping[str, str]]
 _Pushes = Sequence[StoredRun]
 """These are the pushes of one CI run: one for each time that it was merged."""
 
@@ -41,24 +39,21 @@ class _Run:
     """This maps a key to its attempts in order. A file has those of all its tests."""
 
 
-def with_precedents(verdict: Verdict, settings: Settings) -> Verdict:
+def with_precedents(verdict: Verdict, project: Project) -> Verdict:
     """Add to each failure what the store's runs show about it. This changes no status."""
-    if not settings.store or not any(each.causes for each in verdict.groups):
+    if not project.settings.store or not any(each.causes for each in verdict.groups):
         return verdict
-    find_moves = cache(partial(moved_files, settings))
     try:
-        with open_store(settings) as store, collector_paused():
-            groups = [
-                _explained(each, store, find_moves) if each.causes else each
-                for each in verdict.groups
-            ]
+        with open_store(project.settings) as store, collector_paused():
+            return verdict.checked(lambda group: _explained(group, store, project.moves))
     except GpushardError as error:
         warn(f"{error} The failures are not compared with earlier runs.")
         return verdict
-    return replace(verdict, groups=groups)
 
 
-def _explained(group: GroupVerdict, store: Store, find_moves: _FindMoves) -> GroupVerdict:
+def _explained(group: GroupVerdict, store: Store, find_moves: FindMoves) -> GroupVerdict:
+    if not group.causes:
+        return group
     failures = [each for cause in group.causes for each in cause.failures]
     keys = {each.attempt.key for each in failures}
     of_default, of_others = _earlier_runs(group, store.index.runs)
@@ -90,7 +85,7 @@ def _earlier_runs(
     group: GroupVerdict, stored: Sequence[StoredRun]
 ) -> tuple[list[_Pushes], list[_Pushes]]:
     """Return the runs of the default branch and those of other branches, the newest first."""
-    headers = [each.header for each in group.as_written]
+    headers = [each.header for each in group.table.receipts]
     origin, ids = headers[-1].origin, {each.id for each in headers}
     runs: defaultdict[str, list[StoredRun]] = defaultdict(list)
     for push in stored:  # A late re-run of an old commit keeps the place of its first attempt.
@@ -115,7 +110,7 @@ def _read(
     store: Store,
     group: GroupVerdict,
     keys: set[str],
-    find_moves: _FindMoves,
+    find_moves: FindMoves,
     runs: Sequence[_Pushes],
 ) -> Iterator[_Run]:
     """Yield each run that had the group's tags, with the attempts of these tests and files."""
@@ -128,7 +123,7 @@ def _read(
         run = _Run(pushes[0].branch, receipts[0].header.origin.commit)
         receipts.sort(key=lambda each: each.header.started)
         attempts = [(*split_key(each.key), each) for r in receipts for each in r.attempts]
-        moves = find_moves(frozenset(file for file, _, _ in attempts))
+        moves = find_moves({file for file, _, _ in attempts})
         for then, name, attempt in attempts:
             file = moves.get(then, then)
             for key in keys.intersection((join_key(file, name), file)):

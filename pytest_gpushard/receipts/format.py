@@ -9,6 +9,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
@@ -37,6 +38,14 @@ from pytest_gpushard.support.secrets import Secrets
 VERSION = 3
 """A receipt has the lowest version that is read right: 3 if it leaves a threshold for coverage to
 the merge, 2 for a queue, and else 1, which every release reads."""
+
+_SUFFIXES = (".jsonl", ".jsonl.gz")
+_RECEIPT_NAME = re.compile(r"-\d+-of-\d+-[0-9a-f]{16}\.jsonl")
+_HEADER_START = '{"type":"header"'
+_ATTEMPT = '{"type":"attempt","key":%s,"outcome":"%s","started":%.3f,"elapsed":%.5f%s}\n'
+_DEFAULTS = tuple(Attempt("", "passed"))
+_USUAL_END = _DEFAULTS[6:]
+_TEXTS = ("message", "details", "stdout", "stderr")
 
 
 class ForeignFiles(NamedTuple):
@@ -122,10 +131,6 @@ def decode(data: Any) -> Record | None:
 
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=fields_of, check_circular=False).encode
-_ATTEMPT = '{"type":"attempt","key":%s,"outcome":"%s","started":%.3f,"elapsed":%.5f%s}\n'
-_DEFAULTS = tuple(Attempt("", "passed"))
-_USUAL_END = _DEFAULTS[6:]
-_TEXTS = ("message", "details", "stdout", "stderr")
 
 
 class ReceiptWriter:
@@ -219,11 +224,6 @@ def _unusual_fields(attempt: Attempt) -> dict[str, object]:
     return {**unusual.pop("attachments", {}), **unusual}
 
 
-_SUFFIXES = (".jsonl", ".jsonl.gz")
-_RECEIPT_NAME = re.compile(r"-\d+-of-\d+-[0-9a-f]{16}\.jsonl")
-_HEADER_START = '{"type":"header"'
-
-
 def find_receipts(paths: Iterable[Path]) -> list[Path]:
     """Return the files in ``paths``, and every possible receipt under the folders in ``paths``."""
     found: list[Path] = []
@@ -301,6 +301,23 @@ def read_receipt(
     if receipt.inputs is None and receipt.listed:
         receipt = replace(receipt, attempts=list(map(_with_listed, receipt.attempts)))
     return _with_activities(receipt, records[Activity])
+
+
+def receipts_at_hand(folder: Path, is_wanted: Callable[[Header], bool]) -> list[Receipt]:
+    """Return the wanted receipts under a folder, oldest first, for a run that builds on them."""
+    found = []
+    for path in find_receipts([folder] if folder.is_dir() else []):
+        # The merge reports a damaged receipt. Here it only has less to offer.
+        with suppress(GpushardError, OSError):
+            found.append(read_receipt(path, lambda _: None, only_if=is_wanted))
+    return without_copies(each for each in found if is_wanted(each.header))
+
+
+def without_copies(receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Return the most complete receipt of each id, oldest first."""
+    by_fullness = sorted(receipts, key=lambda each: (each.closing is not None, len(each.attempts)))
+    unique = {receipt.header.id: receipt for receipt in by_fullness}
+    return sorted(unique.values(), key=lambda each: (each.header.started, each.header.id))
 
 
 def _with_listed(attempt: Attempt) -> Attempt:

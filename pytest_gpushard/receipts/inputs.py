@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pytest_gpushard.model import EVERY_VARIABLE, Inputs, Receipt
+from pytest_gpushard.model import EVERY_VARIABLE, Inputs, Shard
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import describes_the_job
 from pytest_gpushard.support.files import content_digest
@@ -46,30 +46,34 @@ class Change(NamedTuple):
         return self.name if self.kind == "file" else f"the {self.kind} {self.name}"
 
 
-def changes(earlier: Receipt, now: Inputs) -> Iterator[Change]:
-    """Yield each package, and each variable or file that the earlier run read, that differs now."""
-    if (then := earlier.inputs) is None:
+def changes(earlier: Shard, now: Inputs, *, follows_copies: bool = True) -> Iterator[Change]:
+    """Yield each package, and each variable or file that the earlier runs read, that differs now.
+
+    With ``follows_copies``, a suite that has copied the environment has read all of it.
+    """
+    if (then := earlier.receipt.inputs) is None:
         return
+    read = {name for run in earlier.runs for name in run.variables}
     for name in differing(then.packages, now.packages):
         yield Change("package", name)
     # A library often looks for its own variables, such as TQDM_DISABLE, in a copy of them all.
     families = (*_READ_BY_COMPILED_CODE, *(f"{name.upper()}_" for name in then.packages))
-    has_read_all = EVERY_VARIABLE in earlier.variables
+    has_read_all = follows_copies and EVERY_VARIABLE in read
     for name in differing(then.variables, now.variables):
         may_be_read = (has_read_all or name.startswith(families)) and not describes_the_job(name)
-        if name in earlier.variables or may_be_read:
+        if name in read or may_be_read:
             yield Change("variable", name)
     for path, digest in earlier.files_read.items():
         if now.files.get(path, digest) != digest:
             yield Change("file", path)
 
 
-def digest_in(receipt: Receipt, change: Change) -> str | None:
+def digest_in(shard: Shard, change: Change) -> str | None:
     """Return the digest that a run had for an input, or None if its receipt does not tell."""
-    if (inputs := receipt.inputs) is None:
+    if (inputs := shard.receipt.inputs) is None:
         return None
     if change.kind == "file":
-        return receipt.files_read.get(change.name, inputs.files.get(change.name))
+        return shard.files_read.get(change.name, inputs.files.get(change.name))
     return (inputs.packages if change.kind == "package" else inputs.variables).get(change.name, "")
 
 

@@ -1,4 +1,4 @@
-"""The one rule for reusing a result, which resume, a queue's re-run and the merge all follow.
+"""Say what still counts of a shard's earlier attempts, for resume, a queue's re-run and the merge.
 
 A result is reused only if all of these hold:
 
@@ -8,6 +8,9 @@ A result is reused only if all of these hold:
 4. If the test has ever failed after other tests, it has since passed after those same tests.
 
 Every doubt leads to running more. ``NotReusableError`` says why every test must run.
+
+A resumed receipt owns all tests of its shard, but has attempts only for those that it ran. So
+whatever reads it without the receipts that it resumes sees a shard that ended early.
 """
 
 import os
@@ -18,11 +21,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import Attempt, Header, Inputs, Receipt
-from pytest_gpushard.receipts.chains import chain_of, join, missing_links
+from pytest_gpushard.keys import split_key
+from pytest_gpushard.model import Attempt, Header, Inputs, Receipt, Shard
 from pytest_gpushard.receipts.inputs import changes, differing
-from pytest_gpushard.receipts.order import order_suspects
 from pytest_gpushard.support.text import plural
 
 _SOURCE_SUFFIXES = (
@@ -57,6 +58,24 @@ class Reusable(NamedTuple):
         )
 
 
+class Suspect(NamedTuple):
+    """A failure in a process that had run other tests."""
+
+    receipt: Receipt
+    attempt: Attempt
+    process: Sequence[str]
+    """The tests that its process ran, in order."""
+    place: int
+    """How many of those came before it."""
+
+
+class Offer(NamedTuple):
+    """One run's verdicts on a key. There are several if several tests have that key."""
+
+    receipt: Receipt
+    finals: list[Attempt]
+
+
 def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bool) -> Reusable:
     """Return what a run that has just begun may reuse of the receipts at hand."""
     header = now.header
@@ -70,36 +89,36 @@ def find_reusable(now: Receipt, at_hand: Iterable[Receipt], *, fail_on_flaky: bo
     assert last.plan
     if missing := missing_links(last, before):
         raise NotReusableError(f"the earlier receipt {missing[0]} is missing")
-    joined = join(last, before)
-    if doubt := next(_other_jobs(header, receipts), "") or other_inputs(joined, now):
+    shard = resumed(last, before)
+    if doubt := next(_other_jobs(header, receipts), "") or _other_inputs(shard, now):
         raise NotReusableError(doubt)
     if failure := failure_outside_tests(last):
         raise NotReusableError(f"the earlier attempt {failure.rstrip('.')}")
-    chain = chain_of(last, before)
-    suspects = order_suspects(chain)
+    suspects = order_suspects(shard.runs)
     if doubt := next(_doubts_about_order(last, suspects), ""):
         raise NotReusableError(doubt)
 
-    owned = Counter(join_key(file.path, name) for file in last.files for name in file.owned)
+    owned = Counter(last.owned)
     unproved = {*_left_fixtures_open(last), *suspects}
     assert last.inputs
     assert now.inputs
     changed = set(differing(last.inputs.variables, now.inputs.variables))
-    unproved.update(each.key for each in joined.attempts if changed.intersection(each.variables))
+    unproved.update(each.key for each in shard.attempts if changed.intersection(each.variables))
     failed = first_failures(each for receipt in receipts for each in receipt.attempts)
     keys, skipped = set(), set()
-    for each in joined.attempts:
+    for each in shard.finals:
         # Tests that share an id cannot be told apart.
-        if not each.final or each.failed or owned[each.key] != 1 or each.key in unproved:
+        if each.failed or owned[each.key] != 1 or each.key in unproved:
             continue
         if each.passed:
+            # Under fail-on-flaky, reusing a pass that took a retry would hide the flake.
             if each.number == 1 or each.repeat or not fail_on_flaky:
                 keys.add(each.key)
         elif each.outcome == "xfailed" and each.key not in failed:
             keys.add(each.key)
         elif each.by_mark and each.key not in failed:
             skipped.add(each.key)
-    ids = tuple(each.header.id for each in chain)
+    ids = tuple(each.header.id for each in shard.runs)
     return Reusable(last.plan.digest, ids, frozenset(keys), frozenset(skipped), bool(suspects))
 
 
@@ -111,6 +130,50 @@ def earlier_attempts(header: Header, at_hand: Iterable[Receipt]) -> list[Receipt
 
     found = [r for r in at_hand if r.plan and command_of(r.header) == command_of(header)]
     return sorted(found, key=lambda each: each.header.origin.attempt)
+
+
+def missing_links(receipt: Receipt, earlier: Iterable[Receipt]) -> list[str]:
+    """Return the ids of the receipts that ``receipt`` builds on, and that ``earlier`` lacks."""
+    present = {each.header.id for each in earlier}
+    return [each for each in receipt.resumes if each not in present]
+
+
+def resumed(receipt: Receipt, earlier: Sequence[Receipt]) -> Shard:
+    """Return a shard of a fixed plan. ``earlier`` are its other receipts, oldest first."""
+    runs = [*(each for each in earlier if each.header.id in receipt.resumes), receipt]
+    reused = set(receipt.reused)
+    offers = last_verdicts(earlier, receipt) if reused else {}
+    counted = by_receipt(offer for key, offer in offers.items() if key in reused)
+    return Shard(runs, [*counted, (receipt, receipt.attempts)])
+
+
+def last_verdicts(
+    runs: Iterable[Receipt], last: Receipt, whole: Collection[str] = ()
+) -> dict[str, Offer]:
+    """Return one shard's last verdict on each test, among those that still count.
+
+    These count: what ``last`` reuses, all of the runs whose ids are in ``whole``, and any failure.
+    So an old pass cannot hide the failure of a run that ``last`` never saw.
+    """
+    offers: dict[str, Offer] = {}
+    reused = set(last.reused)
+    for receipt in runs:
+        is_whole, is_link = receipt.header.id in whole, receipt.header.id in last.resumes
+        own: dict[str, Offer] = {}
+        for attempt in receipt.attempts:
+            counts = is_whole or (is_link and attempt.key in reused) or attempt.fails_the_job
+            if attempt.final and counts:
+                own.setdefault(attempt.key, Offer(receipt, [])).finals.append(attempt)
+        offers |= own
+    return offers
+
+
+def by_receipt(offers: Iterable[Offer]) -> list[Offer]:
+    """Gather the verdicts of each receipt."""
+    gathered: dict[str, Offer] = {}
+    for receipt, finals in offers:
+        gathered.setdefault(receipt.header.id, Offer(receipt, [])).finals.extend(finals)
+    return list(gathered.values())
 
 
 def first_failures(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
@@ -135,8 +198,9 @@ def failure_outside_tests(receipt: Receipt) -> str:
         return ""
     if any(each.cause == "teardown" or each.broke_fixture for each in receipt.attempts):
         return "had a shared fixture that failed to tear down."
-    if closing is None or closing.reason == "interrupted":
+    if receipt.was_cut_off:
         return "" if receipt.has_tests_left else "died or was stopped after its last test."
+    assert closing
     cause = f" The cause: {closing.message}" if closing.message else ""
     if closing.reason == "error":
         return f"stopped with an error.{cause}"
@@ -147,9 +211,55 @@ def failure_outside_tests(receipt: Receipt) -> str:
     return ""
 
 
-def other_inputs(earlier: Receipt, now: Receipt) -> str:
+def order_suspects(receipts: Iterable[Receipt]) -> dict[str, Suspect]:
+    """Return the tests that failed after other tests, and have not passed after those since.
+
+    ``receipts`` are one shard's, oldest first. A test is cleared if it has failed in a fresh
+    process too, or if a retry that the user allowed has passed. Our own retry of a test that ran
+    out of memory clears nothing, since the earlier tests of its process may have held that memory.
+    """
+    suspects: dict[str, Suspect] = {}
+    fail_alone: set[str] = set()
+    for receipt in receipts:
+        for attempt, process in _with_process(receipt):
+            key, place = attempt.key, len(process) - 1
+            if attempt.counts_against_its_test:
+                suspects.setdefault(key, Suspect(receipt, attempt, process, place))
+                if place == 0:
+                    fail_alone.add(key)
+            elif attempt.passed and attempt.final and (suspect := suspects.get(key)):
+                is_retry = suspect.receipt is receipt and suspect.attempt.cause != "oom"
+                if is_retry or process[:place] == suspect.process[: suspect.place]:
+                    del suspects[key]
+        for key in receipt.replayed:
+            suspects.pop(key, None)
+    return {key: suspect for key, suspect in suspects.items() if key not in fail_alone}
+
+
+def _with_process(receipt: Receipt) -> Iterator[tuple[Attempt, list[str]]]:
+    """Yield each attempt with the tests that its process has run so far, which end with its own."""
+    processes: defaultdict[str, list[str]] = defaultdict(list)
+    for attempt in receipt.attempts:
+        process = processes[attempt.worker]
+        if process[-1:] != [attempt.key]:
+            process.append(attempt.key)
+        yield attempt, process
+
+
+def other_code(earlier: Shard, now: Receipt) -> str:
+    """Say how the project's code differs from that of an earlier run, if it does."""
+    if earlier.header.origin.commit != now.header.origin.commit:
+        return "the commit, or the uncommitted edits, have changed"
+    files = now.inputs.files if now.inputs else {}
+    edited = [path for path, old in earlier.sources.items() if files.get(path) != old]
+    if not now.header.origin.run:  # A receipt lists no new file, nor one that a compiler read.
+        edited += islice(_edited_since(now.header.root, earlier.header.started), 1)
+    return f"{edited[0]} has changed" if edited else ""
+
+
+def _other_inputs(earlier: Shard, now: Receipt) -> str:
     """Say how the inputs of a run that has just begun differ from an earlier one's, if they do."""
-    old, new = earlier.inputs, now.inputs
+    old, new = earlier.receipt.inputs, now.inputs
     if old is None or new is None:
         return "an older gpushard wrote the earlier receipt"
     if (earlier.header.device, old.gpus) != (now.header.device, new.gpus):
@@ -163,17 +273,6 @@ def other_inputs(earlier: Receipt, now: Receipt) -> str:
     if change := next(changes(earlier, new), None):
         return f"{change} has changed"
     return other_code(earlier, now)
-
-
-def other_code(earlier: Receipt, now: Receipt) -> str:
-    """Say how the project's code differs from that of an earlier run, if it does."""
-    if earlier.header.origin.commit != now.header.origin.commit:
-        return "the commit, or the uncommitted edits, have changed"
-    files = now.inputs.files if now.inputs else {}
-    edited = [path for path, old in earlier.sources.items() if files.get(path) != old]
-    if not now.header.origin.run:  # A receipt lists no new file, nor one that a compiler read.
-        edited += islice(_edited_since(now.header.root, earlier.header.started), 1)
-    return f"{edited[0]} has changed" if edited else ""
 
 
 def _builds(inputs: Inputs) -> dict[str, str]:
@@ -217,7 +316,7 @@ def _left_fixtures_open(receipt: Receipt) -> Iterator[str]:
     for attempt in receipt.attempts:
         by_worker[attempt.worker].append(attempt)
     closing = receipt.closing
-    was_cut_short = closing is None or closing.reason == "interrupted" or bool(closing.message)
+    was_cut_short = receipt.was_cut_off or bool(closing and closing.message)
     for attempts in by_worker.values():
         if was_cut_short or (attempts[-1].failed and attempts[-1].cause):
             open_file = split_key(attempts[-1].key)[0]

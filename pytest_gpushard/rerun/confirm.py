@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from pytest_gpushard.keys import function_of
 from pytest_gpushard.model import CONFIRMING, Receipt
-from pytest_gpushard.receipts.chains import receipts_at_hand
 from pytest_gpushard.receipts.command_line import with_options
-from pytest_gpushard.receipts.order import Suspect, order_suspects
+from pytest_gpushard.receipts.format import receipts_at_hand
+from pytest_gpushard.receipts.reuse import Suspect, order_suspects
 from pytest_gpushard.support.text import plural
 
 _LOG_BYTES = 3000

@@ -1,4 +1,7 @@
-"""Replay one worker's tests in their recorded order, or resume a shard where it failed."""
+"""Replay one worker's tests in their recorded order, or resume a shard where it failed.
+
+Every run imports this module, so the rules for earlier attempts are imported only when needed.
+"""
 
 import os
 import shlex
@@ -6,29 +9,44 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.keys import normalize_key
-from pytest_gpushard.model import Activity, Attempt, Receipt
-from pytest_gpushard.receipts import find_receipts, read_receipt
-from pytest_gpushard.receipts.chains import chain_of, receipts_at_hand
+from pytest_gpushard.model import Activity, Attempt, Receipt, Shard
+from pytest_gpushard.receipts import find_receipts, read_receipt, receipts_at_hand
 from pytest_gpushard.receipts.command_line import command_words, sort_options, with_options
-from pytest_gpushard.receipts.order import Suspect, order_suspects
-from pytest_gpushard.receipts.reuse import Reusable, earlier_attempts, other_code
-from pytest_gpushard.rerun.confirm import Command, confirm
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
+from pytest_gpushard.support.commands import bisect_command
 from pytest_gpushard.support.text import listing, one_line, plural
 
+if TYPE_CHECKING:
+    from pytest_gpushard.receipts.reuse import Reusable, Suspect
+
 _RECEIPT = pytest.StashKey[Receipt]()
-_REUSABLE = SharedKey[Reusable | str]("reusable")
+_REUSABLE: "SharedKey[Reusable | str]" = SharedKey("reusable")
 _NO_REPORTS = {"junitxml": "--junitxml=", "pytest_cov": "--no-cov"}
 """By plugin, the flag that keeps a replay from overwriting the resumed run's report."""
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the earlier attempts, and confirm the passes that their order may have caused."""
+    if run.runs_tests and not run.settings.replay:
+        if run.settings.resume or run.has_source:
+            yield Resume(run)
+        yield Confirmation(run)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Choose the tests to replay, or those that a resumed run leaves out."""
+    if run.settings.replay:
+        yield Replay(run)
+    elif run.settings.resume and not run.has_source:  # A queue leaves them out itself.
+        run.seams.reuse = partial(choose_reused, run)
 
 
 class Replay(Feature):
@@ -104,150 +122,6 @@ def recorded_paths(config: pytest.Config, settings: Settings) -> list[str]:
     return paths
 
 
-def _receipt(config: pytest.Config, settings: Settings) -> Receipt:
-    """Return the receipt to replay, which is read only once."""
-    if _RECEIPT not in config.stash:
-        assert settings.replay
-        if settings.replay.is_dir():
-            names = ", ".join(each.name for each in find_receipts([settings.replay])[:20])
-            raise GpushardError(f"{settings.replay} is a folder. Name one receipt: {names}.")
-        # Ignore warnings: a job that died leaves a truncated receipt, and replay is meant for it.
-        config.stash[_RECEIPT] = read_receipt(settings.replay, lambda _: None)
-    return config.stash[_RECEIPT]
-
-
-class Resume(Feature):
-    """Finds what a run may reuse, and keeps the failed tries of its earlier attempts."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._failed_tries: set[str] = set()
-        run.events.began.listen(self._read_earlier_attempts)
-
-    def _read_earlier_attempts(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
-        run = self._run
-        self._failed_tries = {
-            attempt.key
-            for receipt in earlier_attempts(now.header, at_hand)
-            if (tries := [each for each in receipt.attempts if each.is_failed_try])
-            and not other_code(receipt, now)
-            for attempt in tries
-        }
-        if self._failed_tries and run.settings.repeat_new > 1:
-            run.events.attempted.listen(self._refuse_late_pass)
-        if not run.has_source:  # What a queue may reuse depends on which queue it joins.
-            run.shared[_REUSABLE] = run.reusable(now, at_hand)
-
-    def _refuse_late_pass(self, attempt: Attempt) -> None:
-        """Fail the run if a new test that failed a try now passes, which shows it to be flaky."""
-        key = attempt.key
-        if key in self._failed_tries and attempt.final and attempt.passed and not attempt.excused:
-            self._run.events.failed(
-                f"the new test {key} failed a try in an earlier attempt, and under "
-                "repeat-new no pass makes up for that. Fix or quarantine it.",
-                "",
-            )
-
-
-class Confirmation(Feature):
-    """Replays each process in which a test failed that has now passed without the tests before it.
-
-    That happens when a shard is resumed, and when a test that ran out of memory is tried alone.
-    """
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._is_needed = False
-        run.events.began.listen(self._note_beginning)
-        run.events.closing.listen(self._confirm_if_needed)
-        run.events.collected.listen(lambda manifest: self._need_if(manifest.plan.resumes))
-        run.events.notable_attempt.listen(lambda attempt: self._need_if(attempt.cause == "oom"))
-
-    def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
-        self._id, self._earlier = now.header.id, earlier_attempts(now.header, at_hand)
-
-    def _need_if(self, reason: object) -> None:
-        self._is_needed |= bool(reason)
-
-    def _confirm_if_needed(self, status: int) -> None:
-        """Replay only now, since until its end the suite may hold a lock, a port or the GPU."""
-        if not self._is_needed or status not in (0, 1) or not self._run.can_be_replayed:
-            return
-        try:
-            for own in receipts_at_hand(self._run.settings.runs_dir, lambda h: h.id == self._id):
-                self._confirm_all(own)
-        except KeyboardInterrupt:
-            self._fail("the replay was interrupted.", "")
-
-    def _fail(self, message: str, details: str) -> None:
-        self._run.events.failed(message, details)
-        self._say(message, *listing(details.splitlines(), limit=60))
-
-    def _say(self, message: str, *more: str) -> None:
-        print(one_line(f"gpushard: {message}"), *more, sep="\n", flush=True)
-
-    def _confirm_all(self, own: Receipt) -> None:
-        passed = {each.key for each in own.attempts if each.final and each.passed}
-        suspects = order_suspects(chain_of(own, self._earlier))
-        by_process = defaultdict(list)
-        for key, suspect in suspects.items():
-            if key in passed:
-                by_process[suspect.receipt.source, suspect.attempt.worker].append(suspect)
-        for together in by_process.values():
-            self._confirm(together)
-
-    def _confirm(self, suspects: Sequence[Suspect]) -> None:
-        run, last = self._run, max(suspects, key=lambda each: each.place)
-        self._say(
-            f"{last.attempt.key} had failed after {plural(last.place, 'other test')}, "
-            "so it must also pass in a replay of that order"
-        )
-        config, has_plugin = run.config, run.config.pluginmanager.has_plugin
-        quiet = [flag for name, flag in _NO_REPORTS.items() if has_plugin(name)]
-        arguments = with_options(list(map(str, config.invocation_params.args)), quiet)
-        command = Command(
-            arguments,
-            run.environ,
-            config.invocation_params.dir,
-            has_xdist=hasattr(config.option, "numprocesses"),
-            has_cache=has_plugin("cacheprovider"),
-        )
-        for key, doubt, details in confirm(suspects, command):
-            if doubt:
-                fix = bisect_command(key, os.path.relpath(last.receipt.source))
-                self._fail(f"{key} passes alone, but {doubt}. Find out why: {fix}", details)
-            else:
-                run.events.doing(Activity("replayed", key))
-                self._say(f"{key} passed there too")
-
-
-def choose_reused(run: Run, plan: str, units: Iterable[Sequence[pytest.Item]]) -> Reuse:
-    """Return the tests that need not run again. If one test of a unit must run, all of them do."""
-    if _REUSABLE not in run.shared:  # This run writes no receipt, as under --collect-only.
-        return Reuse()
-    found = run.shared[_REUSABLE]
-    if not isinstance(found, str) and found.plan != plan:
-        found = f"the earlier attempt had another plan, {found.plan}"
-    if isinstance(found, str):
-        return Reuse(note=f"nothing to resume, so every test runs: {found}.")
-
-    def is_settled(item: pytest.Item) -> bool:
-        key = run.key(item)
-        return counts[key] == 1 and (key in found.keys or (key in found.skipped and _skips(item)))
-
-    units = list(units)
-    counts = Counter(run.key(item) for unit in units for item in unit)
-    items = [item for unit in units if all(map(is_settled, unit)) for item in unit]
-    note = found.describe(len(items), counts.total() - len(items))
-    return Reuse(items, found.receipts if items else (), note)
-
-
-def _skips(item: pytest.Item) -> bool:
-    """Return whether a mark surely skips this test. A condition given as text is not evaluated."""
-    conditions = (each for mark in item.iter_markers("skipif") for each in mark.args)
-    return bool(item.get_closest_marker("skip")) or any(each is True for each in conditions)
-
-
 def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> list[str]:
     """Return the keys of the tests that one worker ran, in order.
 
@@ -281,17 +155,151 @@ def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> 
     return [key for key, _ in groupby(attempt.key for attempt in attempts)]
 
 
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Read the earlier attempts, and confirm the passes that their order may have caused."""
-    if run.runs_tests and not run.settings.replay:
-        if run.settings.resume or run.has_source:
-            yield Resume(run)
-        yield Confirmation(run)
+def _receipt(config: pytest.Config, settings: Settings) -> Receipt:
+    """Return the receipt to replay, which is read only once."""
+    if _RECEIPT not in config.stash:
+        assert settings.replay
+        if settings.replay.is_dir():
+            names = ", ".join(each.name for each in find_receipts([settings.replay])[:20])
+            raise GpushardError(f"{settings.replay} is a folder. Name one receipt: {names}.")
+        # Ignore warnings: a job that died leaves a truncated receipt, and replay is meant for it.
+        config.stash[_RECEIPT] = read_receipt(settings.replay, lambda _: None)
+    return config.stash[_RECEIPT]
 
 
-def where_tests_run(run: Run) -> Iterator[Feature]:
-    """Choose the tests to replay, or those that a resumed run leaves out."""
-    if run.settings.replay:
-        yield Replay(run)
-    elif run.settings.resume and not run.has_source:  # A queue leaves them out itself.
-        run.seams.reuse = partial(choose_reused, run)
+class Resume(Feature):
+    """Finds what a run may reuse, and keeps the failed tries of its earlier attempts."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._failed_tries: set[str] = set()
+        run.events.began.listen(self._read_earlier_attempts)
+
+    def _read_earlier_attempts(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        from pytest_gpushard.receipts.reuse import earlier_attempts, other_code
+
+        run = self._run
+        self._failed_tries = {
+            attempt.key
+            for receipt in earlier_attempts(now.header, at_hand)
+            if (tries := [each for each in receipt.attempts if each.is_failed_try])
+            and not other_code(Shard.of(receipt), now)
+            for attempt in tries
+        }
+        if self._failed_tries and run.settings.repeat_new > 1:
+            run.events.attempted.listen(self._refuse_late_pass)
+        if not run.has_source:  # What a queue may reuse depends on which queue it joins.
+            run.shared[_REUSABLE] = run.reusable(now, at_hand)
+
+    def _refuse_late_pass(self, attempt: Attempt) -> None:
+        """Fail the run if a new test that failed a try now passes, which shows it to be flaky."""
+        key = attempt.key
+        if key in self._failed_tries and attempt.final and attempt.passed and not attempt.excused:
+            self._run.events.failed(
+                f"the new test {key} failed a try in an earlier attempt, and under "
+                "repeat-new no pass makes up for that. Fix or quarantine it.",
+                "",
+            )
+
+
+def choose_reused(run: Run, plan: str, units: Iterable[Sequence[pytest.Item]]) -> Reuse:
+    """Return the tests that need not run again. If one test of a unit must run, all of them do."""
+    if _REUSABLE not in run.shared:  # This run writes no receipt, as under --collect-only.
+        return Reuse()
+    found = run.shared[_REUSABLE]
+    if not isinstance(found, str) and found.plan != plan:
+        found = f"the earlier attempt had another plan, {found.plan}"
+    if isinstance(found, str):
+        return Reuse(note=f"nothing to resume, so every test runs: {found}.")
+
+    def is_settled(item: pytest.Item) -> bool:
+        key = run.key(item)
+        return counts[key] == 1 and (key in found.keys or (key in found.skipped and _skips(item)))
+
+    units = list(units)
+    counts = Counter(run.key(item) for unit in units for item in unit)
+    items = [item for unit in units if all(map(is_settled, unit)) for item in unit]
+    note = found.describe(len(items), counts.total() - len(items))
+    return Reuse(items, found.receipts if items else (), note)
+
+
+def _skips(item: pytest.Item) -> bool:
+    """Return whether a mark surely skips this test. A condition given as text is not evaluated."""
+    conditions = (each for mark in item.iter_markers("skipif") for each in mark.args)
+    return bool(item.get_closest_marker("skip")) or any(each is True for each in conditions)
+
+
+class Confirmation(Feature):
+    """Replays each process in which a test failed that has now passed without the tests before it.
+
+    That happens when a shard is resumed, and when a test that ran out of memory is tried alone.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._is_needed = False
+        run.events.began.listen(self._note_beginning)
+        run.events.closing.listen(self._confirm_if_needed)
+        run.events.collected.listen(lambda manifest: self._need_if(manifest.plan.resumes))
+        run.events.notable_attempt.listen(lambda attempt: self._need_if(attempt.cause == "oom"))
+
+    def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        self._id, self._at_hand = now.header.id, at_hand
+
+    def _need_if(self, reason: object) -> None:
+        self._is_needed |= bool(reason)
+
+    def _confirm_if_needed(self, status: int) -> None:
+        """Replay only now, since until its end the suite may hold a lock, a port or the GPU."""
+        if not self._is_needed or status not in (0, 1) or not self._run.can_be_replayed:
+            return
+        try:
+            for own in receipts_at_hand(self._run.settings.runs_dir, lambda h: h.id == self._id):
+                self._confirm_all(own)
+        except KeyboardInterrupt:
+            self._fail("the replay was interrupted.", "")
+
+    def _fail(self, message: str, details: str) -> None:
+        self._run.events.failed(message, details)
+        self._say(message, *listing(details.splitlines(), limit=60))
+
+    def _say(self, message: str, *more: str) -> None:
+        print(one_line(f"gpushard: {message}"), *more, sep="\n", flush=True)
+
+    def _confirm_all(self, own: Receipt) -> None:
+        from pytest_gpushard.receipts.reuse import earlier_attempts, order_suspects, resumed
+
+        passed = {each.key for each in own.attempts if each.final and each.passed}
+        suspects = order_suspects(resumed(own, earlier_attempts(own.header, self._at_hand)).runs)
+        by_process = defaultdict(list)
+        for key, suspect in suspects.items():
+            if key in passed:
+                by_process[suspect.receipt.source, suspect.attempt.worker].append(suspect)
+        for together in by_process.values():
+            self._confirm(together)
+
+    def _confirm(self, suspects: Sequence["Suspect"]) -> None:
+        from pytest_gpushard.rerun.confirm import Command, confirm
+
+        run, last = self._run, max(suspects, key=lambda each: each.place)
+        self._say(
+            f"{last.attempt.key} had failed after {plural(last.place, 'other test')}, "
+            "so it must also pass in a replay of that order"
+        )
+        config, has_plugin = run.config, run.config.pluginmanager.has_plugin
+        quiet = [flag for name, flag in _NO_REPORTS.items() if has_plugin(name)]
+        arguments = with_options(list(map(str, config.invocation_params.args)), quiet)
+        command = Command(
+            arguments,
+            run.environ,
+            config.invocation_params.dir,
+            has_xdist=hasattr(config.option, "numprocesses"),
+            has_cache=has_plugin("cacheprovider"),
+        )
+        for key, doubt, details in confirm(suspects, command):
+            if doubt:
+                fix = bisect_command(key, os.path.relpath(last.receipt.source))
+                self._fail(f"{key} passes alone, but {doubt}. Find out why: {fix}", details)
+            else:
+                run.events.doing(Activity("replayed", key))
+                self._say(f"{key} passed there too")

@@ -3,11 +3,6 @@
 Every file's name starts with the number of the index that it was written for. A writer uploads its
 files and then creates the next index, which only one writer can do. The others read that index
 and try again. So nothing is lost, and a writer that is killed leaves only files that nothing names.
-
-Give every job of a commit the same version of the timings, whenever it runs.
-
-That version is the newest one that is older than the commit. Later pushes cannot change the answer,
-so the jobs need not talk to each other, or write anything.
 """
 
 import hashlib
@@ -18,7 +13,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,7 +40,9 @@ from pytest_gpushard.support.secrets import masked_words
 _OLD_INDEXES = 3
 """A reader may have listed one of these just before a push."""
 _MAX_TRIES = 50
+_COPY_SECONDS = 24 * 3600
 _REPAIR = "Restore the store, or delete it to start an empty one."
+_KEPT: ContextVar[tuple[ExitStack, dict[str, "Store"]] | None] = ContextVar("kept", default=None)
 
 
 class Addition(NamedTuple):
@@ -62,20 +60,25 @@ def store_name(settings: Settings) -> str:
 
 
 @contextmanager
+def one_connection() -> Iterator[None]:
+    """Let every ``open_store`` within the block share one connection, made by the first."""
+    with ExitStack() as cleanup:
+        cleanup.callback(_KEPT.reset, _KEPT.set((cleanup, {})))
+        yield
+
+
+@contextmanager
 def open_store(settings: Settings) -> Iterator["Store"]:
     """Connect to the store that the settings name, and explain whatever goes wrong with it."""
-    place, name = settings.store, store_name(settings)
-    assert place
-    with tempfile.TemporaryDirectory(prefix="gpushard-store-") as scratch:
+    place, name = str(settings.store), store_name(settings)
+    with ExitStack() as own:
+        cleanup, stores = _KEPT.get() or (own, {})
         try:
-            backend: Backend
-            if isinstance(place, Path):
-                backend = Folder(place)
-            elif "://" in place:
-                backend = Bucket(place)
+            if place in stores:
+                stores[place].may_be_behind = True
             else:
-                backend = GitRef(settings.root, place.partition(":")[2], Path(scratch))
-            yield Store(backend, name)
+                stores[place] = Store(_connect(settings, cleanup), name)
+            yield stores[place]
         except OSError as error:
             cause = " ".join(masked_words(str(error).split(), os.environ)).rstrip(".")
             raise GpushardError(
@@ -84,11 +87,23 @@ def open_store(settings: Settings) -> Iterator["Store"]:
             ) from None
 
 
+def _connect(settings: Settings, cleanup: ExitStack) -> Backend:
+    place = settings.store
+    assert place
+    if isinstance(place, Path):
+        return Folder(place)
+    if "://" in place:
+        return Bucket(place)
+    scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpushard-store-"))
+    return GitRef(settings.root, place.partition(":")[2], Path(scratch))
+
+
 class Store:
     """An open store. ``index`` is what it held when it was last read."""
 
     def __init__(self, backend: Backend, name: str) -> None:
         self.name = name
+        self.may_be_behind = False
         self._backend = backend
         self._read_index()
 
@@ -103,6 +118,8 @@ class Store:
 
         ``prepare`` is called again if another writer comes first.
         """
+        if self.may_be_behind:  # After many pushes, the next index may have come and gone.
+            self._read_index()
         token = uuid.uuid4().hex[:12]
         for tries in range(_MAX_TRIES):
             addition = prepare()
@@ -184,11 +201,12 @@ def _index_name(number: int) -> str:
     return f"{number:08}-index.json"
 
 
-_COPY_SECONDS = 24 * 3600
-
-
 def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
-    """Return a local copy of this commit's timings, or None if the store had none by then."""
+    """Return a local copy of this commit's timings, or None if the store had none by then.
+
+    Every job of a commit gets the newest version that is older than the commit. Later pushes
+    cannot change that answer, so the jobs need not talk to each other, or write anything.
+    """
     made, now = commit_time(settings.root, os.environ), walltime.now()
     if made is None and ci_run(os.environ):
         raise GpushardError(

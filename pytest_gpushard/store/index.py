@@ -20,6 +20,8 @@ _MAX_PUSHES = 100
 CLOCK_SLACK = 60
 """By how many seconds two machines' clocks may differ."""
 
+_File = TypeVar("_File", "StoredRun", "TimingsVersion")
+
 
 @dataclass(frozen=True)
 class StoredRun:
@@ -145,9 +147,6 @@ class Index:
     def with_push(self, token: str) -> "Index":
         """Note a push."""
         return replace(self, pushes=(*self.pushes, token)[-_MAX_PUSHES:])
-
-
-_File = TypeVar("_File", StoredRun, TimingsVersion)
 
 
 def _newest(runs: Iterable[StoredRun], keep: int, limit: int) -> list[StoredRun]:

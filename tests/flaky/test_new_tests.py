@@ -62,7 +62,7 @@ def test_new_tests_are_repeated_and_reported_once(suite, old, gpushard):
     assert tries[-1].properties == (("a", "1"),)
 
     merged = gpushard("merge", "--junit=all.xml", "--update-timings")
-    assert "15 tests ran exactly once, apart from the repeats of 2 new tests" in merged.output
+    assert "15 tests ran, 2 of them more than once" in merged.output
     assert len(cases(suite.path / "own.xml")) == len(cases(suite.path / "all.xml")) == 15
     suite.run(REPEAT, "--doctest-modules").stdout.fnmatch_lines(["*repeating 0 new tests*"])
 

@@ -11,12 +11,12 @@ import pytest
 
 from pytest_gpushard.flaky.ranking import rank_flaky
 from pytest_gpushard.history import open_history
-from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.history.packing import pack_receipts, unpack_receipts
 from pytest_gpushard.merge.reports.markdown import summary_blocks
 from pytest_gpushard.merge.reports.terminal import verdict_lines
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import Attempt, Group, Header, Origin, Receipt
+from pytest_gpushard.support.commands import bisect_command
 
 SCHEMA = Path(__file__).parents[2] / "data/schemas/merge.schema.json"
 PASS = Attempt("a.py::t", "passed")

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.history.packing import pack_receipts, receipt_token
-from pytest_gpushard.merge.causes import Failed, by_cause
+from pytest_gpushard.merge.earlier_runs import Project
 from pytest_gpushard.merge.precedents import with_precedents
+from pytest_gpushard.merge.verdict import Failed, by_cause
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import Attempt, Group, Header, Origin, Receipt
 from pytest_gpushard.settings import Settings
@@ -41,7 +42,7 @@ def precedent(folder, stored, current):
         runs.append((run, pack_receipts([each])))
     with open_store(settings) as store:
         store.add(lambda: Addition(runs), 100)
-    (group,) = with_precedents(verify([current]), settings).groups
+    (group,) = with_precedents(verify([current]), Project(settings, lambda _: settings)).groups
     return group.precedents[FAIL.key].text if group.precedents else None
 
 

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.keys import Globs, split_key
-from pytest_gpushard.merge.reports.findings import split_at_error
 from pytest_gpushard.merge.reports.page import (
     MOST_ROWS,
     Background,
     forecasts,
     render_page,
     search_rows,
+    split_at_error,
 )
 from pytest_gpushard.merge.reports.timeline import timeline_of, worker_times
 from pytest_gpushard.merge.verify import verify

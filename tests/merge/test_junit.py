@@ -7,14 +7,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.model import Attempt, FileRecord, Group, Header, Receipt
-from pytest_gpushard.receipts.junit import write_junit
+from pytest_gpushard.merge.reports.exports import export_junit
+from pytest_gpushard.merge.table import Table
+from pytest_gpushard.merge.verdict import GroupVerdict, Problem, Verdict
+from pytest_gpushard.model import Attempt, FileRecord, Group, Header, Receipt, Shard
 
 
 @pytest.fixture
 def report(tmp_path):
     def write(*groups, problems=(), earlier=()):
-        write_junit(tmp_path / "merged.xml", groups, problems, earlier)
+        verdicts = []
+        for receipts in filter(None, groups):
+            group = receipts[0].header.group
+            replaced = [each for each in earlier if each.header.group == group]
+            verdicts.append(GroupVerdict(group, Table(list(map(Shard.of, receipts)), replaced), []))
+        found = [Problem(kind, message, "Run it.") for kind, message in problems]
+        export_junit(tmp_path / "merged.xml", Verdict(verdicts, [], found))
         return ElementTree.parse(tmp_path / "merged.xml").getroot()
 
     return write
@@ -101,7 +109,7 @@ def test_groups_and_problems_have_suites_of_their_own(report):
     root = report(*groups, [], problems=[("shard 1", "no receipt")])
     suites = [(suite.get("name"), suite.get("errors")) for suite in root]
     assert suites == [("h100", "0"), ("mi300", "0"), ("gpushard", "1")]
-    assert root[2][0][0].get("message") == "no receipt"
+    assert root[2][0][0].get("message") == "no receipt Run it."
 
 
 @given(st.lists(st.sampled_from([*"<&>\"'\t\n\ré😀\0\x1b\ud800\uffff", "]]>"])).map("".join))

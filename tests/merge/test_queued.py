@@ -3,7 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.merge.verify import Status, verify
+from pytest_gpushard.merge.verdict import Status
+from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import (
     Attempt,
     Closing,
@@ -53,7 +54,7 @@ def test_green_means_a_verdict_for_each_test_and_no_failure_that_stands(shards):
     ran = [name for name, _ in standing]
     failed = {f"t.py::{name}" for name, outcome in standing if outcome == "failed"}
     assert (group.status is Status.PASSED) == (set(ran) == set(NAMES) and not failed)
-    assert {each.key for each in group.failures} == failed
+    assert {each.key for _, each in group.failures} == failed
     assert sorted(each.key for each in group.finals) == [f"t.py::{n}" for n in sorted(set(ran))]
     assert sorted(group.ran_twice) == [f"t.py::{name}" for name in NAMES if ran.count(name) > 1]
 

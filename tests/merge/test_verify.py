@@ -5,7 +5,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_gpushard.merge.verify import Status, verify
+from pytest_gpushard.merge.verdict import Status
+from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import (
     Attempt,
     Closing,

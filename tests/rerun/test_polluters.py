@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.model import Attempt, Header, Receipt
-from pytest_gpushard.receipts.order import order_suspects
+from pytest_gpushard.receipts.reuse import order_suspects
 from tests.merge.test_merge import problems
 
 RESUME = "--gpushard-resume"

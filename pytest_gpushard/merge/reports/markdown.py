@@ -11,15 +11,10 @@ from pytest_gpushard.github.actions import MAX_ANNOTATIONS, annotation, summary_
 from pytest_gpushard.github.comments import MAX_COMMENT_BYTES, keep_comment
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.leaks.verdict import by_size, growth_summary
-from pytest_gpushard.merge.causes import FailureCause, Precedent
-from pytest_gpushard.merge.reports.terminal import (
-    feature_lines,
-    headline,
-    outcome_counts,
-    rerun_command,
-)
-from pytest_gpushard.merge.verify import GroupVerdict, Problem, Verdict
-from pytest_gpushard.model import Receipt
+from pytest_gpushard.merge.reports.terminal import feature_lines, headline, outcome_counts
+from pytest_gpushard.merge.verdict import FailureCause, GroupVerdict, Precedent, Problem, Verdict
+from pytest_gpushard.model import Shard
+from pytest_gpushard.support.commands import rerun_command
 from pytest_gpushard.support.text import code, duration, fenced, fit, plural
 
 _MOST_LISTED = 100
@@ -39,7 +34,7 @@ def summary_blocks(verdict: Verdict) -> Iterator[str]:
         )
         yield from map(_problem, group.problems)
         yield from (fenced(f"Not proved: {limit}") for limit in group.unproved)
-        yield _shard_table(group.receipts)
+        yield _shard_table(group.shards)
         yield from map(code, feature_lines(group)[:_MOST_LISTED])
         if group.coverage:
             yield group.coverage.describe()
@@ -69,13 +64,14 @@ def _problem(problem: Problem) -> str:
     return fenced("\n".join([problem.message, *(f"  {test}" for test in tests), problem.cure]))
 
 
-def _shard_table(receipts: Iterable[Receipt]) -> str:
+def _shard_table(shards: Iterable[Shard]) -> str:
     rows = ["| Shard | Tests | Expected | Actual |", "|---|--:|--:|--:|"]
-    for receipt in receipts:
+    for shard in shards:
+        receipt = shard.receipt
         expected = receipt.plan.expected_seconds if receipt.plan else None
         cells = (
             f"{receipt.header.shard}/{receipt.header.group.num_shards}",
-            f"{sum(attempt.final for attempt in receipt.attempts):,}",
+            f"{len(shard.finals):,}",
             "unknown" if expected is None else duration(expected),
             duration(receipt.seconds),
         )
@@ -154,7 +150,7 @@ def publish(verdict: Verdict, environ: Mapping[str, str], warn: Warn, *, comment
 def _subject(verdict: Verdict) -> str:
     """Return what was tested and on which GPUs, in words that stay the same from push to push."""
     groups = {each.group.describe() for each in verdict.groups}
-    devices = {receipt.header.device for each in verdict.groups for receipt in each.receipts}
+    devices = {shard.header.device for each in verdict.groups for shard in each.shards}
     return repr([sorted(groups), sorted(devices)])
 
 

@@ -1,21 +1,20 @@
-"""Present a merge's verdict as lines for a terminal, and as JSON data for programs."""
+"""Present a merge's verdict as lines for a terminal."""
 
-import os
-import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import asdict
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from pytest_gpushard.benchmarks.report import measurement_lines
 from pytest_gpushard.flaky.detection import flake_line
-from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.merge.causes import Failed, FailureCause
 from pytest_gpushard.merge.features import FEATURES
-from pytest_gpushard.merge.verify import GroupVerdict, Problem, Status, Verdict
-from pytest_gpushard.model import DEFAULT_CONFIG, Group, Receipt
-from pytest_gpushard.support.secrets import MASK
+from pytest_gpushard.merge.verdict import (
+    Failed,
+    FailureCause,
+    GroupVerdict,
+    Problem,
+    Status,
+    Verdict,
+)
+from pytest_gpushard.model import Group, Shard
 from pytest_gpushard.support.text import duration, listing, one_line, plural
 
 _MOST_FAILURES = 50
@@ -52,19 +51,16 @@ def _result(verdict: Verdict) -> str:
             return "passed: no job was required to run, and none did"
         if ignored := len(verdict.groups) - len(groups):
             return f"passed: {plural(ran, 'test')}, but {plural(ignored, 'unstable group')} failed"
-        if any(each.group.partial for each in counted):
+        # A mode that selects its tests has a group of its own, and never claims the whole suite.
+        if any(not (g.is_whole_suite or g.group.mode_rules.selects_tests) for g in counted):
             return f"passed: {plural(ran, 'test')} of a partial run; the others are not proved"
-        if twice := sum(len(group.ran_twice) for group in counted):
-            return f"passed: {plural(ran, 'test')} ran, {twice:,} of them twice"
-        new = sum(a.repeat and a.number > 1 for group in counted for a in group.finals)
-        repeats = f", apart from the repeats of {plural(new, 'new test')}" if new else ""
-        return f"passed: {plural(ran, 'test')} ran exactly once{repeats}"
+        return f"passed: {plural(ran, 'test')} ran{_how_often(groups)}"
     if verdict.status is Status.INCOMPLETE:
         return "incomplete: the receipts do not show that every test ran once"
     # A test that failed both in a full run and under --lf counts once.
     failures: defaultdict[Group, Counter[str]] = defaultdict(Counter)
     for each in groups:
-        failures[each.group.whole] |= Counter(attempt.key for attempt in each.failures)
+        failures[each.group.whole] |= Counter(attempt.key for _, attempt in each.failures)
     failed = sum(keys.total() for keys in failures.values())
     broken = sum(len(group.broken_files) for group in groups)
     causes = []
@@ -73,6 +69,28 @@ def _result(verdict: Verdict) -> str:
     if broken:
         causes.append(f"{plural(broken, 'file')} could not be collected")
     return f"failed: {', '.join(causes) or 'see the problems listed'}"
+
+
+def _how_often(groups: Sequence[GroupVerdict]) -> str:
+    """Complete "12 tests ran". Say "exactly once" only if no test can have run again."""
+    extra: defaultdict[Group, Counter[str]] = defaultdict(Counter)
+    for each in groups:
+        extra[each.group.whole] += each.table.extra_runs
+        if each.group.partial:  # It follows a full run, which has these tests too.
+            extra[each.group.whole].update(final.key for final in each.finals)
+    counts = [count for own in extra.values() for count in own.values()]
+    # A test whose id has changed since it first ran counts under both ids.
+    repeated = min(len(counts), sum(len(each.finals) for each in groups))
+    if counts:
+        return f", {repeated:,} of them {'twice' if max(counts) == 1 else 'more than once'}"
+    # A mode's own check may run a test again without recording an attempt.
+    if any(
+        g.table.has_unrecorded_runs or not g.group.mode_rules.gives_timings
+        for g in groups
+        if g.finals
+    ):
+        return ", some perhaps more than once"
+    return " exactly once"
 
 
 def outcome_counts(group: GroupVerdict) -> str:
@@ -86,40 +104,14 @@ def feature_lines(group: GroupVerdict) -> list[str]:
     return [line for feature in FEATURES for line in feature.lines(group)]
 
 
-def rerun_command(receipt: Receipt, key: str) -> str:
-    """Return the shell command that runs one test as its job did, from that job's folder."""
-    header, group = receipt.header, receipt.header.group
-    if MASK in key.partition("[")[2]:  # pytest does not know the masked id.
-        key = key.partition("[")[0]
-    if header.root != header.cwd:
-        file, name = split_key(key)
-        key = join_key(os.path.relpath(os.path.join(header.root, file), header.cwd), name)
-    # pytest would read a leading "-" as an option, and "@" as a file of arguments.
-    words = ["pytest", f"./{key}" if key.startswith(("-", "@")) else key]
-    if group.config != DEFAULT_CONFIG:
-        words.append(f"--gpushard-config={group.config}")
-    if group.mode != Group().mode:
-        words.append(f"--gpushard-mode={group.mode}")
-    # This turns the plugin on, and keeps the receipt out of the next merge and the history.
-    words.append("--gpushard-dir=.gpushard/alone")
-    return shlex.join(chain(words, *header.options))
-
-
-def replay_command(receipt: Receipt, key: str) -> str:
-    """Return the shell command that runs a test after those that its worker had run."""
-    name = os.path.relpath(receipt.source)
-    words = ["pytest", f"--gpushard-replay={name}", f"--gpushard-replay-until={key}"]
-    return shlex.join(chain(words, *receipt.header.options))
-
-
 def _group_lines(group: GroupVerdict) -> Iterator[str]:
     shards = plural(group.group.num_shards, "shard")
     if group.unstable:
         shards += ", unstable"
     yield one_line(f"{group.group.describe()}, {shards}: {outcome_counts(group)}")
-    yield from listing(map(_shard_line, group.receipts), limit=32)
-    resumed = {each for receipt in group.receipts for each in receipt.resumes}
-    if replaced := sum(each.header.id not in resumed for each in group.earlier):
+    yield from listing(map(_shard_line, group.shards), limit=32)
+    resumed = {each for receipt in group.table.latest for each in receipt.resumes}
+    if replaced := sum(each.header.id not in resumed for each in group.table.earlier):
         yield f"  {plural(replaced, 'earlier attempt')} replaced by a re-run"
     yield from listing(f"SKIPPED {f.path} - {f.message}" for f in group.files_with("skipped"))
     for cause in group.causes[:_MOST_FAILURES]:
@@ -180,14 +172,14 @@ def _rest(count: int, indent: str) -> Iterator[str]:
         yield f"{indent}and {count:,} more"
 
 
-def _shard_line(receipt: Receipt) -> str:
-    header = receipt.header
+def _shard_line(shard: Shard) -> str:
+    receipt, header = shard.receipt, shard.header
     expected = receipt.plan.expected_seconds if receipt.plan else None
-    tests = plural(sum(attempt.final for attempt in receipt.attempts), "test")
+    tests = plural(len(shard.finals), "test")
     line = f"shard {header.shard}/{header.group.num_shards}: {tests} in {duration(receipt.seconds)}"
     if header.queued and not receipt.closing:
         line += ", and then died"
-    if reused := len(receipt.reused):
+    if reused := shard.reused:
         line += f", {reused:,} of them reused from earlier attempts"
     return line if expected is None else f"{line}, {duration(expected)} expected"
 
@@ -197,83 +189,3 @@ def _problem_lines(problem: Problem) -> Iterator[str]:
     if problem.kind != "newly-skipped":  # The group's lines have named them, with their reasons.
         yield from listing(problem.tests)
     yield one_line(f"  {problem.cure}")
-
-
-def verdict_data(verdict: Verdict) -> dict[str, Any]:
-    """Return the verdict as the data that ``--json`` prints."""
-    return {
-        "version": 1,
-        "status": verdict.status.name.lower(),
-        "exit_code": int(verdict.status),
-        "groups": list(map(_group_data, verdict.groups)),
-        "problems": [_problem_data(problem) for problem in verdict.problems],
-        "unmatched": verdict.unmatched_entries,
-        "set_aside": [receipt.source for receipt in verdict.set_aside],
-    }
-
-
-def _group_data(group: GroupVerdict) -> dict[str, Any]:
-    return {
-        "name": group.group.describe(),
-        "config": group.group.config,
-        "mode": group.group.mode,
-        "tags": dict(group.group.tags),
-        "num_shards": group.group.num_shards,
-        "status": group.status.name.lower(),
-        "unstable": group.unstable,
-        "planned": group.planned,
-        "ran": len(group.finals),
-        "outcomes": dict(group.outcomes),
-        "shards": [_shard_data(receipt) for receipt in group.receipts],
-        "failures": [
-            {"test": each.key, "message": each.message, "shard": receipt.header.shard}
-            | _pollution_data(group, each.key)
-            for receipt, each in group.failures_by_shard
-        ],
-        "causes": [
-            {"message": cause.message, "tests": [each.attempt.key for each in cause.failures]}
-            for cause in group.causes
-        ],
-        "precedents": [{"test": key, **each._asdict()} for key, each in group.precedents.items()],
-        "flaky": [
-            {
-                "test": f.key,
-                "failures": f.failures,
-                "passes": f.passes,
-                "message": f.first_failure.message,
-            }
-            | _pollution_data(group, f.key)
-            for f in group.flakes
-        ],
-        "newly_skipped": [
-            {"test": key, "reason": reason} for key, reason in group.newly_skipped.items()
-        ],
-        "ran_twice": list(group.ran_twice),
-        **{key: value for each in FEATURES for key, value in each.data(group).items()},
-        "coverage": group.coverage and group.coverage.as_data(),
-        "skipped_files": [file.path for file in group.files_with("skipped")],
-        "collection_errors": [file.path for file in group.broken_files],
-        "problems": [_problem_data(problem) for problem in group.problems],
-        "unproved": list(group.unproved),
-    }
-
-
-def _pollution_data(group: GroupVerdict, key: str) -> dict[str, Any]:
-    return {"likely_polluted": key in group.polluted, "bisect": group.polluted.get(key)}
-
-
-def _shard_data(receipt: Receipt) -> dict[str, Any]:
-    return {
-        "shard": receipt.header.shard,
-        "receipt": receipt.source,
-        "plan": receipt.plan and receipt.plan.digest,
-        "tests": sum(attempt.final for attempt in receipt.attempts),
-        "reused": len(receipt.reused),
-        "seconds": round(receipt.seconds, 3),
-        "expected_seconds": receipt.plan and receipt.plan.expected_seconds,
-        "stopped": receipt.closing and receipt.closing.reason,
-    }
-
-
-def _problem_data(problem: Problem) -> dict[str, Any]:
-    return asdict(problem) | {"status": problem.status.name.lower()}

@@ -1,7 +1,5 @@
 """Lay out what each worker of each shard did, in seconds since its shard began.
 
-Number the attempts of each shard's job.
-
 On the page, an *attempt* is always one run of a job, and a *try* is one run of a test.
 """
 
@@ -11,11 +9,50 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.merge.verify import GroupVerdict
+from pytest_gpushard.merge.verdict import GroupVerdict
 from pytest_gpushard.model import MAX_SECONDS, Attempt, Receipt, WorkerRecord, is_possible
 from pytest_gpushard.support.text import duration, plural
 
 _MOST_ROWS_A_SHARD = 64
+_KINDS = ("parallel", "serial", "regression", "retry", "failed")
+"""Bars are drawn in this order, so that nothing hides a failure."""
+_ENDS_A_WORKER = ("crash", "timeout", "poisoned", "suspected")
+_MOST_COLUMNS = 250
+_TICK_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
+_MOST_TICKS = 8
+
+
+class JobAttempt(NamedTuple):
+    """Holds one run of a shard, with only the tests that it ran itself."""
+
+    receipt: Receipt
+    name: str
+    """Such as ``attempt 2``. It is empty if the shard ran only once."""
+    is_latest: bool
+
+
+def attempts_by_shard(group: GroupVerdict) -> list[list[JobAttempt]]:
+    """Return the attempts of each shard, oldest first."""
+    by_shard = defaultdict(list)
+    for receipt in group.table.receipts:
+        by_shard[receipt.header.shard].append(receipt)
+    return [_numbered(by_shard[shard]) for shard in sorted(by_shard)]
+
+
+def job_attempts(group: GroupVerdict) -> list[JobAttempt]:
+    """Return the attempts of all shards, in the order of the shards."""
+    return [each for attempts in attempts_by_shard(group) for each in attempts]
+
+
+def _numbered(receipts: list[Receipt]) -> list[JobAttempt]:
+    if len(receipts) == 1:
+        return [JobAttempt(receipts[0], "", is_latest=True)]
+    attempts, number = [], 0
+    for receipt in receipts:
+        # Keep the CI system's number. Local runs and some systems call every attempt the first.
+        number = max(number + 1, receipt.header.origin.attempt)
+        attempts.append(JobAttempt(receipt, f"attempt {number}", receipt is receipts[-1]))
+    return attempts
 
 
 class Seconds(NamedTuple):
@@ -106,47 +143,6 @@ def _sum(name: str, rows: Sequence[TimesRow]) -> TimesRow:
         forked=sum(row.forked for row in rows),
         workers=len(rows),
     )
-
-
-class JobAttempt(NamedTuple):
-    """Holds one run of a shard, with only the tests that it ran itself."""
-
-    receipt: Receipt
-    name: str
-    """Such as ``attempt 2``. It is empty if the shard ran only once."""
-    is_latest: bool
-
-
-def attempts_by_shard(group: GroupVerdict) -> list[list[JobAttempt]]:
-    """Return the attempts of each shard, oldest first."""
-    by_shard = defaultdict(list)
-    for receipt in group.as_written:
-        by_shard[receipt.header.shard].append(receipt)
-    return [_numbered(by_shard[shard]) for shard in sorted(by_shard)]
-
-
-def job_attempts(group: GroupVerdict) -> list[JobAttempt]:
-    """Return the attempts of all shards, in the order of the shards."""
-    return [each for attempts in attempts_by_shard(group) for each in attempts]
-
-
-def _numbered(receipts: list[Receipt]) -> list[JobAttempt]:
-    if len(receipts) == 1:
-        return [JobAttempt(receipts[0], "", is_latest=True)]
-    attempts, number = [], 0
-    for receipt in receipts:
-        # Keep the CI system's number. Local runs and some systems call every attempt the first.
-        number = max(number + 1, receipt.header.origin.attempt)
-        attempts.append(JobAttempt(receipt, f"attempt {number}", receipt is receipts[-1]))
-    return attempts
-
-
-_KINDS = ("parallel", "serial", "regression", "retry", "failed")
-"""Bars are drawn in this order, so that nothing hides a failure."""
-_ENDS_A_WORKER = ("crash", "timeout", "poisoned", "suspected")
-_MOST_COLUMNS = 250
-_TICK_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
-_MOST_TICKS = 8
 
 
 @dataclass(frozen=True)
