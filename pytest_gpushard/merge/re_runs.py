@@ -187,9 +187,8 @@ def with_failed_tries(group: GroupVerdict, failed: Mapping[str, str], when: str)
     if not (unreported := failed.keys() - group.tests_of("failed-try", "failed-then-skipped")):
         return group
     finals = (each for each in group.finals if each.key in unreported)
-    if not (
-        keys := [each.key for each in finals if not (each.failed or each.excused or each.listed)]
-    ):
+    hidden = (each.key for each in finals if not (each.failed or each.excused or each.listed))
+    if not (keys := list(dict.fromkeys(hidden))):
         return group
     message = (
         f"{plural(len(keys), 'new test')} failed a try{when}. "

@@ -170,7 +170,8 @@ def _verify_group(
     group: Group, chosen: Chosen, notes: Sequence[Receipt], finished: Sequence[Receipt]
 ) -> GroupVerdict:
     table = table_of([chosen.latest[shard] for shard in sorted(chosen.latest)], chosen.earlier)
-    listed = [shard for shard in table.shards if shard.receipt.lists_all_files]
+    # A run that reuses results had listed all its files by then, even if it died right after.
+    listed = [s for s in table.shards if s.receipt.lists_all_files or (s.plan and s.reused)]
     diff = Differences() if table.queue else compare_shards(group, listed)
     problems = [*_ambiguous_shards(table), *_lost_gpus(table)]
     if table.queue:
@@ -261,7 +262,7 @@ def _shard_problems(results: Shard, table: Table) -> Iterator[Problem]:
         fix = f"Read its log, then run shard {shard} again."
         yield Problem(kind, f"{name} {what}{left}.{why}", fix, (shard,), unrun, status)
     else:
-        yield from _failures_outside_tests(receipt)
+        yield from _failures_outside_tests(receipt, results.finals)
     if extra := tuple(key for key, count in remaining.items() if count < 0):
         message = f"{name} ran {plural(len(extra), 'test')} more often than planned."
         fix = "Turn off the plugin that repeats tests, and use --reruns for retries."
@@ -303,7 +304,7 @@ def _running_tests(receipt: Receipt, unfinished: Collection[str]) -> Iterator[Pr
             yield Problem("stopped-test", message, f"Run shard {shard} again.", (shard,), (key,))
 
 
-def _failures_outside_tests(receipt: Receipt) -> Iterator[Problem]:
+def _failures_outside_tests(receipt: Receipt, finals: Sequence[Attempt]) -> Iterator[Problem]:
     """Yield a problem if a shard failed in a way that the verdicts of its tests do not show."""
     shard = receipt.header.shard
     name = f"shard {shard} of {receipt.header.group.num_shards}"
@@ -311,7 +312,9 @@ def _failures_outside_tests(receipt: Receipt) -> Iterator[Problem]:
         message = f"on {name}, a shared fixture failed to tear down: {late[0].message}"
         fix, tests = "Look at the fixtures of these tests.", tuple(each.key for each in late)
         yield Problem("teardown-error", message, fix, (shard,), tests, Status.FAILED)
-    elif not receipt.has_failure and (failure := failure_outside_tests(receipt)):
+    elif failure := failure_outside_tests(receipt):
+        if receipt.has_failure or any(each.fails_the_job for each in finals):
+            return  # The shard fails anyway, and its re-run reuses nothing.
         fix = f"Read its log, then run shard {shard} again."
         yield Problem("exit-status", f"{name} {failure}", fix, (shard,), status=Status.FAILED)
 
@@ -321,7 +324,7 @@ def _queue_problems(group: Group, table: Table, queue: Queue) -> Iterator[Proble
     receipts = {each.header.shard: each for each in table.latest}
     for receipt in table.latest:
         yield from _running_tests(receipt, queue.unrun)
-        yield from _failures_outside_tests(receipt)
+        yield from _failures_outside_tests(receipt, ())
     if queue.unshared and not any(f.status == "error" for r in receipts.values() for f in r.files):
         shards = tuple(sorted(set().union(*queue.unshared.values())))
         tests = plural(len(queue.unshared), "test")

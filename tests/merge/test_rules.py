@@ -102,7 +102,7 @@ def test_a_history_that_left_out_unexpected_passes_gets_them_back(tmp_path):
 
 
 def test_a_test_that_depends_on_its_order_is_not_called_flaky():
-    first = job(A, B_FAILS, inputs=Inputs())
+    first = replace(job(A, B_FAILS, inputs=Inputs()), source="first.jsonl")
     second = job(B, attempt=2, reused=("a",), resumes=("id1",), inputs=Inputs())
     verdict = failing_on_flakes(verify([first, second]), lambda config: True)
     assert [each.kind for each in verdict.groups[0].problems] == ["order-dependent"]
