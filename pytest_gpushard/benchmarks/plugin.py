@@ -17,7 +17,6 @@ from pytest_gpushard.benchmarks.baselines import (
     read_baselines,
     subject_of,
 )
-from pytest_gpushard.benchmarks.measurement import measure
 from pytest_gpushard.benchmarks.problems import Problem, parse_problems
 from pytest_gpushard.benchmarks.report import measurement_lines, objection
 from pytest_gpushard.compat.rerunfailures import forbid_reruns_here
@@ -25,13 +24,30 @@ from pytest_gpushard.gpu import visible_devices
 from pytest_gpushard.keys import fold
 from pytest_gpushard.model import MEASUREMENTS, Attempt, ClockState, Measurement
 from pytest_gpushard.runner.api import CLOCK_STATE, Feature, Run, SharedKey
-from pytest_gpushard.support.downloads import read_source
 from pytest_gpushard.work import REGRESSION
 
 _BASELINES = SharedKey[dict[Subject, Baseline]]("baselines")
 _PROBLEMS = SharedKey[list[Problem]]("problems")
 _JUDGE = "gpushard-RegressionJudge"
-MEASURED = pytest.StashKey[list[Measurement]]()
+_MEASURED = pytest.StashKey[list[Measurement]]()
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """Read the baselines and the problems once, so that all workers have the same."""
+    yield RegressionSummary(run)
+    if source := run.settings.problems:
+        from pytest_gpushard.support.downloads import read_source
+
+        cache = run.settings.downloads_dir
+        run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Check the clocks and parametrize the problems, if the settings name them."""
+    if run.settings.clocks:
+        yield ClockCheck(run)
+    if run.settings.problems:
+        yield Problems(run)
 
 
 class GpuBenchmark:
@@ -44,7 +60,7 @@ class GpuBenchmark:
         self._item = item
         self._run = run
         self._measured: list[Measurement] = []
-        item.stash[MEASURED] = self._measured
+        item.stash[_MEASURED] = self._measured
         if run and not run.config.pluginmanager.has_plugin(_JUDGE):
             RegressionJudge(run).register(run.config)
 
@@ -63,6 +79,9 @@ class GpuBenchmark:
         ``flops`` are what one call moves and computes. ``name`` tells several measurements in one
         test apart. ``tolerance`` overrides the setting of that name.
         """
+        # Every run loads this module, and few of them measure anything.
+        from pytest_gpushard.benchmarks.measurement import measure
+
         run, item = self._run, self._item
         if any(each.name == name for each in self._measured):
             name = f"{name} #{len(self._measured) + 1}".strip()
@@ -103,7 +122,7 @@ class RegressionJudge(Feature):
         if self._run.is_confirming:  # The leak check is running the test again, unreported.
             return report
         # Ignore the measurements of a failed test: its kernel may give wrong results.
-        if call.when == "call" and (measured := item.stash.get(MEASURED, None)) and report.passed:
+        if call.when == "call" and (measured := item.stash.get(_MEASURED, None)) and report.passed:
             self._run.attach(MEASUREMENTS, *measured)
             objections = "\n".join(filter(None, map(objection, measured)))
             if objections and not hasattr(report, "wasxfail"):
@@ -175,22 +194,6 @@ class Problems(Feature):
                     f"{', '.join(map(str, mark.args))}, and the list has only {kinds}."
                 )
             metafunc.parametrize("gpu_problem", chosen, ids=[each.id for each in chosen])
-
-
-def in_main_process(run: Run) -> Iterator[Feature]:
-    """Read the baselines and the problems once, so that all workers have the same."""
-    yield RegressionSummary(run)
-    if source := run.settings.problems:
-        cache = run.settings.downloads_dir
-        run.shared[_PROBLEMS] = read_source(source, cache, parse_problems, run.warn)
-
-
-def where_tests_run(run: Run) -> Iterator[Feature]:
-    """Check the clocks and parametrize the problems, if the settings name them."""
-    if run.settings.clocks:
-        yield ClockCheck(run)
-    if run.settings.problems:
-        yield Problems(run)
 
 
 def locked_mhz(run: Run, item: pytest.Item) -> int:

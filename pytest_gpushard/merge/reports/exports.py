@@ -15,8 +15,8 @@ from pytest_gpushard.merge.table import Table
 from pytest_gpushard.merge.verdict import GroupVerdict, Problem, Verdict
 from pytest_gpushard.model import Attempt, Header, Measurement, Outcome, Shard
 from pytest_gpushard.receipts.junit import Case, write_junit
-from pytest_gpushard.sizes import whole_number
 from pytest_gpushard.support.files import write_text
+from pytest_gpushard.support.text import whole_number
 
 _SEVERITY: dict[Outcome, int] = {
     "skipped": 0,
