@@ -91,7 +91,7 @@ class Search:
         for number, (alone_trials, full_trials, self._evidence) in enumerate(_ROUNDS):
             self._repeat([()] * (alone_trials - alone.trials))
             if alone.failures == alone.trials:
-                if number:
+                if number:  # The first round has too few trials to rule out chance.
                     return "fails-alone"
                 continue
             # A trial of all steps may be long, so a failure that never shows gets only a few.

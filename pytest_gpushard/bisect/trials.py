@@ -145,7 +145,12 @@ class _Trial:
             if (progress := self._look()) != self._progress:
                 self._progress, self._since = progress, now
             is_in_victim, tests_done = progress
-            limit = victims_patience if is_in_victim else patience if tests_done else _START_SECONDS
+            if is_in_victim:
+                limit = victims_patience
+            elif tests_done:
+                limit = patience
+            else:  # Imports and collection may take far longer than any test.
+                limit = _START_SECONDS
             self._has_hung = now - self._since > limit
         if self.process.status is None and not self._has_hung:
             return False

@@ -41,10 +41,10 @@ def find_flakes(attempts: Sequence[Attempt]) -> list[Flake]:
     return [Flake(each[0], len(each), passes[key]) for key, each in failures.items() if passes[key]]
 
 
-def flake_line(flake: Flake) -> str:
+def flake_line(flake: Flake, label: str = "FLAKY") -> str:
     """Return the line that reports a flaky test in the terminal."""
     tally = f"failed {flake.failures:,} of {plural(flake.failures + flake.passes, 'attempt')}"
-    return f"FLAKY {flake.key} - {tally}, first with: {flake.first_failure.message}"
+    return f"{label} {flake.key} - {tally}, first with: {flake.first_failure.message}"
 
 
 def find_polluted(

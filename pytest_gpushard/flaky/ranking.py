@@ -99,6 +99,35 @@ def rank_flaky(history: History, config: str | None = None) -> dict[str, list[Fl
     return ranking
 
 
+def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
+    last = failures[-1]
+    (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
+    needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
+    # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
+    lost = sum(
+        each.microseconds
+        for each in failures
+        if not mode_named(unpack_text(each.job.mode)).repeats_tests
+    )
+    return FlakyTest(
+        key=unpack_text(key),
+        failures=sum(each.failures for each in failures),
+        passes=count_passes(history.database, last.job.config, last.test),
+        jobs=len(failures),
+        seconds_lost=unpack_seconds(lost),
+        last_seen=last.job.started,
+        message=unpack_text(last.message),
+        likely_polluted=needs_other_tests and not any(each.in_fresh for each in failures),
+    )
+
+
+def wilson_interval(failures: int, attempts: int) -> tuple[float, float]:
+    """Return the 95% Wilson score interval, which suits few attempts and rare failures."""
+    spread = _Z * math.sqrt(failures * (attempts - failures) / attempts + _Z**2 / 4)
+    centre, scale = failures + _Z**2 / 2, attempts + _Z**2
+    return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
+
+
 def recent_results(
     history: History, config: str | None, keys: Iterable[str]
 ) -> dict[str, list[JobResult]]:
@@ -136,41 +165,6 @@ def recent_runs(
     """Return only the results of each test's latest jobs, newest last."""
     found = recent_results(history, config, keys)
     return {key: [each.result for each in results[-limit:]] for key, results in found.items()}
-
-
-def short_commit(commit: str) -> str:
-    """Return a commit's id as git abbreviates it. A ``+`` marks uncommitted changes."""
-    name, plus, _ = commit.partition("+")
-    return name[:7] + plus
-
-
-def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
-    last = failures[-1]
-    (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
-    needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
-    # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
-    lost = sum(
-        each.microseconds
-        for each in failures
-        if not mode_named(unpack_text(each.job.mode)).repeats_tests
-    )
-    return FlakyTest(
-        key=unpack_text(key),
-        failures=sum(each.failures for each in failures),
-        passes=count_passes(history.database, last.job.config, last.test),
-        jobs=len(failures),
-        seconds_lost=unpack_seconds(lost),
-        last_seen=last.job.started,
-        message=unpack_text(last.message),
-        likely_polluted=needs_other_tests and not any(each.in_fresh for each in failures),
-    )
-
-
-def wilson_interval(failures: int, attempts: int) -> tuple[float, float]:
-    """Return the 95% Wilson score interval, which suits few attempts and rare failures."""
-    spread = _Z * math.sqrt(failures * (attempts - failures) / attempts + _Z**2 / 4)
-    centre, scale = failures + _Z**2 / 2, attempts + _Z**2
-    return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
 
 
 def find_test(test: str, keys: Collection[str], root: Path) -> str:
@@ -221,6 +215,12 @@ def results_data(key: str, results: Sequence[JobResult], limit: int) -> dict[str
     """Return the latest results as the data that ``--json`` prints."""
     configs = {name: list(map(_data, own[:limit])) for name, own in _by_config(results).items()}
     return {"test": key, "results": configs}
+
+
+def short_commit(commit: str) -> str:
+    """Return a commit's id as git abbreviates it. A ``+`` marks uncommitted changes."""
+    name, plus, _ = commit.partition("+")
+    return name[:7] + plus
 
 
 def _by_config(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:

@@ -55,6 +55,50 @@ class _Packed(NamedTuple):
     """By position, the further fields of each attempt that is not a plain pass."""
 
 
+@contextmanager
+def open_full_history(settings: Settings, find_moves: FindMoves) -> Iterator[History]:
+    """Open the history for a command that reads it, with every run of the store."""
+    if not settings.store and not settings.history_path.is_file():
+        raise GpushardError(
+            f"there is no history at {settings.history_path}. Run `pytest --gpushard` and "
+            "`gpushard merge`, or name its folder with --dir, or a store with --store."
+        )
+    with open_history(settings.history_path) as history:
+        if settings.store:
+            with collector_paused():
+                pull_runs(history, settings)
+        with following_moves(history, find_moves):
+            yield history
+
+
+def pull_runs(history: History, settings: Settings, newest: int | None = None) -> None:
+    """Add the stored runs that the history lacks, or the ``newest`` of each config and mode."""
+    known, counts, wanted = history.attempt_counts(), Counter[tuple[str, str]](), []
+    with open_store(settings) as store:
+        # The store holds more runs than the history, which would drop the rest again.
+        for run in reversed(store.index.newest_runs(settings.history_runs)):
+            counts[run.config, run.mode] += 1
+            tokens = (token.rpartition(":") for token in run.receipts)
+            is_known = all(str(known.get(id)) == count for id, _, count in tokens)
+            if not is_known and (newest is None or counts[run.config, run.mode] <= newest):
+                wanted.append(run)
+        for receipts in stored_receipts(store, wanted[::-1]):
+            history.add(receipts)
+    history.prune(settings.history_runs)
+
+
+def stored_receipts(store: Store, runs: Sequence[StoredRun]) -> Iterator[list[Receipt]]:
+    """Yield the receipts of each run."""
+    files = [run.file for run in runs]
+    for file, data in zip(files, store.read(files), strict=True):
+        yield unpack_receipts(data, f"{file} in the store {store.name}")
+
+
+def receipt_token(receipt: Receipt) -> str:
+    """Return what identifies a receipt in a store. A copy that was cut off has another token."""
+    return f"{receipt.header.id}:{len(receipt.attempts)}"
+
+
 def pack_receipts(receipts: Sequence[Receipt]) -> bytes:
     """Return the receipts as JSON."""
     packed = [_pack(receipt)._asdict() for receipt in receipts]
@@ -118,47 +162,3 @@ def _unpack(packed: _Packed) -> Receipt:
         attempts[int(position)] = decode_as(Attempt, {"outcome": "passed", **fields, **known})
         attempts[int(position)].check_attachments()
     return Receipt(packed.header, attempts=attempts, closing=packed.closing, listed=packed.listed)
-
-
-def receipt_token(receipt: Receipt) -> str:
-    """Return what identifies a receipt in a store. A copy that was cut off has another token."""
-    return f"{receipt.header.id}:{len(receipt.attempts)}"
-
-
-def stored_receipts(store: Store, runs: Sequence[StoredRun]) -> Iterator[list[Receipt]]:
-    """Yield the receipts of each run."""
-    files = [run.file for run in runs]
-    for file, data in zip(files, store.read(files), strict=True):
-        yield unpack_receipts(data, f"{file} in the store {store.name}")
-
-
-def pull_runs(history: History, settings: Settings, newest: int | None = None) -> None:
-    """Add the stored runs that the history lacks, or the ``newest`` of each config and mode."""
-    known, counts, wanted = history.attempt_counts(), Counter[tuple[str, str]](), []
-    with open_store(settings) as store:
-        # The store holds more runs than the history, which would drop the rest again.
-        for run in reversed(store.index.newest_runs(settings.history_runs)):
-            counts[run.config, run.mode] += 1
-            tokens = (token.rpartition(":") for token in run.receipts)
-            is_known = all(str(known.get(id)) == count for id, _, count in tokens)
-            if not is_known and (newest is None or counts[run.config, run.mode] <= newest):
-                wanted.append(run)
-        for receipts in stored_receipts(store, wanted[::-1]):
-            history.add(receipts)
-    history.prune(settings.history_runs)
-
-
-@contextmanager
-def open_full_history(settings: Settings, find_moves: FindMoves) -> Iterator[History]:
-    """Open the history for a command that reads it, with every run of the store."""
-    if not settings.store and not settings.history_path.is_file():
-        raise GpushardError(
-            f"there is no history at {settings.history_path}. Run `pytest --gpushard` and "
-            "`gpushard merge`, or name its folder with --dir, or a store with --store."
-        )
-    with open_history(settings.history_path) as history:
-        if settings.store:
-            with collector_paused():
-                pull_runs(history, settings)
-        with following_moves(history, find_moves):
-            yield history

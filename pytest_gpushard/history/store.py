@@ -309,6 +309,7 @@ def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
             file, name = split_key(key)
             if file in moves:
                 new_key = join_key(moves[file], name)
+                # If the test has run under its new path too, the two records become one.
                 if ids.setdefault(new_key, test) == test:
                     execute("UPDATE tests SET key = ? WHERE id = ?", [pack_text(new_key), test])
                 else:

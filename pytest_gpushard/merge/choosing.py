@@ -70,6 +70,7 @@ def by_group(receipts: Sequence[Receipt]) -> dict[Group, Chosen]:
             groups[receipt.header.group].other_commits.append(receipt)
     for group, chosen in groups.items():
         is_queued = any(receipt.header.queued for receipt in chosen.latest.values())
+        # A queue may hand a test to any shard, so its shards do not pair up with a full run's.
         if group.partial and not is_queued and (full := groups.get(group.whole)):
             _follow_up(chosen, full)
     return {group: chosen for group, chosen in groups.items() if chosen.latest}
@@ -154,7 +155,7 @@ def _tag_commands(receipts: Sequence[Receipt]) -> list[Receipt]:
             if receipt.resumes:  # It goes on with that command, even with another -n.
                 number = numbers.get(receipt.resumes[-1], number)
             numbers[header.id] = number
-            if number:
+            if number:  # The first command keeps its plain name.
                 tags.append(("command", str(number + 1)))
         group = replace(header.group, tags=(*header.group.tags, *tags))
         tagged.append(replace(receipt, header=replace(header, group=group)) if tags else receipt)

@@ -19,9 +19,8 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.support.files import can_write, content_digest, decode, parse_json
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.timings import load_table, native
+from pytest_gpushard.timings import LoadedTable, load_table, native
 from pytest_gpushard.timings.moves import find_moves, missing
-from pytest_gpushard.timings.table import LoadedTable
 from pytest_gpushard.timings.update import tables_in
 
 

@@ -84,6 +84,7 @@ def unconfirmed_passes(table: Table) -> Iterator[Problem]:
             (each for each in (shard.receipt, *reversed(earlier)) if each.plan), shard.receipt
         )
         chain = resumed(last, earlier).runs
+        # Release 0.1.0 replayed nothing, and a missing receipt is a problem of its own.
         if last.inputs is None or missing_links(last, earlier):
             continue
         if not any(each.failed for link in chain for each in link.attempts):

@@ -87,7 +87,7 @@ def record_history(
         if settings.store and looks_back:
             _pull_recent_runs(history, settings)
         history.prune(settings.history_runs)
-        if not looks_back and not refresh_timings:
+        if not looks_back and not refresh_timings:  # Spare git the question of moved files.
             return verdict, findings
         with following_moves(history, project.moves):
             verdict = verdict.checked(lambda group: _with_new_leaks(group, history))

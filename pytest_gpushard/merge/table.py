@@ -240,7 +240,7 @@ def _worst(verdicts: Sequence[Offer], wanted: int, queue: str) -> Offer | None:
     """Return the verdict that counts, with at most ``wanted`` attempts. Any failure does."""
     failed = [each for each in verdicts if _severity(each.finals) == _FAILED]
     usable = failed or [each for each in verdicts if _queue_of(each.receipt) == queue]
-    if not usable:
+    if not usable:  # Only a queue that was lost has a verdict, and that is no failure.
         return None
     worst = max(usable, key=lambda each: (len(each.finals) >= wanted, _severity(each.finals)))
     if len(worst.finals) > wanted:

@@ -179,11 +179,13 @@ class GroupVerdict:
 
     @cached_property
     def flakes(self) -> list[Flake]:
-        """Return the flakes to report. A test that depends on its order has its own problem."""
-        if not self.group.mode_rules.counts_flakes:
-            return []
-        explained = self.tests_of("order-dependent")
-        return [flake for flake in self.table.flakes if flake.key not in explained]
+        """Return the tests that both failed and passed, if the history counts them too."""
+        return self.table.flakes if self.group.mode_rules.counts_flakes else []
+
+    @cached_property
+    def order_dependent(self) -> set[str]:
+        """Return the tests among ``flakes`` that did not fail at random, but after other tests."""
+        return self.tests_of("order-dependent")
 
     def tests_of(self, *kinds: str) -> set[str]:
         """Return the tests that the problems of these kinds name."""

@@ -125,7 +125,7 @@ def failing_on_flakes(verdict: Verdict, is_strict: Callable[[str], bool]) -> Ver
     """Add a problem to each group that has flaky tests, if ``is_strict`` accepts its config."""
 
     def judge(group: GroupVerdict) -> GroupVerdict:
-        explained = group.tests_of("order-dependent")
+        explained = group.order_dependent
         keys = tuple(
             f.key for f in group.table.flakes if f.may_fail_the_run and f.key not in explained
         )

@@ -334,6 +334,7 @@ def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receip
     doing, test, _ = work[-1] if work else Activity("testing")
     attempts, faults = receipt.attempts, receipt.faults
     tries = [each for each in attempts if each.key == test] if test else []
+    # A new test that kills pytest has failed its try, which no re-run may make up for.
     if receipt.closing is None and doing == "trying" and not any(each.final for each in tries):
         death = Attempt(test, "failed", number=len(tries) + 1, cause="crash", repeat=True)
         attempts = [*attempts, death._replace(message="pytest died in this try")]

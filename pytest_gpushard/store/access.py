@@ -87,17 +87,6 @@ def open_store(settings: Settings) -> Iterator["Store"]:
             ) from None
 
 
-def _connect(settings: Settings, cleanup: ExitStack) -> Backend:
-    place = settings.store
-    assert place
-    if isinstance(place, Path):
-        return Folder(place)
-    if "://" in place:
-        return Bucket(place)
-    scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpushard-store-"))
-    return GitRef(settings.root, place.partition(":")[2], Path(scratch))
-
-
 class Store:
     """An open store. ``index`` is what it held when it was last read."""
 
@@ -187,20 +176,6 @@ class Store:
         )
 
 
-def _unpack(packed: bytes, source: str) -> Iterator[bytes]:
-    unpacker = lzma.LZMADecompressor(memlimit=MAX_FILE_BYTES)
-    with suppress(lzma.LZMAError):
-        yield unpacker.decompress(packed, 1 << 20)
-        while not (unpacker.eof or unpacker.needs_input):
-            yield unpacker.decompress(b"", 1 << 20)
-    if not unpacker.eof:
-        raise GpushardError(f"{source} is damaged. {_REPAIR}")
-
-
-def _index_name(number: int) -> str:
-    return f"{number:08}-index.json"
-
-
 def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
     """Return a local copy of this commit's timings, or None if the store had none by then.
 
@@ -244,6 +219,31 @@ def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
                 old.unlink()
                 old.parent.rmdir()
     return copy
+
+
+def _connect(settings: Settings, cleanup: ExitStack) -> Backend:
+    place = settings.store
+    assert place
+    if isinstance(place, Path):
+        return Folder(place)
+    if "://" in place:
+        return Bucket(place)
+    scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpushard-store-"))
+    return GitRef(settings.root, place.partition(":")[2], Path(scratch))
+
+
+def _unpack(packed: bytes, source: str) -> Iterator[bytes]:
+    unpacker = lzma.LZMADecompressor(memlimit=MAX_FILE_BYTES)
+    with suppress(lzma.LZMAError):
+        yield unpacker.decompress(packed, 1 << 20)
+        while not (unpacker.eof or unpacker.needs_input):
+            yield unpacker.decompress(b"", 1 << 20)
+    if not unpacker.eof:
+        raise GpushardError(f"{source} is damaged. {_REPAIR}")
+
+
+def _index_name(number: int) -> str:
+    return f"{number:08}-index.json"
 
 
 def _why_no_commit(root: Path) -> str:

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from pytest_gpushard.flaky.ranking import rank_flaky, recent_runs, wilson_interval
 from pytest_gpushard.history import open_history
-from pytest_gpushard.model import RERUN_DISABLED, Attempt, Group, Header, Origin, Receipt
+from pytest_gpushard.model import Attempt, Group, Header, Origin, Receipt
+from pytest_gpushard.modes import RERUN_DISABLED
 
 PASS = Attempt("a.py::t", "passed")
 FAIL = Attempt("a.py::t", "failed", elapsed=30.0, message="assert 0")
@@ -40,7 +41,9 @@ FLAKY = {
     "one commit": [job(PASS, run="1"), job(FAIL, run="2")],
     "one run": [job(FAIL, commit="", run="1"), job(PASS, commit="", run="1")],
     "quarantined": [job(FAIL._replace(excused=True)), job(PASS)],
-    "nightly": [job(PASS._replace(final=False), FAIL._replace(excused=True), mode=RERUN_DISABLED)],
+    "nightly": [
+        job(PASS._replace(final=False), FAIL._replace(excused=True), mode=RERUN_DISABLED.name)
+    ],
 }
 NOT_FLAKY = {
     "broken": [job(FAIL, FAIL), job(FAIL)],

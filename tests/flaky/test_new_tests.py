@@ -64,7 +64,7 @@ def test_new_tests_are_repeated_and_reported_once(suite, old, gpushard):
     merged = gpushard("merge", "--junit=all.xml", "--update-timings")
     assert "15 tests ran, 2 of them more than once" in merged.output
     assert len(cases(suite.path / "own.xml")) == len(cases(suite.path / "all.xml")) == 15
-    suite.run(REPEAT, "--doctest-modules").stdout.fnmatch_lines(["*repeating 0 new tests*"])
+    suite.run(REPEAT, "--doctest-modules", "-v").stdout.fnmatch_lines(["*repeating 0 new tests*"])
 
 
 def test_a_failed_try_outlasts_retries_and_a_resume(suite, old, gpushard, monkeypatch):

@@ -106,7 +106,9 @@ def test_a_test_that_depends_on_its_order_is_not_called_flaky():
     second = job(B, attempt=2, reused=("a",), resumes=("id1",), inputs=Inputs())
     verdict = failing_on_flakes(verify([first, second]), lambda config: True)
     assert [each.kind for each in verdict.groups[0].problems] == ["order-dependent"]
-    assert "FLAKY" not in "".join(verdict_lines(verdict))
+    report = "".join(verdict_lines(verdict))
+    assert "FLAKY" not in report
+    assert f"ORDER-DEPENDENT {B.key}" in report
 
 
 def test_fail_on_flaky_holds_in_a_mode_that_counts_no_flakes():

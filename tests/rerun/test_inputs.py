@@ -40,7 +40,7 @@ def second_attempt(suite, monkeypatch, change, *arguments):
     change()
     monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
     monkeypatch.setenv("RUNNER_NAME", "another")
-    return next(line for line in suite.run(RESUME, *arguments).outlines if " resum" in line)
+    return next(line for line in suite.run(RESUME, "-v", *arguments).outlines if " resum" in line)
 
 
 READS_A_VARIABLE = {

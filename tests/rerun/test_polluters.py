@@ -139,7 +139,7 @@ def test_a_job_that_was_cancelled_in_a_hang_runs_everything(suite, next_attempt,
     suite.write("test_x.py", POLLUTED.format("time.sleep(0.2); raise KeyboardInterrupt"))
     for _ in range(2):
         next_attempt()
-        result = suite.pytester.runpytest(*suite.arguments(RESUME), no_reraise_ctrlc=True)
+        result = suite.pytester.runpytest(*suite.arguments(RESUME, "-v"), no_reraise_ctrlc=True)
         assert (result.ret, names(suite.ran())) == (2, "polluter innocent victim")
     assert "test_victim seemed to hang" in result.stdout.str()
 

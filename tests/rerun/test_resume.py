@@ -37,7 +37,7 @@ def attempt(suite, *arguments, broken="", **options):
     """Run with the named things broken. Returns the exit status, what ran, and the output."""
     for name in broken:
         suite.write(name, "")
-    result = suite.run(RESUME, *arguments, **options)
+    result = suite.run(RESUME, "-v", *arguments, **options)
     for name in broken:
         (suite.path / name).unlink()
     ran = " ".join(sorted(each.partition("::test_")[2] for each in suite.ran()))

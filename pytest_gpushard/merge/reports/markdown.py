@@ -117,6 +117,8 @@ def _precedent(precedent: Precedent | None) -> str:
 def _flakes(group: GroupVerdict) -> Iterator[str]:
     for flake in group.flakes:
         tally = f"failed {plural(flake.failures, 'time')}"
+        if flake.key in group.order_dependent:
+            tally = f"depends on its order, and {tally}"
         line = f"- {code(flake.key)} {tally}, first with {code(flake.first_failure.message)}"
         yield line + _pollution(group, flake.key)
 

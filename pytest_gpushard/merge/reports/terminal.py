@@ -119,7 +119,8 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     yield from _rest(sum(len(cause.failures) for cause in group.causes[_MOST_FAILURES:]), "  ")
     yield from (f"  {line}" for line in measurement_lines(group.finals))
     for flake in group.flakes[:_MOST_FAILURES]:
-        yield f"  {one_line(flake_line(flake))}"
+        label = "ORDER-DEPENDENT" if flake.key in group.order_dependent else "FLAKY"
+        yield f"  {one_line(flake_line(flake, label))}"
         yield from _pollution_lines(group, flake.key, "    ")
     yield from _rest(len(group.flakes) - _MOST_FAILURES, "  ")
     if skipped := group.newly_skipped:
