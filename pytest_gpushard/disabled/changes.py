@@ -16,8 +16,8 @@ from pytest_gpushard.disabled.formats import AGGREGATE_PHRASE, editing, parse_is
 from pytest_gpushard.disabled.issues import Issue, Tracker
 from pytest_gpushard.disabled.triage import Disable, ListState, Review, widened
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.history.failures import bisect_command
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.support.commands import bisect_command
 from pytest_gpushard.support.files import read_text
 from pytest_gpushard.support.secrets import masked_words
 

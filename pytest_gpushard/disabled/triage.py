@@ -13,7 +13,7 @@ from pytest_gpushard.disabled.entries import ALL_DEVICE_TYPES, Entry, Matcher, f
 from pytest_gpushard.disabled.lists import has_expired
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history.failures import Failures, count_passes, flaky_failures, read_jobs
-from pytest_gpushard.history.schema import StoredText, unpack_text
+from pytest_gpushard.history.schema import MAY_BE_FLAKE, PASSED, SKIPPED, StoredText, unpack_text
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.modes import NORMAL
@@ -201,9 +201,8 @@ def gather(history: History, *, since: float) -> Evidence:
         if job.started < since:
             continue
         is_normal = job.mode == NORMAL.name
-        # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, 1 a skip, 4 and up a failure.
         for test, passes, failures, victims in database.execute(
-            "SELECT test, sum(outcome = 0), sum(outcome >= 4 AND NOT victim), sum(victim) "
+            f"SELECT test, sum({PASSED}), sum({MAY_BE_FLAKE}), sum(victim) "
             "FROM attempts INDEXED BY listed WHERE receipt = ? AND listed GROUP BY test",
             [job.id],
         ):
@@ -214,7 +213,7 @@ def gather(history: History, *, since: float) -> Evidence:
                 listed_runs.append(ListedRun(keys[test], job.started, passes, failures))
         if is_normal:
             rows = database.execute(
-                "SELECT test, outcome = 1 FROM attempts WHERE receipt = ?", [job.id]
+                f"SELECT test, {SKIPPED} FROM attempts WHERE receipt = ?", [job.id]
             ).fetchall()
             suites.setdefault(job.config, set()).update(test for test, _ in rows)
             skipped.update(keys[test] for test, is_skipped in rows if is_skipped)

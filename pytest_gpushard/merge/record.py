@@ -27,7 +27,7 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, Store, open_store, store_name
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.ci_env import commit_time
-from pytest_gpushard.support.files import can_write
+from pytest_gpushard.support.files import can_write, lookup
 from pytest_gpushard.support.git import git_output
 from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.support.text import one_line, plural
@@ -347,8 +347,8 @@ def _samples(
 
 def is_read_only(environ: Mapping[str, str]) -> bool:
     """Return whether this job tests a fork's pull request, or Dependabot's. Neither may write."""
-    request = _field(read_event(environ), "pull_request")
-    source, target = (_field(request, side, "repo", "full_name") for side in ("head", "base"))
+    request = lookup(read_event(environ), "pull_request")
+    source, target = (lookup(request, side, "repo", "full_name") for side in ("head", "base"))
     projects = [environ.get(f"CI_MERGE_REQUEST_{side}PROJECT_ID") for side in ("SOURCE_", "")]
     is_dependabot = environ.get("GITHUB_ACTOR") == "dependabot[bot]"
     return bool(source != target or projects[0] != projects[1] or is_dependabot)
@@ -360,7 +360,7 @@ def is_default_branch(branch: str, root: Path, environ: Mapping[str, str]) -> bo
     if _is_for_other_code(branch, event, environ):
         return False
     default = (
-        _field(event, "repository", "default_branch")
+        lookup(event, "repository", "default_branch")
         or environ.get("CI_DEFAULT_BRANCH")
         or environ.get("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
         or git_output(root, "symbolic-ref", "--short", "refs/remotes/origin/HEAD")
@@ -380,19 +380,13 @@ def _is_for_other_code(branch: str, event: Mapping[str, Any], environ: Mapping[s
     A comment, ``pull_request_target`` and ``workflow_run`` all name the default branch, and a
     fork's branch may be called main.
     """
-    earlier = _field(event, "workflow_run")
+    earlier = lookup(event, "workflow_run")
     return bool(
         "pull_request" in event
-        or _field(event, "issue", "pull_request") is not None
-        or _field(event, "client_payload", "pull_request") is not None
-        or str(_field(earlier, "event")).startswith(("pull_request", "issue_comment"))
-        or _field(earlier, "head_branch") not in (None, branch)
+        or lookup(event, "issue", "pull_request") is not None
+        or lookup(event, "client_payload", "pull_request") is not None
+        or str(lookup(earlier, "event")).startswith(("pull_request", "issue_comment"))
+        or lookup(earlier, "head_branch") not in (None, branch)
         or environ.get("GITHUB_REF_TYPE") == "tag"
         or any(environ.get(name, "") not in ("", "false") for name in _NOT_A_BRANCH)
     )
-
-
-def _field(document: Any, *names: str) -> Any:
-    for name in names:
-        document = document.get(name) if isinstance(document, dict) else None
-    return document

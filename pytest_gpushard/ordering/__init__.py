@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.history import open_history
-from pytest_gpushard.history.schema import pack_text, unpack_text
+from pytest_gpushard.history.schema import FAILED, pack_text, unpack_text
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import TimingTable
 from pytest_gpushard.ordering.changes import Changes
@@ -148,7 +148,7 @@ def _in_history(settings: Settings, since: float) -> list[str]:
         rows = history.database.execute(
             "SELECT key FROM tests WHERE id IN ("
             "SELECT test FROM attempts INDEXED BY failures "
-            "WHERE outcome >= 4 AND final AND NOT victim AND NOT listed AND receipt IN ("
+            f"WHERE {FAILED} AND final AND NOT victim AND NOT listed AND receipt IN ("
             "SELECT id FROM receipts WHERE config = ? AND mode = ? AND started >= ? "
             "AND (run = '' OR run != ?)))",
             [pack_text(settings.config), settings.mode, since, pack_text(ci_run(os.environ))],

@@ -35,8 +35,7 @@ from pytest_gpushard.model import (
     Receipt,
     StopReason,
 )
-from pytest_gpushard.receipts import ReceiptWriter
-from pytest_gpushard.receipts.chains import receipts_at_hand
+from pytest_gpushard.receipts import ReceiptWriter, receipts_at_hand
 from pytest_gpushard.receipts.command_line import command_words, sort_options
 from pytest_gpushard.receipts.format import Fault, Listing, Record, append_to, line_of
 from pytest_gpushard.receipts.inputs import (

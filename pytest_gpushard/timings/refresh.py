@@ -17,7 +17,7 @@ from pytest_gpushard.model import (
     FileTimings,
     Filters,
     Group,
-    Receipt,
+    Shard,
     TimingTable,
     WorkerRecord,
 )
@@ -93,7 +93,7 @@ _STARTUP = Threshold(share=0.25, seconds=1.0)
 
 def refresh(
     table: TimingTable,
-    groups: Sequence[Sequence[Receipt]],
+    groups: Sequence[Sequence[Shard]],
     recent: Mapping[str, Sequence[float]],
     run_date: str,
     warn: Warn,
@@ -152,7 +152,7 @@ def refresh(
     )
 
 
-def _group(receipts: Sequence[Receipt]) -> Group:
+def _group(receipts: Sequence[Shard]) -> Group:
     return receipts[0].header.group
 
 
@@ -160,7 +160,7 @@ def _is_full(group: Group, filters: Filters) -> bool:
     return not group.partial and group.selection.filters == filters
 
 
-def _filters_to_keep(table: TimingTable, groups: Sequence[Sequence[Receipt]]) -> Filters:
+def _filters_to_keep(table: TimingTable, groups: Sequence[Sequence[Shard]]) -> Filters:
     """Return the filters that the new table is recorded under.
 
     A full run with no filters wins. Otherwise a table keeps its filters, and an empty table takes
@@ -171,7 +171,7 @@ def _filters_to_keep(table: TimingTable, groups: Sequence[Sequence[Receipt]]) ->
     if table.files:
         return table.filters
 
-    def rank(receipts: Sequence[Receipt]) -> tuple[bool, int, str]:
+    def rank(receipts: Sequence[Shard]) -> tuple[bool, int, str]:
         group = _group(receipts)
         return not group.partial, sum(len(each.attempts) for each in receipts), group.describe()
 
@@ -219,7 +219,7 @@ class FileSamples:
 class Samples:
     """Gathers the measurements in some receipts, leaving out retries and impossible values."""
 
-    def __init__(self, receipts: Iterable[Receipt]) -> None:
+    def __init__(self, receipts: Iterable[Shard]) -> None:
         self.files: dict[str, FileSamples] = defaultdict(FileSamples)
         self.sessions: list[float] = []
         self.doubtful_sessions: list[float] = []
@@ -235,7 +235,8 @@ class Samples:
             for record in receipt.files:
                 self._add_file(record, receipt.sources.get(record.path, ""))
             self._add_attempts(filter(_is_usable, receipt.attempts))
-            self._add_fixtures(receipt.attempts)
+            for _, attempts in receipt.counted:  # Each run numbers its workers anew.
+                self._add_fixtures(attempts)
             for attempt in receipt.attempts:
                 if attempt.final and (attempt.passed or attempt.outcome == "skipped"):
                     file, name = split_key(attempt.key)

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError, Warn
-from pytest_gpushard.model import DEFAULT_CONFIG, FileTimings, Receipt, TimingTable
+from pytest_gpushard.model import DEFAULT_CONFIG, FileTimings, Shard, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import locked, write_stored
 from pytest_gpushard.timings import SPLIT_FILE_NAME, native, read_document, read_pytest_split
@@ -34,7 +34,7 @@ class UpdateSummary:
 
 def update_timings(
     settings_for: Callable[[str], Settings],
-    groups: Sequence[Sequence[Receipt]],
+    groups: Sequence[Sequence[Shard]],
     recent: Callable[[str], Mapping[str, Sequence[float]]],
     warn: Warn,
 ) -> list[UpdateSummary]:
@@ -42,7 +42,7 @@ def update_timings(
 
     ``recent(config)`` gives each key's own seconds in its last few first-attempt passes.
     """
-    by_path: dict[Path, list[Sequence[Receipt]]] = defaultdict(list)
+    by_path: dict[Path, list[Sequence[Shard]]] = defaultdict(list)
     for receipts in sorted(filter(None, groups), key=_config_of):
         by_path[target_path(settings_for(_config_of(receipts)))].append(receipts)
     summaries = []
@@ -58,7 +58,7 @@ def update_timings(
 
 def refreshed_tables(
     old: Mapping[str, TimingTable],
-    groups: Sequence[Sequence[Receipt]],
+    groups: Sequence[Sequence[Shard]],
     recent: Callable[[str], Mapping[str, Sequence[float]]],
     warn: Warn,
 ) -> dict[str, TimingTable]:
@@ -114,7 +114,7 @@ def tables_in(document: Any, path: Path, warn: Warn) -> dict[str, TimingTable]:
 
 def _refresh_each(
     tables: dict[str, TimingTable],
-    groups: Sequence[Sequence[Receipt]],
+    groups: Sequence[Sequence[Shard]],
     recent: Callable[[str], Mapping[str, Sequence[float]]],
     warn: Warn,
     *,
@@ -134,7 +134,7 @@ def _refresh_each(
     return changes
 
 
-def _config_of(receipts: Sequence[Receipt]) -> str:
+def _config_of(receipts: Sequence[Shard]) -> str:
     return receipts[0].header.group.config
 
 
@@ -158,7 +158,7 @@ def _inherited_tables(settings: Settings, warn: Warn) -> dict[str, TimingTable]:
     return {DEFAULT_CONFIG: table} if table.files else {}
 
 
-def _with_project_filters(table: TimingTable, groups: Sequence[Sequence[Receipt]]) -> TimingTable:
+def _with_project_filters(table: TimingTable, groups: Sequence[Sequence[Shard]]) -> TimingTable:
     """Label a table taken from ``.test_durations`` with the filters that the project always uses.
 
     That file records no filters. If all groups used the same ones, and only -m and --deselect,
@@ -170,7 +170,7 @@ def _with_project_filters(table: TimingTable, groups: Sequence[Sequence[Receipt]
     return replace(table, filters=filters)
 
 
-def _start_date(groups: Sequence[Sequence[Receipt]]) -> str:
+def _start_date(groups: Sequence[Sequence[Shard]]) -> str:
     """Return the date of the latest run, ignoring shards whose clocks are in the future."""
     now = walltime.now()
     starts = (receipt.header.started for receipts in groups for receipt in receipts)

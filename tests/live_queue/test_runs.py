@@ -148,7 +148,7 @@ def test_a_killed_shards_tests_go_to_the_others(shards, suite):
     merged = shards.merge("--junit=report.xml", "--html=report.html")
     assert merged.exit_code == 0
     assert "shard 2/2: 1 test in" in merged.output
-    assert merged.output.endswith("passed: 4 tests ran exactly once\n")
+    assert merged.output.endswith("passed: 4 tests ran, some perhaps more than once\n")
     cases = ElementTree.parse(suite.path / "report.xml").findall(".//testcase")
     assert [len(case) for case in cases] == [0, 0, 0, 0]
 
@@ -203,7 +203,7 @@ def test_a_failure_counts_in_either_run_of_a_test_until_its_job_is_run_again(
     again = shards.run(2)
     assert (again.ret, names(suite.ran())) == (0, ["test_first", "test_stuck"])
     assert "repeats its earlier tests: the variable BREAK has changed" in again.stdout.str()
-    assert shards.merge().output.endswith("passed: 4 tests ran, 1 of them twice\n")
+    assert shards.merge().output.endswith("passed: 4 tests ran, 2 of them more than once\n")
 
 
 POLLUTED = """

@@ -21,6 +21,7 @@ from pytest_gpushard.model import (
     PlanRecord,
     Receipt,
     Selection,
+    Shard,
     TimingTable,
     WorkerRecord,
 )
@@ -60,14 +61,15 @@ def times(table):
 
 
 def after(table, *shards, recent=None, warn=pytest.fail):
-    return refresh(table, [shards], recent or {}, TODAY, warn)
+    return refresh(table, [list(map(Shard.of, shards))], recent or {}, TODAY, warn)
 
 
 def update(root, *shards, **values):
     def settings_for(config):
         return Settings(root, {"config": config, **values})
 
-    return update_timings(settings_for, [[each] for each in shards], lambda _: {}, pytest.fail)
+    groups = [[Shard.of(each)] for each in shards]
+    return update_timings(settings_for, groups, lambda _: {}, pytest.fail)
 
 
 def stored(root, **values):
@@ -219,7 +221,7 @@ def test_only_what_the_selection_should_have_seen_is_dropped():
 
 def test_a_test_that_any_group_saw_stays():
     table = table_of({"a.py::cuda": 1, "a.py::rocm": 1})
-    groups = [[shard(ran("a.py::cuda", 1))], [shard(ran("a.py::rocm", 1))]]
+    groups = [[Shard.of(shard(ran(key, 1)))] for key in ("a.py::cuda", "a.py::rocm")]
     assert refresh(table, groups, {}, TODAY, pytest.fail) == table
 
 
@@ -283,7 +285,7 @@ attempts = st.builds(
     st.lists(st.tuples(st.lists(attempts), st.sampled_from([Filters(), GPU])), min_size=1),
 )
 def test_applying_the_same_groups_twice_changes_nothing(known, runs):
-    groups = [[shard(*each, filters=filters)] for each, filters in runs]
+    groups = [[Shard.of(shard(*each, filters=filters))] for each, filters in runs]
     once = refresh(table_of(known), groups, {}, TODAY, lambda _: None)
     assert refresh(once, groups, {}, TODAY, lambda _: None) == once
     assert all(0 <= seconds <= 604800 for seconds in times(once).values())
@@ -324,7 +326,7 @@ def test_each_config_goes_to_the_file_that_it_names(tmp_path):
     paths["b"].write_text("{}")
     summaries = update_timings(
         lambda config: Settings(tmp_path, {"timings": paths[config]}),
-        [[shard(ran("a.py::t", 1), config=config)] for config in paths],
+        [[Shard.of(shard(ran("a.py::t", 1), config=config))] for config in paths],
         lambda config: {"a.py::t": [7]} if config == "a" else {},
         pytest.fail,
     )
