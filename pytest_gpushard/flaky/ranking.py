@@ -18,16 +18,25 @@ from pytest_gpushard.history.failures import (
     number_list,
     read_jobs,
 )
-from pytest_gpushard.history.schema import StoredText, unpack_seconds, unpack_text
+from pytest_gpushard.history.schema import (
+    FAILED,
+    MAY_BE_FLAKE,
+    PASSED,
+    StoredText,
+    unpack_seconds,
+    unpack_text,
+)
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.modes import NORMAL
+from pytest_gpushard.modes import mode_named
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
 
 _Z = 1.959964
 """Standard deviations that hold 95% of a normal distribution."""
+_MOST_NAMED = 5
 RunResult = Literal["pass", "fail", "flake"]
+_WORDS: dict[RunResult, str] = {"pass": "passed", "flake": "flaky", "fail": "failed"}
 
 
 @dataclass(frozen=True)
@@ -90,58 +99,16 @@ def rank_flaky(history: History, config: str | None = None) -> dict[str, list[Fl
     return ranking
 
 
-def recent_results(
-    history: History, config: str | None, keys: Iterable[str]
-) -> dict[str, list[JobResult]]:
-    """Return how each test did in each job, newest last. ``config`` selects one config's jobs.
-
-    Jobs in which the test neither passed nor failed are left out.
-    """
-    database = history.database
-    jobs = read_jobs(database, config)
-    flaky = {(each.job.id, each.test) for each in flaky_failures(database, jobs)}
-    results: dict[str, list[JobResult]] = {key: [] for key in keys}
-    wanted = {test: key for test, key in history.keys_by_id().items() if key in results}
-    # An outcome is an index into `schema.OUTCOMES`: 0 is a pass, and 4 and up a failure.
-    # With min(), SQLite takes the bare column `message` from the row that holds the minimum.
-    sql = (
-        "SELECT test, sum(outcome >= 4), sum(outcome = 0), ifnull(message, ''), "
-        "min(CASE WHEN outcome >= 4 THEN position END) FROM attempts "
-        f"WHERE receipt = ? AND test IN {number_list(wanted)} "
-        "AND (outcome = 0 OR (outcome >= 4 AND NOT victim)) GROUP BY test"
-    )
-    for job in jobs:
-        for test, failures, passes, message, _ in database.execute(sql, [job.id]):
-            result: RunResult = "pass"
-            if (job.id, test) in flaky:
-                result = "flake"
-            elif failures:
-                result = "fail"
-            found = JobResult(job, result, failures, passes, unpack_text(message))
-            results[wanted[test]].append(found)
-    return results
-
-
-def recent_runs(
-    history: History, config: str, keys: Iterable[str], limit: int = 20
-) -> dict[str, list[RunResult]]:
-    """Return only the results of each test's latest jobs, newest last."""
-    found = recent_results(history, config, keys)
-    return {key: [each.result for each in results[-limit:]] for key, results in found.items()}
-
-
-def short_commit(commit: str) -> str:
-    """Return a commit's id as git abbreviates it. A ``+`` marks uncommitted changes."""
-    name, plus, _ = commit.partition("+")
-    return name[:7] + plus
-
-
 def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
     last = failures[-1]
     (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
     needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
     # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
-    lost = sum(each.microseconds for each in failures if each.job.mode == NORMAL.name)
+    lost = sum(
+        each.microseconds
+        for each in failures
+        if not mode_named(unpack_text(each.job.mode)).repeats_tests
+    )
     return FlakyTest(
         key=unpack_text(key),
         failures=sum(each.failures for each in failures),
@@ -161,8 +128,43 @@ def wilson_interval(failures: int, attempts: int) -> tuple[float, float]:
     return max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)
 
 
-_WORDS: dict[RunResult, str] = {"pass": "passed", "flake": "flaky", "fail": "failed"}
-_MOST_NAMED = 5
+def recent_results(
+    history: History, config: str | None, keys: Iterable[str]
+) -> dict[str, list[JobResult]]:
+    """Return how each test did in each job, newest last. ``config`` selects one config's jobs.
+
+    Jobs in which the test neither passed nor failed are left out.
+    """
+    database = history.database
+    jobs = read_jobs(database, config)
+    flaky = {(each.job.id, each.test) for each in flaky_failures(database, jobs)}
+    results: dict[str, list[JobResult]] = {key: [] for key in keys}
+    wanted = {test: key for test, key in history.keys_by_id().items() if key in results}
+    # With min(), SQLite takes the bare column `message` from the row that holds the minimum.
+    sql = (
+        f"SELECT test, sum({FAILED}), sum({PASSED}), ifnull(message, ''), "
+        f"min(CASE WHEN {FAILED} THEN position END) FROM attempts "
+        f"WHERE receipt = ? AND test IN {number_list(wanted)} "
+        f"AND ({PASSED} OR {MAY_BE_FLAKE}) GROUP BY test"
+    )
+    for job in jobs:
+        for test, failures, passes, message, _ in database.execute(sql, [job.id]):
+            result: RunResult = "pass"
+            if (job.id, test) in flaky:
+                result = "flake"
+            elif failures:
+                result = "fail"
+            found = JobResult(job, result, failures, passes, unpack_text(message))
+            results[wanted[test]].append(found)
+    return results
+
+
+def recent_runs(
+    history: History, config: str, keys: Iterable[str], limit: int = 20
+) -> dict[str, list[RunResult]]:
+    """Return only the results of each test's latest jobs, newest last."""
+    found = recent_results(history, config, keys)
+    return {key: [each.result for each in results[-limit:]] for key, results in found.items()}
 
 
 def find_test(test: str, keys: Collection[str], root: Path) -> str:
@@ -213,6 +215,12 @@ def results_data(key: str, results: Sequence[JobResult], limit: int) -> dict[str
     """Return the latest results as the data that ``--json`` prints."""
     configs = {name: list(map(_data, own[:limit])) for name, own in _by_config(results).items()}
     return {"test": key, "results": configs}
+
+
+def short_commit(commit: str) -> str:
+    """Return a commit's id as git abbreviates it. A ``+`` marks uncommitted changes."""
+    name, plus, _ = commit.partition("+")
+    return name[:7] + plus
 
 
 def _by_config(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:

@@ -3,11 +3,6 @@
 Every file's name starts with the number of the index that it was written for. A writer uploads its
 files and then creates the next index, which only one writer can do. The others read that index
 and try again. So nothing is lost, and a writer that is killed leaves only files that nothing names.
-
-Give every job of a commit the same version of the timings, whenever it runs.
-
-That version is the newest one that is older than the commit. Later pushes cannot change the answer,
-so the jobs need not talk to each other, or write anything.
 """
 
 import hashlib
@@ -18,7 +13,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -44,7 +40,9 @@ from pytest_gpushard.support.secrets import masked_words
 _OLD_INDEXES = 3
 """A reader may have listed one of these just before a push."""
 _MAX_TRIES = 50
+_COPY_SECONDS = 24 * 3600
 _REPAIR = "Restore the store, or delete it to start an empty one."
+_KEPT: ContextVar[tuple[ExitStack, dict[str, "Store"]] | None] = ContextVar("kept", default=None)
 
 
 class Addition(NamedTuple):
@@ -62,20 +60,25 @@ def store_name(settings: Settings) -> str:
 
 
 @contextmanager
+def one_connection() -> Iterator[None]:
+    """Let every ``open_store`` within the block share one connection, made by the first."""
+    with ExitStack() as cleanup:
+        cleanup.callback(_KEPT.reset, _KEPT.set((cleanup, {})))
+        yield
+
+
+@contextmanager
 def open_store(settings: Settings) -> Iterator["Store"]:
     """Connect to the store that the settings name, and explain whatever goes wrong with it."""
-    place, name = settings.store, store_name(settings)
-    assert place
-    with tempfile.TemporaryDirectory(prefix="gpushard-store-") as scratch:
+    place, name = str(settings.store), store_name(settings)
+    with ExitStack() as own:
+        cleanup, stores = _KEPT.get() or (own, {})
         try:
-            backend: Backend
-            if isinstance(place, Path):
-                backend = Folder(place)
-            elif "://" in place:
-                backend = Bucket(place)
+            if place in stores:
+                stores[place].may_be_behind = True
             else:
-                backend = GitRef(settings.root, place.partition(":")[2], Path(scratch))
-            yield Store(backend, name)
+                stores[place] = Store(_connect(settings, cleanup), name)
+            yield stores[place]
         except OSError as error:
             cause = " ".join(masked_words(str(error).split(), os.environ)).rstrip(".")
             raise GpushardError(
@@ -89,6 +92,7 @@ class Store:
 
     def __init__(self, backend: Backend, name: str) -> None:
         self.name = name
+        self.may_be_behind = False
         self._backend = backend
         self._read_index()
 
@@ -103,6 +107,8 @@ class Store:
 
         ``prepare`` is called again if another writer comes first.
         """
+        if self.may_be_behind:  # After many pushes, the next index may have come and gone.
+            self._read_index()
         token = uuid.uuid4().hex[:12]
         for tries in range(_MAX_TRIES):
             addition = prepare()
@@ -170,25 +176,12 @@ class Store:
         )
 
 
-def _unpack(packed: bytes, source: str) -> Iterator[bytes]:
-    unpacker = lzma.LZMADecompressor(memlimit=MAX_FILE_BYTES)
-    with suppress(lzma.LZMAError):
-        yield unpacker.decompress(packed, 1 << 20)
-        while not (unpacker.eof or unpacker.needs_input):
-            yield unpacker.decompress(b"", 1 << 20)
-    if not unpacker.eof:
-        raise GpushardError(f"{source} is damaged. {_REPAIR}")
-
-
-def _index_name(number: int) -> str:
-    return f"{number:08}-index.json"
-
-
-_COPY_SECONDS = 24 * 3600
-
-
 def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
-    """Return a local copy of this commit's timings, or None if the store had none by then."""
+    """Return a local copy of this commit's timings, or None if the store had none by then.
+
+    Every job of a commit gets the newest version that is older than the commit. Later pushes
+    cannot change that answer, so the jobs need not talk to each other, or write anything.
+    """
     made, now = commit_time(settings.root, os.environ), walltime.now()
     if made is None and ci_run(os.environ):
         raise GpushardError(
@@ -226,6 +219,31 @@ def pinned_timings(settings: Settings, warn: Warn) -> Path | None:
                 old.unlink()
                 old.parent.rmdir()
     return copy
+
+
+def _connect(settings: Settings, cleanup: ExitStack) -> Backend:
+    place = settings.store
+    assert place
+    if isinstance(place, Path):
+        return Folder(place)
+    if "://" in place:
+        return Bucket(place)
+    scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpushard-store-"))
+    return GitRef(settings.root, place.partition(":")[2], Path(scratch))
+
+
+def _unpack(packed: bytes, source: str) -> Iterator[bytes]:
+    unpacker = lzma.LZMADecompressor(memlimit=MAX_FILE_BYTES)
+    with suppress(lzma.LZMAError):
+        yield unpacker.decompress(packed, 1 << 20)
+        while not (unpacker.eof or unpacker.needs_input):
+            yield unpacker.decompress(b"", 1 << 20)
+    if not unpacker.eof:
+        raise GpushardError(f"{source} is damaged. {_REPAIR}")
+
+
+def _index_name(number: int) -> str:
+    return f"{number:08}-index.json"
 
 
 def _why_no_commit(root: Path) -> str:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_gpushard.model import Attempt, Header, Receipt
-from pytest_gpushard.receipts.order import order_suspects
+from pytest_gpushard.receipts.reuse import order_suspects
 from tests.merge.test_merge import problems
 
 RESUME = "--gpushard-resume"
@@ -139,7 +139,7 @@ def test_a_job_that_was_cancelled_in_a_hang_runs_everything(suite, next_attempt,
     suite.write("test_x.py", POLLUTED.format("time.sleep(0.2); raise KeyboardInterrupt"))
     for _ in range(2):
         next_attempt()
-        result = suite.pytester.runpytest(*suite.arguments(RESUME), no_reraise_ctrlc=True)
+        result = suite.pytester.runpytest(*suite.arguments(RESUME, "-v"), no_reraise_ctrlc=True)
         assert (result.ret, names(suite.ran())) == (2, "polluter innocent victim")
     assert "test_victim seemed to hang" in result.stdout.str()
 

@@ -37,7 +37,7 @@ def attempt(suite, *arguments, broken="", **options):
     """Run with the named things broken. Returns the exit status, what ran, and the output."""
     for name in broken:
         suite.write(name, "")
-    result = suite.run(RESUME, *arguments, **options)
+    result = suite.run(RESUME, "-v", *arguments, **options)
     for name in broken:
         (suite.path / name).unlink()
     ran = " ".join(sorted(each.partition("::test_")[2] for each in suite.ran()))
@@ -110,7 +110,7 @@ def test_workers_resume_downloaded_receipts_of_their_own_shard(suite, gpushard, 
     assert first == ["a b c", "a b c"]
     assert attempt(suite, "--shard=1/2", "-n1")[:2] == (0, "b")
     assert attempt(suite, "--shard=2/2")[:2] == (0, "b")
-    assert gpushard("merge").stdout.endswith("passed: 6 tests ran exactly once\n")
+    assert gpushard("merge").stdout.endswith("passed: 6 tests ran, 2 of them twice\n")
 
 
 def test_the_second_command_of_a_job_is_no_re_run(suite, in_ci):
