@@ -31,7 +31,7 @@ from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.text import one_line
-from pytest_gpushard.work import PARALLEL, Manifest, Phase
+from pytest_gpushard.work import PARALLEL, Launch, Manifest, Phase
 
 if TYPE_CHECKING:
     from pytest_gpushard.kernels.ahead.triton_compiler import Watcher
@@ -252,7 +252,7 @@ def in_main_process(run: Run) -> Iterator[Feature]:
     if not run.runs_tests:
         return
     if caches := kernel_caches(run.config, run.settings):
-        run.seams.phase_environments.append(caches.environment)
+        run.seams.launches.append(lambda phase: Launch(variables=caches.environment(phase)))
     if run.settings.compile_ahead:
         yield compile_ahead(run.config, run.settings).join(run)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -209,7 +208,7 @@ def _export(path: Path | None, write: Callable[[Path, Verdict], None], verdict: 
 def _export_html(findings: HistoryFindings, project: Project, path: Path, verdict: Verdict) -> None:
     groups = [each.group for each in verdict.groups]
     background = Background(
-        today=datetime.fromtimestamp(walltime.now(), timezone.utc).date(),
+        today=walltime.today(),
         recent_runs=findings.recent_runs,
         together={group: Globs(project.settings_for(group.config).together) for group in groups},
     )

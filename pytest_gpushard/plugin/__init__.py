@@ -22,7 +22,7 @@ __all__ = ["fresh_kernel_cache", "gpu_benchmark", "gpu_problem"]
 
 _MARKERS = (
     "serial: run the test alone, after the parallel ones (gpushard).",
-    "gpus(n): run the test alone with n GPUs, or skip it where there are fewer (gpushard).",
+    "gpus(n): give the test n GPUs of its own, or skip it where there are fewer (gpushard).",
     "gpu_regression: run the test last and alone, under any clock lock (gpushard).",
     "gpu_problems(*kernel_types): give gpu_problem only these kinds of problem (gpushard).",
     "no_leak_check: exempt the test from mem-leak-check (gpushard).",

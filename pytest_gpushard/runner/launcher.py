@@ -24,10 +24,11 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.compat.pytest import marked_for_rewriting, plugin_modules
 from pytest_gpushard.errors import Warn
+from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner import supervisor
 from pytest_gpushard.runner.core.faults import start_limit
 from pytest_gpushard.runner.preload.conditions import is_as_good
-from pytest_gpushard.runner.preload.libraries import VOUCHED, Project, package_of, recall, remember
+from pytest_gpushard.runner.preload.libraries import Project, package_of, recall, remember
 from pytest_gpushard.runner.preload.parent import Fork, Import, Imported, Setup
 from pytest_gpushard.runner.preload.watch import Refusal
 from pytest_gpushard.runner.process import WorkerProcess

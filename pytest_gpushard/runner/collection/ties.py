@@ -12,7 +12,7 @@ import pytest
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key, scopes_around
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.support.ties import DEPENDS_ON, connected
-from pytest_gpushard.work import CollectedTest
+from pytest_gpushard.work import CollectedTest, ties_of
 
 BINDING_MARKS = ("xdist_group", "dependency")
 """The marks that can bind a test to tests of other files, so that every shard must see it."""
@@ -85,21 +85,11 @@ class BoundTests:
         """
         run, together = self._run, Globs(self._run.settings.together)
         hidden = {function_of(run.key(item)) for item in items if has_hidden_values(item)}
-        ties: dict[int, list[Hashable]] = {}
+        ties = {}
         for place, item in enumerate(items):
-            (file, name), key = run.locate(item), run.key(item)
-            own: list[Hashable] = [("group", group) for group in self.groups.get(item, ())]
-            # Under loadscope, "" stands for the functions outside the file's classes.
-            scope = class_of(name) if self._dist == "loadscope" else ""
-            if file in self.whole_files:
-                own.append(("file", file))
-            elif (file, scope) in self.scopes:
-                own.append(("scope", file, scope))
-            if unit := together.unit_of(key):
-                own.append(("together", unit))
-            if function_of(key) in hidden:
-                own.append(("function", function_of(key)))
-            ties[place] = own
+            file = run.locate(item)[0]
+            groups = [*self.groups.get(item, ()), *self.whole_files & {file}]
+            ties[place] = ties_of(run.key(item), groups, self._dist, together, hidden)
         return [[items[place] for place in members] for members in connected(ties)]
 
     def _add_dependencies(self, items: Sequence[pytest.Item]) -> None:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import pytest
 
 from pytest_gpushard.errors import GpushardError, NewerVersionError
-from pytest_gpushard.known_libraries import VOUCHED as VOUCHED
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import (
     read_stored,
