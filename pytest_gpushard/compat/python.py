@@ -8,6 +8,8 @@ from typing import Any
 
 # A test may put a plain dictionary in the place of either.
 _MAPPINGS = [os.environ, os.environb] if os.supports_bytes_environ else [os.environ]
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+"""pytest sets it at each step of each test, so it is not reported."""
 
 
 def watch_environ(on_name: Callable[[str], None], on_listing: Callable[[], None]) -> None:
@@ -23,8 +25,11 @@ def _watch(mapping: Any, on_name: Callable[[str], None], on_listing: Callable[[]
     """
     encode, decode = mapping.encodekey, mapping.decodekey
     listed: dict[Any, Any] = {}
+    current_test = encode(_CURRENT_TEST) if mapping is _MAPPINGS[0] else None
 
     def encodekey(name: Any) -> Any:
+        if current_test and name == _CURRENT_TEST:
+            return current_test
         encoded = encode(name)
         if len(name) == 1 or listed.get(name) is not name:  # Python shares the shortest strings.
             on_name(name if isinstance(name, str) else name.decode(errors="surrogateescape"))

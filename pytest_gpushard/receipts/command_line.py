@@ -81,9 +81,13 @@ def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, fromfile_prefix_chars="@"
     )
+    typed = " ".join(words)
     for group, action in declared_options(config):
+        flags, nargs = action.option_strings, action.nargs
+        # Copying every option is slow. An @file may hold any, and -xq holds two.
+        if "@" not in typed and not any(flag.lstrip("-") in typed for flag in flags):
+            continue
         with suppress(argparse.ArgumentError):
-            flags, nargs = action.option_strings, action.nargs
             copy = parser.add_argument(*flags, action=RecordOption, nargs=nargs, dest=action.dest)
             copy.metavar = group  # This carries the option's group to RecordOption.
     with suppress(argparse.ArgumentError):

@@ -14,7 +14,6 @@ from pytest_gpushard.compat.pytest import count_unittest_subtest
 from pytest_gpushard.model import Activity, Outcome
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
-from pytest_gpushard.runner.channel import text_of
 from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.review import is_allowed_failure
@@ -174,7 +173,7 @@ class _JunitOutput:
         """Return a test's properties and captured output."""
 
         def stored(value: object) -> str:
-            return failures.storable(text_of(value), failures.MAX_DETAILS, secrets)
+            return failures.storable(failures.text_of(value), failures.MAX_DETAILS, secrets)
 
         last = reports[-1]
         out = err = ""

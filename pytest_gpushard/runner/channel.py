@@ -10,6 +10,7 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.runner.api import Feature, WorkerConfig
 from pytest_gpushard.runner.core.protocol import ImportTimes, Message
+from pytest_gpushard.runner.failures import text_of
 from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.runner.reads import watch_reads
 
@@ -54,14 +55,6 @@ def unpack_report(packed: bytes) -> dict[str, Any]:
     """Return the report that ``pack_report`` turned into bytes."""
     data: dict[str, Any] = marshal.loads(packed)
     return data
-
-
-def text_of(value: object) -> str:
-    """Return ``str(value)``, or the name of its type if that raises."""
-    try:
-        return "".join(str(value))  # The join also gets rid of a subclass of str.
-    except Exception:
-        return f"<{type(value).__name__}>"
 
 
 def _plain(value: Any) -> Any:

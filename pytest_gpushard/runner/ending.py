@@ -15,7 +15,7 @@ import pytest
 
 from pytest_gpushard.model import Activity, Attempt
 from pytest_gpushard.runner.api import Feature, Run
-from pytest_gpushard.runner.process import is_plumbing
+from pytest_gpushard.runner.failures import is_plumbing
 from pytest_gpushard.support.text import listing, one_line, plural
 from pytest_gpushard.work import Manifest, Stop
 

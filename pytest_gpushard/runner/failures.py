@@ -16,6 +16,7 @@ from pytest_gpushard.support.text import without_escapes
 
 Report = pytest.TestReport | pytest.CollectReport
 
+_PLUMBING = ("_pytest", "pluggy", "execnet", "xdist", "pytest_gpushard")
 MAX_MESSAGE = 500
 MAX_DETAILS = 20_000
 _STEPS = ("setup", "call", "teardown")
@@ -125,3 +126,16 @@ def failure_line(report: Report, item: pytest.Item) -> int:
 def _indented(text: str) -> str:
     """Restore the margin of a traceback's first line of source, which pytest strips."""
     return f"    {text}" if text.startswith(("def ", "async def ", "@")) else text
+
+
+def is_plumbing(path: str) -> bool:
+    """Return whether a file belongs to pytest, xdist or this plugin."""
+    return any(f"{os.sep}{name}{os.sep}" in path for name in _PLUMBING)
+
+
+def text_of(value: object) -> str:
+    """Return ``str(value)``, or the name of its type if that raises."""
+    try:
+        return "".join(str(value))  # The join also gets rid of a subclass of str.
+    except Exception:
+        return f"<{type(value).__name__}>"

@@ -16,12 +16,12 @@ from typing import Any, NoReturn
 
 from pytest_gpushard import walltime
 from pytest_gpushard.runner import supervisor
+from pytest_gpushard.runner.failures import is_plumbing
 from pytest_gpushard.runner.preload.watch import Refusal
 from pytest_gpushard.runner.supervisor import DUMP_SIGNAL
 
 _MAX_STACK_BYTES = 1 << 16
 _DUMP_SECONDS = 0.5
-_PLUMBING = ("_pytest", "pluggy", "execnet", "xdist", "pytest_gpushard")
 
 
 class WorkerProcess:
@@ -164,11 +164,6 @@ def record_stacks(path: Path) -> None:
         real_exit(status)
 
     os._exit = exit_with_stacks
-
-
-def is_plumbing(path: str) -> bool:
-    """Return whether a file belongs to pytest, xdist or this plugin."""
-    return any(f"{os.sep}{name}{os.sep}" in path for name in _PLUMBING)
 
 
 def tidy(stacks: str) -> str:

@@ -124,8 +124,7 @@ def _install_hooks() -> None:
 
 
 def _on_variable(name: str) -> None:
-    # pytest sets this one three times for each test.
-    if not _watchers or name in _watchers[-1].variables or name == "PYTEST_CURRENT_TEST":
+    if not _watchers or name in _watchers[-1].variables:
         return
     frame, via = _reader()
     if frame is None or _package_of(frame) in _TOOLS:

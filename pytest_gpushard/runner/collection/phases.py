@@ -30,13 +30,12 @@ class PhaseSorter(Feature):
         key = self._run.key
         of_unit: dict[str | None, Round] = {}
         has_globs = bool(self._serial or self._regression)
-        inherited: dict[int, set[str]] = {}
+        parent, inherited = None, set[str]()
         for item in items:
-            if (marks := inherited.get(id(item.parent))) is None:
-                parents = item.listchain()[:-1]
-                marks = inherited[id(item.parent)] = {
-                    m.name for p in parents for m in p.own_markers
-                }
+            if item.parent is not parent:  # Most tests have the parent of the one before.
+                parent = item.parent
+                inherited = {m.name for p in item.listchain()[:-1] for m in p.own_markers}
+            marks = inherited
             if item.own_markers:
                 marks = marks | {mark.name for mark in item.own_markers}
             if (marks or has_globs) and (own := self._round_of(item, marks)):

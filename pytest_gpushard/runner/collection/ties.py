@@ -6,6 +6,8 @@ pytest-dependency, or by being the cells of one notebook.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import pytest
 
@@ -131,8 +133,8 @@ def _spans_files(dependency: pytest.Mark) -> bool:
 
 
 def _firsts(items: Sequence[pytest.Item]) -> Iterator[pytest.Item]:
-    """Yield one test of each file and class."""
-    return iter({id(item.parent): item for item in items}.values())
+    """Yield a test of each file and class: the first of each stretch."""
+    return (next(stretch) for _, stretch in groupby(items, attrgetter("parent")))
 
 
 def _marked(items: Sequence[pytest.Item], name: str) -> list[pytest.Item]:
