@@ -300,7 +300,8 @@ def _with_next_versions(
     """Add the store's timings and artifacts with these groups recorded, if that changes them."""
     settings, index, now = project.settings, store.index, walltime.now()
     if index.timings and index.has_later_timings(addition.commit_time, now):
-        return addition  # A late re-run of an old commit would drop the tests added since.
+        # A late run of an old commit would drop the tests added since. A nightly check drops none.
+        complete = [each for each in complete if not each.gives_timings]
     timed = [each.shards for each in complete if each.gives_timings]
     wanted = {each: groups for each in ARTIFACTS if (groups := list(filter(each.takes, complete)))}
     takes_timings = bool(timed) and index.takes_timings(now)
