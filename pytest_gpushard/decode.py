@@ -118,8 +118,10 @@ def decoder_for(hint: Any) -> Decoder:
         return _rule_decoder(*arguments)
     if origin is tuple:
         return _tuple_decoder(arguments[0], None if ... in arguments else len(arguments))
-    if origin is Mapping:
+    if origin in (Mapping, dict):
         return _mapping_decoder(arguments[1])
+    if origin is not None:
+        raise TypeError(f"{hint} cannot be decoded")
     return _record_decoder(hint)
 
 

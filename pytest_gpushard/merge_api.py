@@ -1,42 +1,21 @@
 """Everything that a feature may add to a merge: lines in the reports, and data to keep.
 
-A test's process attaches values to the attempt, and they reach the merge in the receipt. This
-feature shows how often each test synchronized, and keeps those counts for later runs::
-
-    SYNCS = Attachment("syncs", int)  # In plugin.py: run.attach(SYNCS, count)
-
-    def counts(attempts):
-        return {each.key: sum(SYNCS.of(each)) for each in attempts if SYNCS.of(each)}
-
-    class SyncCounts(Artifact):
-        name, title = "syncs", "list of synchronizations"
-
-        def takes(self, results):
-            return bool(counts(results.finals))
-
-        def refresh(self, old, groups, tables):
-            configs = dict(old.read(Document, VERSION, FIX).configs) if old else {}
-            configs |= {each.group.config: counts(each.finals) for each in groups}
-            document = {"version": VERSION, "configs": configs}
-            return Refreshed(json.dumps(document).encode(), f"{len(configs)} configs")
-
-    class SyncReport(MergeFeature):
-        artifact = SyncCounts()
-
-        def lines(self, results):
-            return [f"{key}: {count} syncs" for key, count in counts(results.finals).items()]
-
-``merge/features.py`` lists the features.
+A test's process attaches values to the attempt, and they reach the merge in the receipt.
+``merge/features.py`` lists the features, and ``tests/plugin/example_feature.py`` is a whole one.
 """
 
 import gzip
+import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from pytest_gpushard.decode import encode
 from pytest_gpushard.model import Attempt, Group, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
+from pytest_gpushard.store.index import Index
 from pytest_gpushard.support.files import decode, locked, read_stored, read_text, replacing
 from pytest_gpushard.timings.update import target_path
 
@@ -89,9 +68,14 @@ class Refreshed(NamedTuple):
     """Holds an artifact's next content."""
 
     data: bytes
-    """JSON with a ``version``. The same content must give the same bytes."""
     summary: str
     """A few words for the user, such as ``3 kernels of 2 tests``."""
+
+    @classmethod
+    def of(cls, document: object, version: int, summary: str) -> "Refreshed":
+        """Take a document that ``Kept.read`` can read. The same content gives the same bytes."""
+        data = encode(document) | {"version": version}
+        return cls(json.dumps(data, separators=(",", ":"), sort_keys=True).encode(), summary)
 
 
 class Artifact:
@@ -106,8 +90,16 @@ class Artifact:
     title: str
     """What messages call it."""
 
+    def __init_subclass__(cls) -> None:
+        # The name becomes a key of the store's index, and a part of a file's name there.
+        if not re.fullmatch("[a-z]+", cls.name) or cls.name in Index.__dataclass_fields__:
+            raise ValueError(f"an artifact cannot have the name {cls.name!r}")
+
     def takes(self, results: Results) -> bool:
-        """Return whether a complete group, of whatever mode, has anything to record."""
+        """Return whether a complete group, of whatever mode, has anything to record.
+
+        Complete means that its selected tests all ran. It may have selected only a few.
+        """
         raise NotImplementedError
 
     def refresh(

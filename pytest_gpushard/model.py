@@ -330,6 +330,8 @@ class Attachment(Generic[T]):
     """All that this process has declared. Their values are checked as a receipt is read."""
 
     def __post_init__(self) -> None:
+        if self.name in ("type", *Attempt._fields):
+            raise ValueError(f"{self.name!r} is the name of a field of the receipt")
         self.declared[self.name] = self
 
     def of(self, attempt: "Attempt") -> tuple[T, ...]:
@@ -346,12 +348,6 @@ class Attachment(Generic[T]):
     def holding(self, *values: T) -> dict[str, Any]:
         """Return the ``attachments`` of an attempt that has these values."""
         return {self.name: encode(values)} if values else {}
-
-
-GROWTH = Attachment("growth", Growth)
-"""The memory counters that the test left higher."""
-MEASUREMENTS = Attachment("measurements", Measurement)
-"""What ``gpu_benchmark`` measured."""
 
 
 class Attempt(NamedTuple):
@@ -477,6 +473,12 @@ class Attempt(NamedTuple):
     def own_seconds(self) -> float:
         """Return the elapsed seconds without those of shared fixtures."""
         return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
+
+
+GROWTH = Attachment("growth", Growth)
+"""The memory counters that the test left higher."""
+MEASUREMENTS = Attachment("measurements", Measurement)
+"""What ``gpu_benchmark`` measured."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,10 +21,12 @@ class Mode(NamedTuple):
     """It runs only some tests, and may have none. A test that it lacks has not vanished."""
     repeats_tests: bool = False
     """It runs each test many times. So it reuses no result, and has a worker to survive a crash."""
+    confirms_tests: bool = False
+    """Its check may run a test again without recording an attempt."""
 
 
 NORMAL = Mode("normal", "run the tests", gives_timings=True, counts_flakes=True)
-LEAK_CHECK = Mode("mem-leak-check", "also fail those that leak memory")
+LEAK_CHECK = Mode("mem-leak-check", "also fail those that leak memory", confirms_tests=True)
 RERUN_DISABLED = Mode(
     "rerun-disabled-tests",
     "repeat the disabled tests to see whether they pass",

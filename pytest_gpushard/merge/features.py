@@ -4,5 +4,5 @@ from pytest_gpushard.kernels.ahead.report import CompileReport
 from pytest_gpushard.leaks.verdict import LeakReport
 from pytest_gpushard.merge_api import MergeFeature
 
-FEATURES: tuple[MergeFeature, ...] = (CompileReport(), LeakReport())
+FEATURES: list[MergeFeature] = [CompileReport(), LeakReport()]
 ARTIFACTS = [feature.artifact for feature in FEATURES if feature.artifact]

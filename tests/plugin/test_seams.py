@@ -2,13 +2,20 @@
 
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import pytest_gpushard
+from pytest_gpushard.merge import features
+from pytest_gpushard.merge_api import Artifact
 from pytest_gpushard.model import Attachment
 from pytest_gpushard.modes import MODES, NORMAL
+from pytest_gpushard.plugin import features as plugin_features
+from pytest_gpushard.settings import Settings
+from tests.plugin import example_feature
 from tests.suite import together
 
 A_FEATURE = """
@@ -62,3 +69,38 @@ def test_the_core_names_neither_a_mode_nor_triton(folder):
         text = file.read_text()
         assert not named.search(text), file
         assert "triton" not in text.lower(), file
+
+
+@pytest.mark.parametrize("keeping", [["--update-timings"], ["--push", "--store=kept"]])
+def test_a_features_data_reaches_the_reports_and_outlasts_the_receipts(
+    suite, gpushard, monkeypatch, request, keeping
+):
+    report = example_feature.ThreadReport()
+    for table, entry in ((features.FEATURES, report), (features.ARTIFACTS, report.artifact)):
+        table.append(entry)
+        request.addfinalizer(table.pop)
+    monkeypatch.setitem(sys.modules, "pytest_gpushard.example.plugin", example_feature)
+    monkeypatch.setitem(plugin_features.FEATURES, "example", lambda run: True)
+    tests = suite.files(1, 2)
+
+    for options in ([], ["-k", "test_1"]):
+        shutil.rmtree(suite.path / ".gpushard", ignore_errors=True)
+        assert suite.run("--gpushard", *options).ret == 0
+        merged = gpushard("merge", "--html=report.html", *keeping)
+        (count,) = example_feature.THREADS.of(suite.receipt().attempts[-1])
+        for text in (merged.output, (suite.path / "report.html").read_text()):
+            assert f"{tests[1]} left {count} threads" in text
+    assert json.loads(gpushard("merge", "--json").stdout)["groups"][0]["threads"] == {
+        tests[1]: count
+    }
+    store = suite.path / "kept" if "--push" in keeping else None
+    kept = report.artifact.load(Settings(suite.path, {"store": store}))
+    assert list(kept.read(example_feature.Document, 1, "").configs["default"]) == tests
+
+
+def test_a_name_that_would_damage_stored_data_is_refused():
+    with pytest.raises(ValueError, match="outcome"):
+        Attachment("outcome", str)
+    for name in ("runs", "two-words"):
+        with pytest.raises(ValueError, match=name):
+            type("Bad", (Artifact,), {"name": name})

@@ -83,11 +83,8 @@ def _how_often(groups: Sequence[GroupVerdict]) -> str:
     repeated = min(len(counts), sum(len(each.finals) for each in groups))
     if counts:
         return f", {repeated:,} of them {'twice' if max(counts) == 1 else 'more than once'}"
-    # A mode's own check may run a test again without recording an attempt.
     if any(
-        g.table.has_unrecorded_runs or not g.group.mode_rules.gives_timings
-        for g in groups
-        if g.finals
+        g.table.has_unrecorded_runs or g.group.mode_rules.confirms_tests for g in groups if g.finals
     ):
         return ", some perhaps more than once"
     return " exactly once"
