@@ -129,8 +129,12 @@ class Table:
     @property
     def has_unrecorded_runs(self) -> bool:
         """Return whether a test may have run without leaving an attempt in these receipts."""
-        if any(each.was_cut_off and each.has_tests_left for each in self.receipts):
-            return True
+        for receipt in self.receipts:
+            # Only --maxfail and a collection error surely stop a run between two tests.
+            reason = receipt.closing.reason if receipt.closing else ""
+            may_be_in_a_test = reason not in ("maxfail", "collection-error")
+            if receipt.replayed or (may_be_in_a_test and receipt.has_tests_left):
+                return True
         # "Re-run all jobs" brings no receipts of the earlier attempts.
         return any(s.header.origin.attempt > len(self.earlier_of(s)) + 1 for s in self.shards)
 

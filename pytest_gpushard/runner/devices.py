@@ -29,6 +29,9 @@ from pytest_gpushard.support.text import plural
 from pytest_gpushard.work import Launch
 
 MEMORY_FRACTION = "GPUSHARD_MEMORY_FRACTION"
+MASTER_PORT = "MASTER_PORT"
+"""Where the ranks of a distributed test meet. Workers that overlap each have their own."""
+OUR_PORT = "_GPUSHARD_PORT"
 _NARROWING = "_GPUSHARD_NARROWING"
 _CONTEXT_GIB = 0.85
 """What each process takes outside any allocator."""
@@ -116,7 +119,7 @@ def memory_fraction(memory_bytes: int, sharers: int) -> float:
 
 def device_features(run: Run) -> list[Feature]:
     """Return the features that a worker needs for its GPUs."""
-    features = [MemoryShare(), GpuCountCheck(run)]
+    features = [MemoryShare(), GpuCountCheck(run), PortWatch(run)]
     if narrowing := Narrowing.receive():
         features.append(OwnChoiceWatch(run, narrowing))
     return features
@@ -198,6 +201,23 @@ class OwnChoiceWatch(Feature):
                 "parallel worker one GPU, which has index 0 whatever the worker's number. "
                 f"{_FIX} Mark a test that needs several GPUs with gpus(n)."
             )
+
+
+class PortWatch(Feature):
+    """Notices a suite that chooses the port of its ranks, which all its workers then share."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._ours = os.environ.pop(OUR_PORT, None)
+
+    def pytest_collection_finish(self) -> None:
+        if self._ours and os.environ.get(MASTER_PORT) != self._ours:
+            self._ours = None
+            send(self._run.config, ChoosesGpus())
+
+    @pytest.hookimpl(tryfirst=True)  # After the fixtures, and before the test.
+    def pytest_runtest_call(self) -> None:
+        self.pytest_collection_finish()
 
 
 class GpuCountCheck(Feature):

@@ -27,6 +27,7 @@ from pytest_gpushard.errors import Warn
 from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner import supervisor
 from pytest_gpushard.runner.core.faults import start_limit
+from pytest_gpushard.runner.devices import MASTER_PORT
 from pytest_gpushard.runner.preload.conditions import is_as_good
 from pytest_gpushard.runner.preload.libraries import Project, package_of, recall, remember
 from pytest_gpushard.runner.preload.parent import Fork, Import, Imported, Setup
@@ -36,8 +37,6 @@ from pytest_gpushard.settings import Settings
 
 Environment = Mapping[str, str]
 
-MASTER_PORT = "MASTER_PORT"
-"""Where the ranks of a distributed test meet. Each worker has its own."""
 _LAUNCHER = pytest.StashKey["Launcher"]()
 _OUR_MODULES = ("pytest_gpushard.plugin.features", "pytest_gpushard.runner.worker")
 _OUR_PLUGINS = ("pytest_gpushard", "pytest_rerunfailures", "xdist")

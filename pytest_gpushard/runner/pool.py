@@ -30,9 +30,9 @@ from pytest_gpushard.runner.core.balance import allocate
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
 from pytest_gpushard.runner.core.protocol import ImportTimes
 from pytest_gpushard.runner.core.slots import Dispatcher
-from pytest_gpushard.runner.devices import Gpus
+from pytest_gpushard.runner.devices import MASTER_PORT, OUR_PORT, Gpus
 from pytest_gpushard.runner.ending import running_in
-from pytest_gpushard.runner.launcher import MASTER_PORT, Launcher
+from pytest_gpushard.runner.launcher import Launcher
 from pytest_gpushard.runner.process import WorkerProcess
 from pytest_gpushard.work import PARALLEL, Launch, Manifest, Phase, Stop
 
@@ -211,7 +211,10 @@ class Pool(Feature):
         phase, asked = self._run.phase, walltime.now()
         slot, launch = self._starts.pop(0)
         launch, environment = self._complete(phase, slot, launch)
-        port = environment.setdefault(MASTER_PORT, self._free_port())
+        port = ""
+        # A lone worker needs none, and a suite may take the variable for a sign of torchrun.
+        if self._run.worker_count > 1 and MASTER_PORT not in environment:
+            port = environment[MASTER_PORT] = environment[OUR_PORT] = self._free_port()
         # Waiting for a parent would hold up the results of the workers that are running tests.
         is_idle = all(worker.state != "working" for worker in self._dispatcher.workers.values())
         process = self._launcher.start(

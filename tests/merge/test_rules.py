@@ -125,6 +125,14 @@ HEADLINES = {
     "re-run": ([job(A, B_FAILS), job(A, B, attempt=2)], "ran, 2 of them twice"),
     "resumed": ([job(A, B_FAILS), RESUMED], "ran, 1 of them twice"),
     "killed": ([replace(job(A), closing=None), RESUMED], "ran, some perhaps more than once"),
+    "exited": (
+        [replace(job(A), closing=Closing("finished", 1, 1.0)), RESUMED],
+        "ran, some perhaps more than once",
+    ),
+    "replayed": (
+        [job(A, B_FAILS), replace(RESUMED, replayed={B.key})],
+        "ran, at least 1 of them more than once",
+    ),
     "re-run of all jobs": ([job(A, B, attempt=2)], "ran, some perhaps more than once"),
     "leak check": ([job(A, B, mode=LEAK_CHECK.name)], "ran, some perhaps more than once"),
     "narrowed": ([job(A, B, selected_by=("x",))], "of a partial run; the others are not proved"),

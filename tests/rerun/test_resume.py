@@ -110,7 +110,9 @@ def test_workers_resume_downloaded_receipts_of_their_own_shard(suite, gpushard, 
     assert first == ["a b c", "a b c"]
     assert attempt(suite, "--shard=1/2", "-n1")[:2] == (0, "b")
     assert attempt(suite, "--shard=2/2")[:2] == (0, "b")
-    assert gpushard("merge").stdout.endswith("passed: 6 tests ran, 2 of them twice\n")
+    assert gpushard("merge").stdout.endswith(
+        "passed: 6 tests ran, at least 2 of them more than once\n"
+    )
 
 
 def test_the_second_command_of_a_job_is_no_re_run(suite, in_ci):

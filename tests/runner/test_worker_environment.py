@@ -1,6 +1,7 @@
 """The devices, the port, the wrapper and the kernel caches that each worker is given."""
 
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,64 @@ def test_they_take_turns_if_the_suite_fixes_the_port_or_the_gpus(
     suite.run("--gpushard", "-n2", "-k", "pair", isolated=True).assert_outcomes(passed=2)
     assert len({span.pid for span in suite.spans().values()}) == 1
     assert ((suite.path / "0.port").read_text() == "29500") == ("PORT" in choice)
+
+
+CHOOSING_LATE = """
+import os, time, pytest
+{module}
+@pytest.fixture(scope="session", autouse=True)
+def choose(): {fixture}
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("n", range(6))
+def test_pair(n): time.sleep(0.2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "fixture", "may_overlap"),
+    [
+        ("os.environ['MASTER_PORT'] = '29500'", "pass", 0),
+        ("", "os.environ['MASTER_PORT'] = '29500'", 2),
+        ("", f"os.environ['{CUDA}'] = '1,3'", 2),
+    ],
+)
+def test_they_take_turns_once_a_worker_chooses(
+    suite, machine, monkeypatch, module, fixture, may_overlap
+):
+    monkeypatch.setenv(CUDA, "0,1,2,3")
+    suite.write("test_a.py", CHOOSING_LATE.format(module=module, fixture=fixture))
+    suite.run("--gpushard", "-n2", isolated=True).assert_outcomes(passed=6)
+    spans = sorted(suite.spans().values(), key=lambda span: span.start)[may_overlap:]
+    assert all(first.end < second.start for first, second in pairwise(spans))
+
+
+def test_tied_tests_with_different_needs_keep_their_process_and_order(suite, machine, monkeypatch):
+    monkeypatch.setenv(CUDA, "0,1,2,3")
+    suite.write(
+        "test_a.py",
+        """
+        import pytest
+        pytestmark = pytest.mark.xdist_group("tied")
+        @pytest.mark.serial
+        @pytest.mark.gpus(2)
+        def test_a(): pass
+        @pytest.mark.gpus(2)
+        def test_b(): pass
+        @pytest.mark.gpus(3)
+        def test_c(): pass
+        """,
+    )
+    suite.run("--gpushard", "-n2").assert_outcomes(passed=3)
+    assert suite.ran() == [f"test_a.py::test_{name}" for name in "abc"]
+    assert len({(span.pid, span.environ[CUDA]) for span in suite.spans().values()}) == 1
+    assert suite.spans()["test_c"].environ[CUDA] == "0,1,2"
+
+
+def test_a_lone_worker_gets_no_port(suite, monkeypatch):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    suite.files(1, 1)
+    suite.run("--gpushard", "-n1").assert_outcomes(passed=1)
+    assert "MASTER_PORT" not in suite.spans()["test_0"].environ
 
 
 WISH = """

@@ -81,13 +81,14 @@ def _how_often(groups: Sequence[GroupVerdict]) -> str:
     counts = [count for own in extra.values() for count in own.values()]
     # A test whose id has changed since it first ran counts under both ids.
     repeated = min(len(counts), sum(len(each.finals) for each in groups))
+    may_be_more = any(
+        g.table.has_unrecorded_runs or g.group.mode_rules.confirms_tests for g in groups if g.finals
+    )
+    if counts and may_be_more:
+        return f", at least {repeated:,} of them more than once"
     if counts:
         return f", {repeated:,} of them {'twice' if max(counts) == 1 else 'more than once'}"
-    if any(
-        g.table.has_unrecorded_runs or g.group.mode_rules.confirms_tests for g in groups if g.finals
-    ):
-        return ", some perhaps more than once"
-    return " exactly once"
+    return ", some perhaps more than once" if may_be_more else " exactly once"
 
 
 def outcome_counts(group: GroupVerdict) -> str:

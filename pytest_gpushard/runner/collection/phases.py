@@ -4,6 +4,7 @@ A test marked ``gpus(n)`` belongs to the serial phase, where it has its GPUs to 
 """
 
 from collections.abc import Generator
+from functools import reduce
 from typing import Any
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from pytest_gpushard.gpu import usable_at_once
 from pytest_gpushard.keys import Globs, split_key
 from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.collection.ties import BoundTests
 from pytest_gpushard.support.text import plural
 from pytest_gpushard.work import ALONE, REGRESSION, SERIAL, Launch, Manifest, Needs, Round
 
@@ -88,11 +90,24 @@ class PhaseSorter(Feature):
         return bool(globs) and globs.covers(self._run.key(item))
 
 
+def unite_needs(run: Run, bound: BoundTests) -> None:
+    """Give the tied tests of the serial phase the same needs, so that they share a process."""
+    needs = run.rules.needs
+    serial = [item for item, phase in run.rules.phases.items() if phase == SERIAL]
+    for unit in bound.units(serial, has_hidden_values=lambda item: False):
+        common = reduce(_both_needs, (needs[item] for item in unit))
+        needs |= dict.fromkeys(unit, common)
+
+
+def _both_needs(one: Needs, other: Needs) -> Needs:
+    if ALONE in (one, other):  # Such a test sees every GPU.
+        return ALONE
+    return Needs(max(one.gpus, other.gpus), alone=one.alone or other.alone)
+
+
 def _for_both(one: Round, other: Round) -> Round:
     """Return the later phase, with the greater needs."""
-    phase = max(one.phase, other.phase)
-    gpus = max(one.needs.gpus, other.needs.gpus)
-    return Round(phase, Needs(gpus, alone=one.needs.alone or other.needs.alone))
+    return Round(max(one.phase, other.phase), _both_needs(one.needs, other.needs))
 
 
 def _gpus_wanted(item: pytest.Item) -> int:

@@ -22,6 +22,7 @@ from pytest_gpushard.compat.pytest import collect_in_full_under_last_failed
 from pytest_gpushard.keys import function_of, join_key
 from pytest_gpushard.runner.api import Feature, Reuse, Run, ShardOwnership
 from pytest_gpushard.runner.collection.foreign_files import ForeignFiles
+from pytest_gpushard.runner.collection.phases import unite_needs
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder, SetWatcher
 from pytest_gpushard.runner.collection.ties import BoundTests, sort_by_priority
 from pytest_gpushard.runner.fingerprints import Fingerprints
@@ -62,6 +63,7 @@ class Collection(Feature):
         run = self._run
         run.events.selected(items)
         self._bound = BoundTests(run, items)
+        unite_needs(run, self._bound)
         for file, scope in self._bound.scopes:
             self._recorder.note_uncut(file, scope)
         tests = self._describe(items)

@@ -35,7 +35,12 @@ from pytest_gpushard.support.text import duration
 from pytest_gpushard.work import ALONE, SERIAL, Observation, Round, Stop, WorkSource
 
 _MAX_FALSE_STARTS = 5
-_FREE_A_WORKER = (protocol.Ended, protocol.AsksForNext, protocol.TestsReturned)
+_FREE_A_WORKER = (
+    protocol.Ended,
+    protocol.AsksForNext,
+    protocol.TestsReturned,
+    protocol.ChoosesGpus,
+)
 """After these messages there may be work to hand out."""
 
 

@@ -186,6 +186,8 @@ class Dispatcher:
         self._round = Round()
         self._later: dict[Round, list[int]] = {}
         """The tests that wait for their round."""
+        self._taken_back = Slot(-1)
+        """Holds the tests that left the present round, to take turns in another."""
 
     @property
     def all_have_collected(self) -> bool:
@@ -236,7 +238,10 @@ class Dispatcher:
             for worker in self.workers.values():
                 if worker.has_last_test and worker.state == "working" and not worker.slot.queue:
                     self._dismiss(worker)
-            if self._source and self.has_begun:
+            if self._round.needs.gpus and len(self.slots) > 1 and not self.machine.keeps_apart:
+                # The suite has only now chosen its own GPUs or port, which these workers share.
+                self._take_back(range(len(self.manifest.keys)), self._taken_back)
+            elif self._source and self.has_begun:
                 self._claim_for_empty_slots(self._source)
             for slot in self.slots:
                 if self._needs_new_worker(slot):
@@ -268,6 +273,8 @@ class Dispatcher:
         return any(len(slot.queue) > 1 for slot in self.slots)
 
     def _next_round(self) -> None:
+        self._set_aside(self._taken_back.queue)
+        self._taken_back.queue.clear()
         if self._source and not self.is_stopping:
             self._set_aside(self._source.claim_any_phase())
             if not self._later and self._source.may_have_more():
@@ -423,12 +430,15 @@ class Dispatcher:
 
     def give_up(self, tests: Collection[int]) -> None:
         """Drop those of the tests that have not begun, since they now run elsewhere."""
-        nowhere = Slot(-1)
+        self._take_back(tests, Slot(-1))
+
+    def _take_back(self, tests: Collection[int], holder: Slot) -> None:
+        """Move those of the tests that have not begun to a slot that has no worker."""
         for slot in self.slots:
             units = [unit.tests for unit in slot.waiting() if unit.tests[0] in tests]
             worker = slot.worker
             if worker is None or worker.state != "working":
-                self.move([test for unit in units for test in unit], slot, nowhere)
+                self.move([test for unit in units for test in unit], slot, holder)
             elif units and not worker.thief:
-                worker.thief = nowhere
+                worker.thief = holder
                 self.command(worker, "return_tests", units=list(map(worker.items_of, units)))
