@@ -1,21 +1,14 @@
-"""Give each phase its kernel caches, and compile this shard's kernels beside the run."""
+"""Compile this shard's kernels beside the run, and record those that its tests need."""
 
 import os
-import shutil
-import sys
-import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpushard.compat.importlib_bootstrap import surround_imports
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.kernels import CACHING_OFF, empty_caches
 from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation
 from pytest_gpushard.kernels.ahead.kernel_list import (
     KernelList,
@@ -31,63 +24,10 @@ from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.text import one_line
-from pytest_gpushard.work import PARALLEL, Launch, Manifest, Phase
+from pytest_gpushard.work import PARALLEL, Manifest
 
 if TYPE_CHECKING:
     from pytest_gpushard.kernels.ahead.triton_compiler import Watcher
-
-
-_CACHES = pytest.StashKey["KernelCaches"]()
-
-
-def kernel_caches(config: pytest.Config, settings: Settings) -> "KernelCaches | None":
-    """Return the run's own caches, or None if it uses the user's.
-
-    The first call creates them, and points this process's environment at them.
-    """
-    if _CACHES not in config.stash and (settings.cache != "keep" or settings.keep_cache):
-        config.stash[_CACHES] = KernelCaches(config, settings)
-    return config.stash.get(_CACHES, None)
-
-
-class KernelCaches:
-    """This object makes a run's cache folders, and deletes them unless ``keep_cache`` is set."""
-
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._root = settings.keep_cache or Path(tempfile.mkdtemp(prefix="gpushard-kernels-"))
-        if settings.keep_cache is None:
-            config.add_cleanup(lambda: shutil.rmtree(self._root, ignore_errors=True))
-        self._switches = CACHING_OFF if settings.cache == "off" else {}
-        self._by_phase: dict[str, dict[str, str]] = {}
-        patch = pytest.MonkeyPatch()
-        config.add_cleanup(patch.undo)
-        for name, value in self.environment(PARALLEL).items():
-            patch.setenv(name, value)
-
-    def environment(self, phase: Phase) -> dict[str, str]:
-        """Return the cache variables for a phase, and make its folders on the first call."""
-        if phase.name not in self._by_phase:
-            try:
-                variables = empty_caches(self._new_folder(phase.name), os.environ)
-            except OSError as error:
-                raise GpushardError(
-                    f"cannot make a kernel cache in {self._root}: {error.strerror}. "
-                    "Set --gpushard-keep-cache to a folder that can be written."
-                ) from None
-            self._by_phase[phase.name] = variables | self._switches
-        return self._by_phase[phase.name]
-
-    def _new_folder(self, name: str) -> Path:
-        """Make a folder, and number its name if an earlier run kept one of the same name."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        for number in count(1):
-            folder = self._root / (name if number == 1 else f"{name}-{number}")
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            return folder
-        raise AssertionError
 
 
 _AHEAD = pytest.StashKey["CompileAhead"]()
@@ -189,41 +129,20 @@ class CompileAhead(Feature):
 
 
 class CompilationRecorder(Feature):
-    """Adds each kernel that a test needs to its attempt, in the process that runs it.
-
-    It waits for the suite to import Triton, which reads some variables only then.
-    """
+    """Adds each kernel that a test needs to its attempt, in the process that runs it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._watcher: Watcher | None = None
-        self._has_met_triton = False
-        self._open_imports = 0
+        # Triton reads some variables as it is imported, so that is left to the suite.
+        run.when_imported("triton", self._watch)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        self._look_for_triton()
+    def pytest_runtest_logstart(self) -> None:
         if self._watcher:
             self._watcher.reported.clear()
-        with ExitStack() as stack:
-            if not self._has_met_triton:
-                stack.callback(surround_imports(self._importing))
-            return (yield)
 
-    @contextmanager
-    def _importing(self, name: str) -> Iterator[None]:
-        self._open_imports += 1
-        try:
-            yield
-        finally:
-            self._open_imports -= 1
-        if not self._open_imports:
-            self._look_for_triton()
-
-    def _look_for_triton(self) -> None:
-        if self._has_met_triton or "triton" not in sys.modules:
-            return
-        self._has_met_triton, run = True, self._run
+    def _watch(self) -> None:
+        run = self._run
         try:
             check_version()
             from pytest_gpushard.kernels.ahead.triton_compiler import Watcher
@@ -248,16 +167,12 @@ def _triton_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def in_main_process(run: Run) -> Iterator[Feature]:
-    """Give each phase its caches, and let the compiling that has begun follow the run."""
-    if not run.runs_tests:
-        return
-    if caches := kernel_caches(run.config, run.settings):
-        run.seams.launches.append(lambda phase: Launch(variables=caches.environment(phase)))
-    if run.settings.compile_ahead:
+    """Let the compiling that has begun follow the run."""
+    if run.runs_tests:
         yield compile_ahead(run.config, run.settings).join(run)
 
 
 def where_tests_run(run: Run) -> Iterator[Feature]:
     """Record the kernels that each test needs."""
-    if run.settings.compile_ahead and run.runs_tests:
+    if run.runs_tests:
         yield CompilationRecorder(run)

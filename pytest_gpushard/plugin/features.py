@@ -22,6 +22,7 @@ from pytest_gpushard.runner.attempts import AttemptObserver
 from pytest_gpushard.runner.collection.phases import PhaseSorter, warn_of_idle_globs
 from pytest_gpushard.runner.collection.sequence import Collection
 from pytest_gpushard.runner.ending import CompletionCheck, interrupt_on_sigterm
+from pytest_gpushard.runner.imports import ImportAnnouncer
 from pytest_gpushard.runner.reads import UsedFiles
 from pytest_gpushard.runner.receipt import ReceiptKeeper
 from pytest_gpushard.runner.review import AllowedFailures, ReportReview, SubtestLetters
@@ -40,9 +41,8 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     "disabled": lambda run: run.settings.disabled or run.group.mode == RERUN_DISABLED.name,
     "ordering": lambda run: run.settings.order == "failures-first" and not run.settings.replay,
     "leaks": lambda run: run.group.mode == LEAK_CHECK.name,
-    "kernels": lambda run: (
-        run.settings.cache != "keep" or run.settings.keep_cache or run.settings.compile_ahead
-    ),
+    "caches": lambda run: run.settings.cache != "keep" or run.settings.keep_cache,
+    "kernels": lambda run: run.settings.compile_ahead,
     "flaky": lambda run: True,
 }
 """By folder, whether a run uses the feature. Only then is its ``plugin.py`` imported.
@@ -122,6 +122,8 @@ def _where_tests_run(run: Run) -> Iterator[Feature]:
     yield PhaseSorter(run)
     yield (observer := AttemptObserver(run))
     yield ReportReview(run)
+    if run.runs_tests:
+        yield ImportAnnouncer(run)
     run.events.selected.listen(partial(SubtestLetters.register_if_needed, run))
     if run.settings.disabled:
         yield AllowedFailures(run)

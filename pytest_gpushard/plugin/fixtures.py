@@ -23,7 +23,7 @@ def fresh_kernel_cache(
     tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
 ) -> Path:
     """Point the kernel compilers at empty caches for this test. Gives the folder above them."""
-    from pytest_gpushard.kernels import empty_caches
+    from pytest_gpushard.caches import empty_caches
 
     folder = tmp_path_factory.mktemp("kernels")
     for name, value in empty_caches(folder, os.environ).items():

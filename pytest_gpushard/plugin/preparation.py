@@ -36,7 +36,7 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
         if runs_tests(known) and not settings.replay:
             config.stash[START_NOTE] = StartNote(config, settings)
         if settings.cache != "keep" or settings.keep_cache:
-            from pytest_gpushard.kernels.plugin import kernel_caches
+            from pytest_gpushard.caches.plugin import kernel_caches
 
             with as_usage_error():
                 kernel_caches(config, settings)

@@ -362,6 +362,7 @@ class Run:
         self.source: WorkSource | None = None
         """What hands out the tests, if ``use_source`` was called. Only the controller has it."""
         self.rules = TestRules()
+        self.awaited_imports: list[tuple[str, Callable[[], object]]] = []
         self.min_coverage: float | None = None
         """The percentage that the merge must require, if this run leaves coverage data for it."""
 
@@ -399,6 +400,13 @@ class Run:
         """Add values to the attempt under way. Call it before the teardown's report is logged."""
         for name, data in attachment.holding(*values).items():
             self.draft.attachments.setdefault(name, []).extend(data)
+
+    def when_imported(self, package: str, listener: Callable[[], object]) -> None:
+        """Call a function once the suite has imported a package, but not before its first test.
+
+        So a feature can follow a library without importing it. Call this where tests run.
+        """
+        self.awaited_imports.append((package, listener))
 
     def use_source(self, source: WorkSource) -> None:
         """Have the workers collect all shards' tests, and run those that a source hands out."""
