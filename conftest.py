@@ -24,6 +24,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 CORPUS = os.environ.get("GPUSHARD_CORPUS")
+NOT_IMPORTED = (".__main__", ".triton_recipes", ".triton_compiler", ".triton_tuner")
 JOB_VARIABLES = (
     *("GPUSHARD_", "GITHUB_", "GITLAB_", "CI_", "BUILD", "CIRCLE_", "SEMAPHORE_", "BITBUCKET_"),
     *("SYSTEM_", "PYTORCH_TEST_", "SHARD_NUMBER", "NUM_TEST_SHARDS", "TEST_", "JOB_NAME"),
@@ -37,7 +38,7 @@ def _imported_once(_gpus_are_read_only):
     for name in ("pytest_gpushard", "xdist"):
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
             # Triton is slow to import, and its tests start their own processes.
-            if not module.name.endswith((".__main__", ".triton_recipes", ".triton_compiler")):
+            if not module.name.endswith(NOT_IMPORTED):
                 importlib.import_module(module.name)
     for name in ("multiprocessing", "sqlite_utils"):
         importlib.import_module(name)

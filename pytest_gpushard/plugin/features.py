@@ -43,6 +43,7 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     "leaks": lambda run: run.group.mode == LEAK_CHECK.name,
     "caches": lambda run: run.settings.cache != "keep" or run.settings.keep_cache,
     "kernels": lambda run: run.settings.compile_ahead,
+    "kernels.autotune": lambda run: True,
     "flaky": lambda run: True,
 }
 """By folder, whether a run uses the feature. Only then is its ``plugin.py`` imported.

@@ -401,6 +401,10 @@ class Run:
         for name, data in attachment.holding(*values).items():
             self.draft.attachments.setdefault(name, []).extend(data)
 
+    def attached(self, attachment: Attachment[T]) -> tuple[T, ...]:
+        """Return the values that the attempt under way has so far."""
+        return attachment.of(Attempt("", "passed", attachments=self.draft.attachments))
+
     def when_imported(self, package: str, listener: Callable[[], object]) -> None:
         """Call a function once the suite has imported a package, but not before its first test.
 

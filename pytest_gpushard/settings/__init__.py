@@ -109,6 +109,14 @@ class Settings(SettingsBase):
         "Record the Triton kernels that each test needs, and compile those that earlier runs "
         "recorded on idle cores, before the tests need them.",
     )
+    autotune = Setting(
+        kinds.choice("full", "reuse", "first"),
+        "full",
+        "full|reuse|first",
+        "Choose how Triton's autotuned kernels get their configs: time them all (full), take the "
+        "winner that an earlier run recorded if nothing has changed (reuse), or take the first "
+        "that launches (first).",
+    )
     devices = Setting(
         kinds.choice("spread", "all"),
         "spread",

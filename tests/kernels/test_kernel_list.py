@@ -17,6 +17,7 @@ from pytest_gpushard.kernels.ahead.kernel_list import (
     leap_ahead,
     likely_tests,
 )
+from pytest_gpushard.kernels.autotune import TUNINGS, Tuning
 from pytest_gpushard.merge_api import Kept
 from pytest_gpushard.model import (
     Attempt,
@@ -81,7 +82,7 @@ def test_any_list_is_read_as_it_was_written(tmp_path, tests):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"version": 2}', "version 2"),
+        ('{"version": 3}', "version 3"),
         ('{"version": 1, "configs": {"a": {"kernels": [], "tests": {"t": [0]}}}}', "not listed"),
         ('{"version": 1, "configs": {"a": {"kernels": [], "tests": {"t": [-1]}}}}', "from 0"),
     ],
@@ -103,3 +104,16 @@ def test_the_first_guess_takes_the_selected_files_in_turn(tmp_path):
 def test_a_compiler_that_the_tests_have_caught_leaves_them_the_next_kernels():
     kernels = dict.fromkeys("abcdefg", 1.0)
     assert list(leap_ahead(kernels, done="a", missed="b", lead=2)) == list("efg")
+
+
+@pytest.mark.parametrize(("autotune", "needed"), [("full", [A, B]), ("reuse", [A]), ("first", [A])])
+def test_a_kernel_that_lost_is_compiled_only_for_real_tuning(tmp_path, autotune, needed):
+    compiled = COMPILATIONS.holding(Compilation("a", recipe=A), Compilation("b", recipe=B))
+    tuned = TUNINGS.holding(Tuning("k", "tuned", "N: 1", "source", "key", "a", ("b",)))
+    run = groups(Attempt("t.py::x", "passed", attachments=compiled | tuned))
+    KernelLists().update_file(Settings(tmp_path, {}), run, TABLES)
+    # A later run without compile-ahead records winners alone, and must lose no kernel.
+    run = groups(Attempt("t.py::x", "passed", attachments=tuned))
+    KernelLists().update_file(Settings(tmp_path, {}), run, TABLES)
+    listed = kernel_list.load_list(Settings(tmp_path, {"autotune": autotune}))
+    assert list(listed.needed_by(["t.py::x"])) == needed

@@ -1,0 +1,166 @@
+"""Follow Triton's ``Autotuner``, and choose its config in its place where the setting allows.
+
+A choice goes into the tuner's own table in memory, where ``run`` then finds it. So subclasses and
+hooks run as usual, and Triton's results on disk never get a time that was not measured.
+Importing this module imports Triton.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Protocol
+
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import Autotuner, driver
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from pytest_gpushard.kernels.autotune import How, Tuning, Winners
+from pytest_gpushard.receipts.inputs import digest_of
+
+_DOES_NOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+"""The errors for which tuning passes over a config. They come before the kernel starts."""
+
+Key = tuple[Any, ...]
+
+
+class Listener(Protocol):
+    """What the hook asks and tells the running test."""
+
+    def strategy(self) -> str:
+        """Return the value of ``autotune`` that holds for this test."""
+
+    def compilations(self) -> int:
+        """Return how many compilations the test has recorded so far."""
+
+    def chose(self, tuning: Tuning, kernel: Any, since: int) -> None:
+        """Hear of a choice, and its kernel. The compilations from ``since`` on were made for it."""
+
+
+class TunerHook:
+    """Wraps ``Autotuner.run`` until ``stop``. ``gpu`` is the model of the run's GPUs."""
+
+    def __init__(self, listener: Listener, winners: Mapping[str, Winners], gpu: str) -> None:
+        self.used: dict[tuple[int, int], tuple[Any, Any]] = {}
+        """The tuners that have run, each with a config that it ran with. Clear it between tests."""
+        self._listener, self._winners, self._gpu = listener, winners, gpu
+        self._shortcuts: list[tuple[Any, Key]] = []
+        self._real = Autotuner.run
+
+        @wraps(self._real)
+        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return self._run(tuner, args, kwargs)
+            finally:
+                if config := getattr(tuner, "best_config", None):
+                    self.used[id(tuner), id(config)] = tuner, config
+
+        Autotuner.run = run
+
+    def stop(self) -> None:
+        """Leave Triton as it was."""
+        Autotuner.run = self._real
+
+    def describe_used(self) -> list[str]:
+        """Return a line for each config that a kernel has run with."""
+        lines = (f"{_name_of(tuner)}: {config}" for tuner, config in list(self.used.values()))
+        return list(dict.fromkeys(lines))
+
+    def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        strategy = self._listener.strategy()
+        while strategy == "full" and self._shortcuts:  # This test must not inherit them.
+            earlier, key = self._shortcuts.pop()
+            earlier.cache.pop(key, None)
+        known, since = len(tuner.cache), self._listener.compilations()
+        if strategy != "full" and len(tuner.configs) > 1:
+            key = _key_of(tuner, args, kwargs)
+            how: How = "first" if strategy == "first" else "reused"
+            is_new = key not in tuner.cache
+            for config in self._offers(tuner, key, how, args, kwargs) if is_new else ():
+                try:
+                    kernel = self._launch(tuner, key, config, args, kwargs)
+                except _DOES_NOT_LAUNCH:
+                    del tuner.cache[key]
+                else:
+                    self._listener.chose(self._describe(tuner, key, how), kernel, since)
+                    return kernel
+        # If no offer launched, real tuning finds a config that does, or raises the usual error.
+        kernel = self._real(tuner, *args, **kwargs)
+        if len(tuner.cache) > known:
+            with suppress(Exception):  # No surprise in a subclass may fail its test.
+                tuning = self._describe(tuner, list(tuner.cache)[-1], "tuned")
+                self._listener.chose(tuning, kernel, since)
+        return kernel
+
+    def _offers(
+        self, tuner: Any, key: Key, how: How, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iterator[Any]:
+        """Yield the configs to try without timing them, among those that the project allows."""
+        __tracebackhide__ = True
+        winner = None
+        if how == "reused":
+            winners = self._winners.get(_source_digest(tuner))
+            if not winners or not (winner := winners.configs.get(self._key_digest(key))):
+                return
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        yield from (each for each in tuner.prune_configs(kwargs) if winner in (None, str(each)))
+
+    def _launch(
+        self, tuner: Any, key: Key, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Leave the tuner as tuning would have, and let it launch the config."""
+        __tracebackhide__ = True
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        # Tuning ends by zeroing the arguments of reset_to_zero, which a kernel may count on.
+        tuner.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()}, reset_only=True)
+        tuner.cache[key] = config
+        tuner.bench_time, tuner.configs_timings = 0.0, {config: [0.0] * 3}
+        self._shortcuts.append((tuner, key))
+        return self._real(tuner, *args, **kwargs)
+
+    def _describe(self, tuner: Any, key: Key, how: How) -> Tuning:
+        config = str(tuner.cache[key])
+        return Tuning(_name_of(tuner), how, config, _source_digest(tuner), self._key_digest(key))
+
+    def _key_digest(self, key: Key) -> str:
+        return digest_of([key, self._gpu, driver.active.get_current_target()])
+
+
+def _name_of(tuner: Any) -> str:
+    return f"{tuner.base_fn.__module__}.{tuner.base_fn.__qualname__}"
+
+
+def _key_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Key:
+    """Return the key under which the tuner looks its config up: key arguments, then dtypes."""
+    given = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+    named = {name: value for name, value in given.items() if name in tuner.arg_names}
+    dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
+    return (*(named[name] for name in tuner.keys if name in named), *dtypes)
+
+
+def _source_digest(tuner: Any) -> str:
+    """Return a digest of a kernel's text, callees, configs and compiler, or "" if it has no text.
+
+    Triton's own digest holds line numbers, so that an edit above a kernel would cost its winners.
+    """
+    try:
+        from triton.runtime.cache import triton_key
+        from triton.runtime.jit import JITCallable
+
+        from pytest_gpushard.kernels.ahead.triton_recipes import _references
+
+        kernel = tuner.fn
+        while not isinstance(kernel, JITCallable):  # Heuristics may lie between.
+            kernel = kernel.fn
+        functions, constants = [kernel], set()
+        for function in functions:
+            for path, _, value in _references(function, with_defaults=True):
+                if type(value).__name__ == "constexpr":
+                    constants.add(f"{path}={value.value}")
+                elif isinstance(value, JITCallable) and all(value is not f for f in functions):
+                    functions.append(value)
+        texts = [function.src for function in functions]
+        return digest_of([triton_key(), texts, sorted(constants), list(map(str, tuner.configs))])
+    except Exception:  # As under Triton's interpreter, or in a release that we do not know.
+        return ""
