@@ -545,6 +545,21 @@ class Activity(NamedTuple):
     """Where a running test is, with the innermost call first."""
 
 
+class Usage(NamedTuple):
+    """Says how a run used its machine. A later record replaces an earlier one.
+
+    Only a receipt with such a record tells what its tests spent on compiling, tuning and fixtures.
+    """
+
+    unused: tuple[str, ...] = ()
+    """The settings that might have saved time, and that were off."""
+    own_caches: tuple[str, ...] = ()
+    """The compilers whose cache folder the job chose itself."""
+    cores: int = 0
+    gpu_busy: float | None = None
+    """The share of the run, from 0 to 1, in which its GPUs ran kernels. None if that is unknown."""
+
+
 class Closing(NamedTuple):
     """Says why and when a run stopped. A run that was killed has no such record."""
 
@@ -591,6 +606,8 @@ class Receipt:
     """The tests that seemed to hang when the run was cancelled."""
     is_idle: bool = False
     """The run of a queue had a verdict for every test that it had claimed."""
+    usage: Usage | None = None
+    """None in the receipts of earlier releases."""
 
     @property
     def owned(self) -> list[str]:

@@ -19,6 +19,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.merge.table import Table
 from pytest_gpushard.model import Attempt, FileRecord, FileStatus, Group, Receipt, Shard
 from pytest_gpushard.support.text import plural, without_escapes
+from pytest_gpushard.time_spent.report import TimeSpent
 
 _KINDS_WHERE_ALL_TESTS_RAN = (
     *("exit-status", "teardown-error", "flaky", "cut-group"),
@@ -176,6 +177,11 @@ class GroupVerdict:
     def leaks(self) -> list[Attempt]:
         """Return the final attempts that leaked memory."""
         return [attempt for attempt in self.finals if attempt.leaked]
+
+    @cached_property
+    def time_spent(self) -> TimeSpent:
+        """Return where the workers' time went, in every attempt of the jobs."""
+        return TimeSpent.of(self.table.latest, self.table.earlier)
 
     @cached_property
     def flakes(self) -> list[Flake]:

@@ -30,6 +30,7 @@ from pytest_gpushard.model import (
     PlanRecord,
     Reads,
     Receipt,
+    Usage,
     WorkerRecord,
 )
 from pytest_gpushard.support.files import NotTextError, check_version, read_text
@@ -77,6 +78,7 @@ Record = (
     | Activity
     | Attempt
     | WorkerRecord
+    | Usage
     | Fault
     | Closing
 )
@@ -91,6 +93,7 @@ RECORD_TYPES: dict[str, type[Record]] = {
     "activity": Activity,
     "attempt": Attempt,
     "worker": WorkerRecord,
+    "usage": Usage,
     "fault": Fault,
     "closing": Closing,
 }
@@ -297,6 +300,7 @@ def read_receipt(
         inputs=next(iter(records[Inputs]), None),
         opened={path: each for read in records[Reads] for path, each in read.files.items()},
         variables={name for read in records[Reads] for name in read.variables},
+        usage=next(reversed(records[Usage]), None),
     )
     if receipt.inputs is None and receipt.listed:
         receipt = replace(receipt, attempts=list(map(_with_listed, receipt.attempts)))

@@ -79,6 +79,7 @@ def _group_data(group: GroupVerdict) -> dict[str, Any]:
         ],
         "ran_twice": list(group.ran_twice),
         **{key: value for each in FEATURES for key, value in each.data(group).items()},
+        "time_spent": group.time_spent.as_data(),
         "coverage": group.coverage and group.coverage.as_data(),
         "skipped_files": [file.path for file in group.files_with("skipped")],
         "collection_errors": [file.path for file in group.broken_files],

@@ -41,6 +41,7 @@ def summary_blocks(verdict: Verdict) -> Iterator[str]:
         yield from map(_problem, group.problems)
         yield from (fenced(f"Not proved: {limit}") for limit in group.unproved)
         yield _shard_table(group.shards)
+        yield from map(code, group.time_spent.lines())
         yield from map(code, feature_lines(group)[:_MOST_LISTED])
         if group.coverage:
             yield group.coverage.describe()

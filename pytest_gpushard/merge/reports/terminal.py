@@ -126,6 +126,7 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
         lines = (f"{key} - {reason}" for key, reason in skipped.items())
         yield from listing(lines, _MOST_FAILURES, indent="    ")
     yield from listing(f"RAN TWICE {key}" for key in group.ran_twice)
+    yield from listing(group.time_spent.lines())
     yield from listing(feature_lines(group), limit=_MOST_FAILURES)
     if group.coverage:
         yield from group.coverage.lines()

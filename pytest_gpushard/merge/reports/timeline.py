@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.merge.verdict import GroupVerdict
-from pytest_gpushard.model import MAX_SECONDS, Attempt, Receipt, WorkerRecord, is_possible
+from pytest_gpushard.model import Attempt, Receipt
 from pytest_gpushard.support.text import duration, plural
+from pytest_gpushard.time_spent.workers import Seconds, TimesRow, possible_attempts, worker_rows
 
 _MOST_ROWS_A_SHARD = 64
 _KINDS = ("parallel", "serial", "regression", "retry", "failed")
@@ -55,27 +56,6 @@ def _numbered(receipts: list[Receipt]) -> list[JobAttempt]:
     return attempts
 
 
-class Seconds(NamedTuple):
-    """Holds the parts of a life, in the order of the report's columns."""
-
-    startup: float
-    imports: float
-    tests: float
-    idle: float
-
-
-class TimesRow(NamedTuple):
-    """Describes one worker, or the sum of several."""
-
-    name: str
-    launched: float
-    """Seconds from the start of the shard until the first of these workers was asked for."""
-    seconds: Seconds
-    forked: int
-    workers: int = 1
-    phase: str = ""
-
-
 class ShardTimes(NamedTuple):
     """Holds the rows of one receipt. Its ``total`` is their sum."""
 
@@ -94,33 +74,6 @@ def worker_times(group: GroupVerdict, most_rows: int) -> list[ShardTimes]:
         for receipt, name, _ in attempts
         if (rows := worker_rows(receipt))
     ]
-
-
-def worker_rows(receipt: Receipt) -> list[TimesRow]:
-    """Return a row for each worker, without those whose times are impossible."""
-    if not receipt.workers:
-        return []
-    busy: dict[str, float] = defaultdict(float)
-    for attempt in receipt.attempts:
-        if is_possible(attempt.elapsed):
-            busy[attempt.worker] += attempt.elapsed
-    rows = []
-    for worker in sorted(receipt.workers, key=lambda each: (len(each.name), each.name)):
-        launched = max(worker.launched - receipt.header.started, 0)
-        if is_possible(launched) and is_possible(worker.ended - worker.launched):
-            seconds = _split(worker, busy[worker.name])
-            rows.append(TimesRow(worker.name, launched, seconds, worker.forked, phase=worker.phase))
-    return rows
-
-
-def _split(worker: WorkerRecord, tests: float) -> Seconds:
-    """Return the parts of a worker's life. One that never got ready spent it all on starting."""
-    life = worker.ended - worker.launched
-    starting = life
-    if worker.ready is not None:
-        starting = min(max(worker.ready - worker.launched, 0), life)
-    imports = min(max(worker.import_seconds, 0), starting)
-    return Seconds(starting - imports, imports, tests, max(life - starting - tests, 0))
 
 
 def _shorten(rows: Sequence[TimesRow], limit: int) -> Sequence[TimesRow]:
@@ -226,16 +179,7 @@ def idle_seconds(receipt: Receipt) -> float:
 
 
 def _in_order(receipt: Receipt) -> list[Attempt]:
-    """Return the attempts by start time, without those whose times are impossible."""
-    return sorted(
-        (
-            each
-            for each in receipt.attempts
-            if abs(each.started - receipt.header.started) <= MAX_SECONDS
-            and is_possible(each.elapsed)
-        ),
-        key=lambda each: each.started,
-    )
+    return sorted(possible_attempts(receipt), key=lambda each: each.started)
 
 
 def _expected(receipt: Receipt) -> float | None:
