@@ -67,7 +67,7 @@ def _ideas(splits: Sequence[Split]) -> Iterator[_Idea]:
     yield "preload", mean("preload", _of_preloading), words
     workers = min(max(2 * splits[0].workers, 4), *map(_cores, splits))
     saving = mean("workers", partial(_of_more_workers, workers))
-    yield "workers", saving, f"Run with -n {workers}, since cores are free"
+    yield "workers", saving, f"Run with -n {workers} to use the free cores"
     yield from _slowest_fixture(splits)
     yield from _better_balance(splits)
     yield from _fewer_shards(splits)
@@ -111,25 +111,18 @@ def _of_preloading(split: Split) -> float:
     )
 
 
-def _parallel_seconds(split: Split) -> float:
-    """Return the time from the first test of the parallel phase to the end of its last."""
-    end = max((each.started + each.elapsed for each in split.parallel), default=0.0)
-    return end - min((each.started for each in split.parallel), default=0.0)
-
-
 def _at_best(split: Split, workers: int) -> float:
     """Return how long the parallel phase would take if its tests were spread evenly."""
     shared = sum(split.beside.shared.values())  # Each worker pays for these again.
-    longest = max((each.elapsed for each in split.parallel), default=0.0)
-    return max((split.beside.busy - shared) / workers + shared / split.workers, longest)
+    return max((split.beside.busy - shared) / workers + shared / split.workers, split.longest)
 
 
 def _of_more_workers(workers: int, split: Split) -> float:
-    receipt, now = split.receipt, _parallel_seconds(split)
+    receipt, now = split.receipt, split.parallel_seconds
     if workers <= split.workers or split.beside.busy < _BUSY_WORKERS * split.workers * now:
         return 0.0
     gpu_busy = receipt.usage.gpu_busy if receipt.usage and receipt.header.device else 0.0
-    if gpu_busy is None or gpu_busy > _BUSY_GPU or any(a.cause == "oom" for a in split.parallel):
+    if gpu_busy is None or gpu_busy > _BUSY_GPU or split.filled_the_gpu:
         return 0.0
     # Without -n, a run would gain the start-up of its workers.
     starting = 0.0 if split.rows else split.parts["startup"]
@@ -152,12 +145,12 @@ def _better_balance(splits: Sequence[Split]) -> Iterator[_Idea]:
     # A queue balances already, and a resumed shard runs only a part of its tests.
     if any(each.header.queued or each.resumes for each in receipts):
         return
+    if sum(each.workers for each in splits) == 1:
+        return
     slowest = max(splits, key=lambda each: each.wall)
     even = fmean(_at_best(each, each.workers) for each in splits)
-    longest = max((each.elapsed for split in splits for each in split.parallel), default=0.0)
-    saving = _parallel_seconds(slowest) - max(even, longest)
-    if len(splits) == 1 and slowest.workers == 1:
-        return
+    longest = max(each.longest for each in splits)
+    saving = slowest.parallel_seconds - max(even, longest)
     if not any(each.plan and each.plan.timed for each in receipts):
         words = "Record timings with gpushard merge --update-timings, to spread the tests evenly"
         yield "timings", saving, words
@@ -171,5 +164,5 @@ def _fewer_shards(splits: Sequence[Split]) -> Iterator[_Idea]:
     is_resumed = any(each.receipt.resumes for each in splits)
     if len(splits) > 1 and not is_resumed and startup > fmean(each.wall for each in splits) / 2:
         fewer = len(splits) // 2
-        words = f"Use {plural(fewer, 'shard')}, since start-up is most of each"
+        words = f"Use {plural(fewer, 'shard')} to pay for start-up less often"
         yield "shards", startup * (1 - fewer / len(splits)), words

@@ -3,8 +3,9 @@
 A receipt's whole is its workers times its wall time, whether or not each worker was alive.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pytest_gpushard.model import Attempt, Receipt, is_possible
@@ -46,12 +47,38 @@ class Split:
         if not is_possible(self.wall):
             self.wall = 0.0
         self.rows = worker_rows(receipt)
-        attempts = possible_attempts(receipt)
-        self.parallel = [each for each in attempts if each.phase == "parallel"]
-        self.beside = _tally(self.parallel)
-        """The tests of the parallel phase, whose time the workers share."""
-        self.alone = _tally([each for each in attempts if each.phase != "parallel"])
-        self._startup = _startup(receipt, attempts, self.rows, self.workers, self.wall)
+        self.beside, self.alone = Tally(), Tally()
+        """The tests of the parallel phase, whose time the workers share, and the others."""
+        self.longest = self.parallel_seconds = 0.0
+        """The parallel phase's longest test, and its time from the first test to the last."""
+        self.filled_the_gpu = False
+        firsts = self._add_up(possible_attempts(receipt))
+        self._startup = _startup(receipt, firsts, self.rows, self.workers, self.wall)
+
+    def _add_up(self, attempts: Iterable[Attempt]) -> dict[str, float]:
+        """Return when each worker began its first test. A merge may pass a million attempts."""
+        firsts: dict[str, float] = {}
+        begin, end = math.inf, -math.inf
+        for attempt in attempts:
+            started, elapsed, tally = attempt.started, attempt.elapsed, self.alone
+            if attempt.worker not in firsts:
+                firsts[attempt.worker] = started
+            if attempt.phase == "parallel":
+                tally = self.beside
+                if started < begin:
+                    begin = started
+                if started + elapsed > end:
+                    end = started + elapsed
+                if elapsed > self.longest:
+                    self.longest = elapsed
+            tally.busy += elapsed
+            if attempt.cause == "oom":
+                self.filled_the_gpu = True
+            if attempt.attachments:
+                for spent in SPENT.of(attempt):
+                    tally.add(spent)
+        self.parallel_seconds = max(end - begin, 0.0)
+        return firsts
 
     @property
     def parts(self) -> dict[str, float]:
@@ -74,22 +101,16 @@ class Split:
         return self.receipt.usage is not None or not self.receipt.attempts
 
 
-def _tally(attempts: list[Attempt]) -> Tally:
-    tally = Tally(sum(each.elapsed for each in attempts))
-    for attempt in attempts:
-        if attempt.attachments:
-            for spent in SPENT.of(attempt):
-                tally.add(spent)
-    return tally
-
-
 def _startup(
-    receipt: Receipt, attempts: list[Attempt], rows: Iterable[TimesRow], workers: int, wall: float
+    receipt: Receipt,
+    firsts: Mapping[str, float],
+    rows: Iterable[TimesRow],
+    workers: int,
+    wall: float,
 ) -> float:
     """Return the wait for the first worker's launch, and what each worker then took to start."""
     began, recorded = receipt.header.started, {row.name: row for row in rows}
     # The main process has no record, nor has a worker that was alive when its shard was killed.
-    firsts = {each.worker: each.started for each in reversed(attempts)}
     earliest = sorted(firsts, key=firsts.__getitem__)[:workers]
     unrecorded = [max(firsts[name] - began, 0) for name in earliest if name not in recorded]
     launch = min([wall, *unrecorded, *(row.launched for row in recorded.values())])

@@ -176,7 +176,7 @@ def test_uneven_shards_need_timings_and_then_a_queue():
 def test_shards_that_mostly_start_up_should_be_fewer():
     shard = receipt(20, ran(16, 4), shards=4)
     assert TimeSpent.of([shard] * 4, ()).advice.text == (
-        "Use 2 shards, since start-up is most of each, "
+        "Use 2 shards to pay for start-up less often, "
         "which would save up to 32.0s of GPU time in all, but take longer."
     )
     assert advice(shard, shard) is None  # Two are missing.
