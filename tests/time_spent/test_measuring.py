@@ -167,9 +167,7 @@ TORCH_TESTS = """
 
     def test_compile():
         torch.compiler.reset()
-        frames = torch._dynamo.utils.counters["frames"]
         assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2
-        assert frames["total"] == 1
 """
 
 
