@@ -35,9 +35,23 @@ class Needs(NamedTuple):
     """How many GPUs it must have to itself. With 0 it takes what its worker has."""
     alone: bool = False
     """Whether no other test may run meanwhile."""
+    sharers: int = 0
+    """How many workers its GPU has memory for, where that is not all of them."""
 
 
 ALONE = Needs(alone=True)
+
+CONTEXT_BYTES = int(0.85 * (1 << 30))
+"""The GPU memory that a process takes outside any allocator, unless that has been measured."""
+
+
+class GpuMemory(NamedTuple):
+    """Says how many bytes of GPU memory the tests are known to take."""
+
+    peaks: Mapping[str, int] = {}
+    """By key, the most that was allocated at once during a test."""
+    context: int = CONTEXT_BYTES
+    """What each worker takes beside that."""
 
 
 class Round(NamedTuple):

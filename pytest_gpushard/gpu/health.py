@@ -19,7 +19,9 @@ _STICKY_TEXT = (
 _OUT_OF_MEMORY_TEXT = (
     r"OutOfMemoryError|(?:CUDA|HIP|XPU|GPU)\W+(?:error\W+)?out of memory|cudaErrorMemoryAllocation"
     r"|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|_STATUS_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
-    r"|RESOURCE_EXHAUSTED: Out of memory"
+    # XLA gives this status for other limits too, such as a kernel's shared memory.
+    r"|RESOURCE_EXHAUSTED\b.{0,500}(?:out of memory|failed to allocate|OOM when allocating)"
+    r"|Failed to allocate (?:request for .{1,80} on device ordinal|\d+ bytes for new constant)"
 )
 _MISSING_DEVICE_TEXT = (
     r"invalid device (?:ordinal|id\b|index)|(?:cuda|hip)ErrorInvalidDevice\b"

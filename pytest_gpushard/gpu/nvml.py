@@ -4,7 +4,7 @@ Every use of NVML in the package goes through ``Session``. Only ``clocks`` calls
 """
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -120,3 +120,20 @@ def _optional(read: Callable[[], _T], unknown: _T) -> _T:
         return read()
     except (pynvml.NVMLError, UnicodeDecodeError):
         return unknown
+
+
+def memory_of_process(pid: int, uuids: Sequence[str]) -> int:
+    """Return the most bytes that a process has on any of these GPUs, or 0 if NVML does not say.
+
+    In a container it may list the host's pids, or ours with no figure.
+    """
+    if not uuids or not is_installed():
+        return 0
+    import pynvml
+
+    sizes = [0]
+    with suppress(pynvml.NVMLError), Session():
+        for handle in map(pynvml.nvmlDeviceGetHandleByUUID, uuids):
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            sizes += [each.usedGpuMemory or 0 for each in processes if each.pid == pid]
+    return max(sizes)

@@ -85,7 +85,7 @@ def lay_out(
     scope_stops, shares = [], []
     for (shard, phase, needs), own in sorted(planned.items()):
         # Whether a later phase has room for two tests depends on the machine, so count on one.
-        at_once = workers if phase == PARALLEL else 1
+        at_once = min(workers, needs.sharers or workers) if phase == PARALLEL else 1
         if not manifest.keeps_order:
             own = _longest_first(own, at_once)
         for scope, stretch in groupby(own, lambda unit: unit.scope):

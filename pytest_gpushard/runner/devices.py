@@ -6,9 +6,10 @@
 import json
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -25,16 +26,20 @@ from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.channel import send
 from pytest_gpushard.runner.core.balance import Machine
 from pytest_gpushard.runner.core.protocol import ChoosesGpus
+from pytest_gpushard.support import audit
 from pytest_gpushard.support.text import plural
-from pytest_gpushard.work import Launch
+from pytest_gpushard.work import CONTEXT_BYTES, Launch
 
 MEMORY_FRACTION = "GPUSHARD_MEMORY_FRACTION"
 MASTER_PORT = "MASTER_PORT"
 """Where the ranks of a distributed test meet. Workers that overlap each have their own."""
 OUR_PORT = "_GPUSHARD_PORT"
 _NARROWING = "_GPUSHARD_NARROWING"
-_CONTEXT_GIB = 0.85
-"""What each process takes outside any allocator."""
+JAX_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+"""The old name, which every release reads, and the new one. Given both, JAX runs on the CPU."""
+_JAX_CHOICES = (JAX_PREALLOCATE, *_JAX_FRACTIONS, "XLA_PYTHON_CLIENT_ALLOCATOR")
+_OUR_JAX_FRACTION = "_GPUSHARD_JAX_FRACTION"
 _FIX = 'Set devices = "all" (--gpushard-devices=all) to leave the choice to the suite.'
 
 
@@ -71,17 +76,22 @@ class Gpus:
             if pin := {name: spec.env[name] for name in names if name in spec.env}:
                 pins[slot] = tuple(map(self._place_of, devices_in(os.environ | pin)))
         spreads = run.settings.devices == "spread"
-        self.machine = Machine(run.worker_count, gpus, usable, spreads, pins)
+        self.machine = Machine(run.worker_count, gpus, usable, spreads, pins)._replace(
+            memory=min((device.memory_bytes for device in self._devices), default=0),
+            caps_memory=run.settings.memory_share,
+        )
 
-    def variables_for(self, slot: int, launch: Launch) -> dict[str, str]:
-        """Return the variables that give one worker its devices, and its share of their memory."""
+    def variables_for(self, slot: int, launch: Launch, given: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables that give one worker its devices, and its share of their memory.
+
+        ``given`` are the variables that it has from the user.
+        """
         devices = [self._devices[gpu] for gpu in launch.devices]
         variables: dict[str, str] = {}
         if slot not in self.machine.pins and launch.devices != self.machine.gpus:
             variables |= _narrow_to(devices)
-        if self._run.settings.memory_share and launch.sharers > 1:
-            variables |= _memory_limits(devices, launch.sharers)
-        return variables
+        is_capped = self.machine.caps_memory
+        return variables | memory_variables(devices, launch.sharers, given, is_capped=is_capped)
 
     def _place_of(self, device: Device) -> int:
         """Return a pinned device's place in our list. One that the caller hid is added to it."""
@@ -101,19 +111,45 @@ def _narrow_to(devices: Sequence[Device]) -> dict[str, str]:
     return changes | {_NARROWING: json.dumps(Narrowing(before, {**before, **changes}))}
 
 
-def _memory_limits(own: Sequence[Device], sharers: int) -> dict[str, str]:
+def memory_variables(
+    own: Sequence[Device], sharers: int, given: Mapping[str, str], *, is_capped: bool
+) -> dict[str, str]:
+    """Return the variables that make a worker leave memory for the others on its GPUs."""
+    if sharers == 1:
+        return {}
+    if not is_capped:
+        # JAX would take three quarters of the GPU at once. The others take what they need.
+        return {} if any(map(given.get, _JAX_CHOICES)) else {JAX_PREALLOCATE: "false"}
     fraction = memory_fraction(min(device.memory_bytes for device in own), sharers)
-    return {
-        MEMORY_FRACTION: str(fraction),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": str(fraction),
-        "CUPY_GPU_MEMORY_LIMIT": f"{fraction:.0%}",
-    }
+    limits = {MEMORY_FRACTION: str(fraction), "CUPY_GPU_MEMORY_LIMIT": f"{fraction:.0%}"}
+    chosen = next(filter(given.get, _JAX_FRACTIONS), None)
+    if chosen is None:
+        return limits | {_JAX_FRACTIONS[0]: str(fraction), _OUR_JAX_FRACTION: str(fraction)}
+    with suppress(ValueError):  # JAX reports a value that is no number.
+        limits[chosen] = str(min(fraction, float(given[chosen])))
+    return limits
+
+
+def keep_one_jax_fraction() -> None:
+    """Take our limit for JAX back when the suite sets its own under the other name.
+
+    Call it in a worker, before the first conftest.
+    """
+    old, new = _JAX_FRACTIONS
+    ours = os.environ.pop(_OUR_JAX_FRACTION, None)
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        name, value = map(os.fsdecode, arguments)
+        if name == new and value and os.environ.get(old) == ours:
+            del os.environ[old]
+
+    if ours:
+        audit.listen(["os.putenv"], note)
 
 
 def memory_fraction(memory_bytes: int, sharers: int) -> float:
     """Return each worker's even share of a GPU's memory, after their CUDA contexts."""
-    gib = memory_bytes / (1 << 30)
-    usable = (gib - _CONTEXT_GIB * sharers) / gib if gib else 0.9
+    usable = 1 - CONTEXT_BYTES * sharers / memory_bytes if memory_bytes else 0.9
     return max(round(usable / sharers, 2), 0.01)
 
 

@@ -146,6 +146,7 @@ class Pool(Feature):
         # Ranks that meet at the user's one port would collide, whichever GPUs they have.
         ports = (spec.env.get(MASTER_PORT, os.getenv(MASTER_PORT)) for spec in worker_specs(config))
         machine = self._gpus.machine._replace(keeps_apart=not any(ports))
+        self._dispatcher.gpu_memory = self._run.seams.gpu_memory
         self._starts = self._dispatcher.first_starts(machine)
         self._expect((PARALLEL, *start) for start in self._starts)
         threading.Thread(target=self._tick, name="gpushard-watch", daemon=True).start()
@@ -242,7 +243,7 @@ class Pool(Feature):
             **os.environ,
             "GPUSHARD_NEW_WORKER": "learning" if self._launcher.learns else "plain",
             **launch.variables,
-            **self._gpus.variables_for(slot, launch),
+            **self._gpus.variables_for(slot, launch, os.environ | spec.env),
             **spec.env,
         }
 

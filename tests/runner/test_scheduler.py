@@ -12,7 +12,15 @@ from pytest_gpushard.runner.core import protocol
 from pytest_gpushard.runner.core.balance import Costs, Machine, allocate
 from pytest_gpushard.runner.core.scheduler import Scheduler
 from pytest_gpushard.runner.core.slots import SchedulerConfig
-from pytest_gpushard.work import PARALLEL, REGRESSION, SERIAL, Manifest, Needs, Observation
+from pytest_gpushard.work import (
+    PARALLEL,
+    REGRESSION,
+    SERIAL,
+    GpuMemory,
+    Manifest,
+    Needs,
+    Observation,
+)
 
 TIMEOUT = 1000.0
 GPUS = (0, 1, 2, 3, 4)
@@ -143,7 +151,9 @@ class FakeWorker:
 class World:
     """A controller that performs the scheduler's actions on fake workers, in a random order."""
 
-    def __init__(self, manifest, slots, faults, seed, stop_after=None, source=None):
+    def __init__(self, manifest, slots, faults, seed, stop_after=None, source=None, room=None):
+        """``room`` is a machine whose memory is known, and what the tests take of it."""
+        self.machine, self.known = room or (Machine(slots, GPUS, GPUS), GpuMemory())
         self.manifest, self.faults, self.random = manifest, faults, Random(seed)
         self.stop_after, self.source = stop_after, source
         self.scheduler = Scheduler(
@@ -154,7 +164,8 @@ class World:
         self.verdicts, self.failures, self.finishes = Counter(), [], 0
         self._inputs = deque()
         self.slots = slots
-        for start in self.scheduler.dispatcher.first_starts(Machine(slots, GPUS, GPUS)):
+        self.scheduler.dispatcher.gpu_memory = self.known
+        for start in self.scheduler.dispatcher.first_starts(self.machine):
             self._launch(start)
         self._drain()
 
@@ -169,10 +180,22 @@ class World:
             assert len(worker.gpus) == needs.gpus
             assert all(map(worker.gpus.isdisjoint, others)), "its GPUs are its own"
         elif self.phase != PARALLEL:
-            assert worker.gpus == set(GPUS)
+            assert worker.gpus == set(self.machine.gpus)
+        elif self.known.peaks:
+            # A process keeps its context, and all that its largest test has taken, until it exits.
+            held = [
+                self.known.context + max(map(self._peak_of, each.ran), default=0)
+                for each in self.workers.values()
+                if each.gpus == worker.gpus
+            ]
+            taken = max(held) * len(held) if self.machine.caps_memory else sum(held)
+            assert taken <= self.machine.memory or len(held) == 1
         if self.phase != PARALLEL and (needs.alone or not needs.gpus):
             assert len(self.workers) == 1
         assert worker.ran.count(worker.running) == 1, "a retry needs a fresh process"
+
+    def _peak_of(self, test):
+        return self.known.peaks.get(self.manifest.keys[test], 0)
 
     def play(self):
         for _ in range(20_000):
@@ -368,6 +391,55 @@ def test_a_stopped_run_ends_and_enters_no_further_phase(manifest, slots, faults,
     world.play()
     assert set(world.verdicts.values()) <= {1}
     assert world.phase == PARALLEL or not parallel
+
+
+def parallel_only(manifest):
+    return manifest._replace(phases={}, needs={})
+
+
+@settings(max_examples=150)
+@given(manifests(), slot_counts, st.sets(st.sampled_from(IN_TESTS)), seeds, st.data())
+def test_tests_that_do_not_fit_never_share_a_gpu(manifest, slots, faults, seed, data):
+    manifest, gpus = parallel_only(manifest), GPUS[: data.draw(st.integers(1, 2))]
+    sizes = st.sampled_from([0, 1, 19, 25, 39, 60, 79, 90])
+    known = GpuMemory({key: data.draw(sizes) for key in manifest.keys}, context=1)
+    machine = Machine(slots, gpus, gpus, memory=80, caps_memory=data.draw(st.booleans()))
+    source = data.draw(st.sampled_from([None, FakeSource(seed)]))
+    world = World(manifest, slots, faults, seed, source=source, room=(machine, known))
+    world.play()
+    revoked = source.revoked if source else set()
+    assert world.verdicts.keys() | revoked == set(range(len(manifest.keys)))
+    assert (set(world.verdicts.values()) <= {1}, world.failures) == (True, [])
+    if not faults and not source:
+        for group in set(manifest.groups.values()):
+            tied = sorted(test for test, own in manifest.groups.items() if own == group)
+            assert tied in ([test for test in each.ran if test in tied] for each in world.launched)
+
+
+@pytest.mark.parametrize(
+    ("gib", "changes", "workers"),
+    [
+        ([17] * 30 + [3] * 30, {}, 4),
+        ([70] + [1] * 30, {}, 4),
+        ([45, 45] + [1] * 30, {}, 4 + 1),
+        ([70] + [25] * 200, {}, 4 + 1 + 3),
+        ([70] + [25] * 4, {}, 4 + 1),  # A round for the last of them would not pay.
+        ([45] * 4, {"gpus": (0, 1)}, 4 + 2),
+        ([45] * 4, {"gpus": (0, 1, 2, 3)}, 4),
+        ([45] * 4, {"gpus": (0, 1, 2, 3), "spreads": False}, 4),
+        ([45] * 4, {"memory": 0}, 4),
+    ],
+)
+def test_workers_are_started_again_only_for_tests_that_do_not_fit(gib, changes, workers):
+    peaks = {f"test_a.py::test_{number}": size << 30 for number, size in enumerate(gib)}
+    machine = Machine(4, (0,), memory=80 << 30)._replace(**changes)
+    world = World(
+        Manifest(PlanRecord("plan"), [], [*peaks]), 4, (), 0, room=(machine, GpuMemory(peaks))
+    )
+    if changes.keys() & {"spreads", "memory"}:  # Nobody can tell what fits.
+        world.known = GpuMemory()
+    world.play()
+    assert (len(world.launched), world.verdicts.total()) == (workers, len(gib))
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.data())

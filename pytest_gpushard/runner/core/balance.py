@@ -38,6 +38,10 @@ class Machine(NamedTuple):
     """By slot, the GPUs that the user has chosen for its workers."""
     keeps_apart: bool = True
     """False if workers would get in each other's way even with GPUs of their own."""
+    memory: int = 0
+    """The bytes of its smallest GPU, or 0 if that is unknown."""
+    caps_memory: bool = False
+    """Whether each worker is held to an even share of its GPU's memory."""
 
 
 def allocate(needs: Needs, machine: Machine) -> list[Launch]:
@@ -52,20 +56,25 @@ def allocate(needs: Needs, machine: Machine) -> list[Launch]:
     elif needs.alone or machine.workers == 1:
         shares = [machine.pins.get(0, machine.gpus)]
     else:
-        shares = _spread(machine)
+        shares = _spread(machine, needs.sharers or machine.workers)
     users = Counter(gpu for share in shares for gpu in share)
     return [Launch(share, max(map(users.__getitem__, share), default=1)) for share in shares]
 
 
-def _spread(machine: Machine) -> list[tuple[int, ...]]:
-    """Return the GPUs of workers that may share them. An unpinned one gets the least used."""
+def _spread(machine: Machine, sharers: int) -> list[tuple[int, ...]]:
+    """Return the GPUs of workers that may share them. An unpinned one gets the least used.
+
+    The list ends before the first worker that would be more than ``sharers`` on its GPU.
+    """
     users = Counter(gpu for share in machine.pins.values() for gpu in share)
-    shares = []
+    shares: list[tuple[int, ...]] = []
     for slot in range(machine.workers):
         share = machine.pins.get(slot, machine.gpus)
         if slot not in machine.pins and machine.spreads and share:
             share = (min(share, key=users.__getitem__),)
             users.update(share)
+        if share and shares.count(share) == sharers:
+            break
         shares.append(share)
     return shares
 

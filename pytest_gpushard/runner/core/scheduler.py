@@ -164,9 +164,8 @@ class Scheduler:
             case protocol.Collected():
                 worker.manifest = message.manifest
                 if not self._has_manifest:
-                    self.dispatcher.manifest, self._has_manifest = message.manifest, True
-                    if self._source:
-                        self.dispatcher.join(self._source)
+                    self._has_manifest = True
+                    self.dispatcher.take(message.manifest)
                     self._actions.append(protocol.AnnounceTests(self.dispatcher.manifest))
             case Stop():
                 self._stop(worker, message)

@@ -26,8 +26,18 @@ from pytest_gpushard.runner.core.balance import (
     make_units,
     take_over,
 )
+from pytest_gpushard.runner.core.fitting import needs_of_large_tests
 from pytest_gpushard.runner.core.protocol import Started
-from pytest_gpushard.work import FixtureStep, Launch, Manifest, Phase, Round, Unit, WorkSource
+from pytest_gpushard.work import (
+    FixtureStep,
+    GpuMemory,
+    Launch,
+    Manifest,
+    Phase,
+    Round,
+    Unit,
+    WorkSource,
+)
 
 Activity = Literal["", "test", "teardown"]
 
@@ -173,6 +183,7 @@ class Dispatcher:
         history_of: Callable[[int], object],
     ) -> None:
         self.machine = Machine(config.slots)
+        self.gpu_memory = GpuMemory()
         self.slots = [Slot(number, is_launching=True) for number in range(config.slots)]
         self.workers: dict[str, Worker] = {}
         """The workers whose process may still exist, by name."""
@@ -210,6 +221,17 @@ class Dispatcher:
         return [self.manifest.keys[test] for test in sorted(starts, key=starts.__getitem__)]
 
     # Rounds and workers
+
+    def take(self, manifest: Manifest) -> None:
+        """Take the run's tests. Those that are too large to run side by side get later rounds."""
+        self.manifest = manifest
+        if self.gpu_memory.peaks:
+            tests = range(len(manifest.keys))
+            units = self._units_of(test for test in tests if manifest.round_of(test) == Round())
+            large = needs_of_large_tests(units, manifest.keys, self.gpu_memory, self.machine)
+            self.manifest = manifest._replace(needs={**manifest.needs, **large})
+        if self._source:
+            self._join(self._source)
 
     def begin(self) -> None:
         """Share out the tests of the first round, and keep the others for theirs."""
@@ -401,7 +423,7 @@ class Dispatcher:
 
     # Claiming tests from a source
 
-    def join(self, source: WorkSource) -> None:
+    def _join(self, source: WorkSource) -> None:
         """Give the source all tests, in units."""
         self._set_aside(range(len(self.manifest.keys)))
         units: dict[Phase, list[Unit]] = {}
