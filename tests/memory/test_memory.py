@@ -4,12 +4,14 @@ import gzip
 import json
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device
 from pytest_gpushard.gpu.health import is_out_of_memory
 from pytest_gpushard.memory import FOOTPRINTS, PEAKS, Peak
@@ -169,6 +171,13 @@ def test_a_refresh_keeps_what_a_run_did_not_show_and_follows_the_timings():
     assert json.loads(new.data)["configs"]["c"]["files"] == {
         "a.py": {"grew": 2048, "bounded": 1024, "shrank": 128, "failed": 1024, "unchosen": 1024}
     }
+
+
+def test_the_released_list_opens_and_a_newer_list_is_refused():
+    text = (Path(__file__).parents[1] / "released/memory.json").read_text()
+    assert json.loads(MemoryList().refresh(Kept(text, "it"), [], {}).data) == json.loads(text)
+    with pytest.raises(GpushardError, match="Upgrade"):
+        MemoryList().refresh(Kept(text.replace('"version": 1', '"version": 2'), "it"), [], {})
 
 
 @pytest.mark.parametrize(

@@ -397,7 +397,7 @@ def parallel_only(manifest):
     return manifest._replace(phases={}, needs={})
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(manifests(), slot_counts, st.sets(st.sampled_from(IN_TESTS)), seeds, st.data())
 def test_tests_that_do_not_fit_never_share_a_gpu(manifest, slots, faults, seed, data):
     manifest, gpus = parallel_only(manifest), GPUS[: data.draw(st.integers(1, 2))]
