@@ -20,6 +20,7 @@ FILES = {
     "disabled": ["disabled.json"],
     "kernel-diff": ["kernel-diff.json"],
     "kernels": ["*-kernels*"],
+    "memory": ["memory.json"],
     "merge": ["merge.json", "compiled.json", "queued.json", "resumed.json", "workers.json"],
     "receipt": ["*.jsonl"],
     "results": ["results.json"],

@@ -22,6 +22,7 @@ from pytest_gpushard.benchmarks import baselines
 from pytest_gpushard.clocks import folder as clock_locks
 from pytest_gpushard.decode import OTHER_KEYS, Range, Rule
 from pytest_gpushard.kernels.ahead import kernel_list
+from pytest_gpushard.memory import peaks
 from pytest_gpushard.merge import features  # noqa: F401 (They declare their attachments.)
 from pytest_gpushard.receipts import format as receipts
 from pytest_gpushard.timings import native as timings
@@ -53,6 +54,7 @@ def render() -> dict[str, str]:
         "baseline": ("A baseline file", versioned(baselines, with_keys(rows, {}))),
         "clock-lock": ("The record of one GPU's clock lock", versioned(clock_locks, lock)),
         "kernels": ("A kernel list", versioned(kernel_list, schema_of(kernel_list._Document))),
+        "memory": ("A list of memory peaks", versioned(peaks, schema_of(peaks._Document))),
         "receipt": ("One line of a receipt", {"oneOf": lines}),
         "timings": ("A timings file", versioned(timings, with_keys(tables, {}))),
     }

@@ -79,6 +79,7 @@ jobs:
           path: |
             report.xml
             gpushard-timings.json
+            gpushard-memory.json.gz
       # A job can also fail in a step that writes no receipt.
       - if: always() && needs.test.result != 'success'
         run: exit 1

@@ -28,13 +28,14 @@ from pytest_gpushard.github.actions import (
     write_summary,
 )
 from pytest_gpushard.kernels.ahead.kernel_list import likely_tests, load_list
-from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, CompilerPool, usable_cores
+from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, CompilerPool
 from pytest_gpushard.kernels.ahead.report import pool_line, skipped
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, repair_if_moved
 from pytest_gpushard.kernels.diff import as_data, as_text, compare, failure_blocks, markdown_blocks
 from pytest_gpushard.kernels.diff.artifacts import fetch_latest, pack
 from pytest_gpushard.sharding.cli import path_arguments, selection_from
 from pytest_gpushard.support.files import replacing, write_text
+from pytest_gpushard.support.machine import usable_cores
 from pytest_gpushard.support.text import duration, fit, listing, one_line, plural
 
 _CACHE = click.Path(path_type=Path, readable=False)

@@ -16,12 +16,13 @@ from pytest_gpushard.kernels.ahead.kernel_list import (
     likely_tests,
     load_list,
 )
-from pytest_gpushard.kernels.ahead.pool import CompilerPool, usable_cores
+from pytest_gpushard.kernels.ahead.pool import CompilerPool
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.support.machine import usable_cores
 from pytest_gpushard.support.paths import FileKeys, select
 from pytest_gpushard.support.text import one_line
 from pytest_gpushard.work import PARALLEL, Manifest

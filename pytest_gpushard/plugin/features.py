@@ -44,6 +44,7 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     "caches": lambda run: run.settings.cache != "keep" or run.settings.keep_cache,
     "kernels": lambda run: run.settings.compile_ahead,
     "kernels.autotune": lambda run: True,
+    "memory": lambda run: run.runs_tests and (run.is_distributed or run.devices),
     "flaky": lambda run: True,
 }
 """By folder, whether a run uses the feature. Only then is its ``plugin.py`` imported.

@@ -42,6 +42,10 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
                 kernel_caches(config, settings)
         if hasattr(known, "numprocesses"):
             _choose_workers(known, args, settings)
+            if known.numprocesses in ("auto", "logical"):
+                from pytest_gpushard.memory.plugin import AutoWorkers
+
+                AutoWorkers(settings).register(config)
             if known.numprocesses and runs_tests(known):
                 _prepare_controller(config, settings)
         if settings.compile_ahead and runs_tests(known):
@@ -53,10 +57,12 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
 def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     """Do what must precede a worker's first conftest. It does not have the run's settings yet."""
     from pytest_gpushard.runner.channel import ImportReporter
+    from pytest_gpushard.runner.devices import keep_one_jax_fraction
 
     skip_assertion_rewriting()  # A forked worker has not run the package's __init__.
     # As pytest-cov starts, it would erase the data of the workers that have ended.
     config.known_args_namespace.cov_append = True
+    keep_one_jax_fraction()
     ImportReporter(config, learns=learns).register(config)
 
 

@@ -54,6 +54,7 @@ from pytest_gpushard.work import (
     PARALLEL,
     CollectedTest,
     FixtureStep,
+    GpuMemory,
     Launch,
     Manifest,
     Needs,
@@ -220,6 +221,11 @@ class Seams:
 
         run.seams.launches.append(lambda phase: Launch(variables={"LOG": f"{phase.name}.log"}))
         run.seams.launches.append(lambda phase: Launch(wrapper=("nice", "-n5")))
+    """
+    gpu_memory: GpuMemory = field(default_factory=GpuMemory)
+    """The controller never starts tests together that by this do not fit on their GPU::
+
+        run.seams.gpu_memory = GpuMemory({"test_llm.py::test_70b": 60 << 30})
     """
     priorities: list[Callable[[str], int]] = field(default_factory=list)
     """Each function scores a test file, alike in every process. Within each phase, files with a

@@ -27,7 +27,7 @@ from pytest_gpushard.errors import Warn
 from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner import supervisor
 from pytest_gpushard.runner.core.faults import start_limit
-from pytest_gpushard.runner.devices import MASTER_PORT
+from pytest_gpushard.runner.devices import JAX_PREALLOCATE, MASTER_PORT
 from pytest_gpushard.runner.preload.conditions import is_as_good
 from pytest_gpushard.runner.preload.libraries import Project, package_of, recall, remember
 from pytest_gpushard.runner.preload.parent import Fork, Import, Imported, Setup
@@ -282,7 +282,8 @@ class Launcher:
 
 def _is_alike(one: Environment, other: Environment) -> bool:
     """Return whether two environments differ only in the variables that we give each worker."""
-    return all("GPUSHARD" in name or name == MASTER_PORT for name, _ in one.items() ^ other.items())
+    ours = (MASTER_PORT, JAX_PREALLOCATE)
+    return all("GPUSHARD" in name or name in ours for name, _ in one.items() ^ other.items())
 
 
 class WarmParent:

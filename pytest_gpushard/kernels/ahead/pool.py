@@ -53,15 +53,6 @@ def lost(recipe: Recipe, exit_status: int | None) -> Result:
     return Result(recipe, "hung" if exit_status == -signal.SIGALRM else "crashed")
 
 
-def usable_cores() -> int:
-    """Return how many cores this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # With no quota, the file holds "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return max(min(cores, quota // period), 1)
-    return cores
-
-
 class CompilerPool:
     """Runs ``server.py`` from a thread, and starts it again if an import kills it."""
 
