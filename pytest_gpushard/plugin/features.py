@@ -7,6 +7,7 @@ and run tests, and the controller loads those that record and report.
 import importlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -64,7 +65,11 @@ def load_features(config: pytest.Config, settings: Settings) -> None:
     run = config.stash[RUN] = Run(config, settings, note.header.started if note else walltime.now())
     if note:
         run.environ = note.environ
-    with as_usage_error():
+    with as_usage_error(), ExitStack() as stack:
+        if settings.store:  # Several features read it, and each connection may be a fetch.
+            from pytest_gpushard.store.access import one_connection
+
+            stack.enter_context(one_connection())
         parts = list(_parts(run))
     for part in parts:
         part.register(config)
