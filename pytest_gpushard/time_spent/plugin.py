@@ -10,7 +10,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.compilers import CompilerHooks
 from pytest_gpushard.model import Usage
 from pytest_gpushard.runner.api import Feature, Run
-from pytest_gpushard.support.usable_cores import usable_cores
+from pytest_gpushard.support.machine import usable_cores
 from pytest_gpushard.time_spent import SPENT, Spent
 from pytest_gpushard.time_spent.spans import FIXTURES, SHARED, Span, spent_in
 
