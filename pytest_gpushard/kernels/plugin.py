@@ -1,6 +1,8 @@
 """Compile this shard's kernels beside the run, and record those that its tests need."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +12,10 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation
-from pytest_gpushard.kernels.ahead.kernel_list import (
-    KernelList,
-    leap_ahead,
-    likely_tests,
-    load_list,
-)
+from pytest_gpushard.kernels.ahead.kernel_list import KernelList, likely_tests, load_list
 from pytest_gpushard.kernels.ahead.pool import CompilerPool, usable_cores
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
 from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
-from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import FileKeys, select
@@ -32,7 +28,7 @@ if TYPE_CHECKING:
 
 _AHEAD = pytest.StashKey["CompileAhead"]()
 _CACHE = SharedKey[Path]("triton-cache")
-_LEAD_PER_WORKER = 12
+_SHARED = SharedKey[Path]("compilers-folder")
 _AS_USUAL = "The tests compile their kernels as usual."
 
 
@@ -56,7 +52,9 @@ class CompileAhead(Feature):
         workers = getattr(known, "numprocesses", None) or 1
         # "-n auto" leaves no core idle.
         self._processes = max(usable_cores() - workers, 1) if isinstance(workers, int) else 1
-        self._pool = CompilerPool(config.rootpath, self._processes, os.environ)
+        self._shared = Path(tempfile.mkdtemp(prefix="gpushard-compiling-"))
+        config.add_cleanup(lambda: shutil.rmtree(self._shared, ignore_errors=True))
+        self._pool = CompilerPool(config.rootpath, self._processes, os.environ, self._shared)
         config.add_cleanup(lambda: self._pool.stop())
         if settings.cache == "off":
             return
@@ -76,10 +74,13 @@ class CompileAhead(Feature):
         """Start listening to the run, once the conftests are loaded."""
         self._run = run
         run.shared[_CACHE] = cache_folder(os.environ)
+        run.shared[_SHARED] = self._shared
         if _triton_variables(os.environ) != _triton_variables(self._pool.environ):
             # A conftest has moved the cache, or changed what its keys are made of.
             self._pool.stop()
-            self._pool = CompilerPool(run.config.rootpath, self._processes, os.environ)
+            self._pool = CompilerPool(
+                run.config.rootpath, self._processes, os.environ, self._shared
+            )
             try:
                 repair_if_moved(cache_folder(os.environ))
             except GpushardError as error:
@@ -87,8 +88,6 @@ class CompileAhead(Feature):
         run.events.collected.listen(self._follow_collection)
         run.events.queued.listen(self._compile_for)
         run.events.attempted.listen(self._tally.add)
-        if self._processes <= run.worker_count:  # More processes outrun the tests by themselves.
-            run.events.attempted.listen(self._keep_ahead)
         # The later phases are for tests that must not share the cache or the machine.
         run.events.phase_ended.listen(lambda phase: self._pool.stop())
         return self
@@ -114,13 +113,6 @@ class CompileAhead(Feature):
             tests.sort(key=lambda test: manifest.owners[test] != self._run.shard)
         self._compile_for(manifest.keys[test] for test in tests)
 
-    def _keep_ahead(self, attempt: Attempt) -> None:
-        pool = self._pool
-        compiled = (each.recipe for each in COMPILATIONS.of(attempt) if not each.cached)
-        if pool.results and (missed := {each for each in compiled if each and each in pool.wanted}):
-            lead = _LEAD_PER_WORKER * self._run.worker_count
-            pool.compile(leap_ahead(pool.wanted, pool.results, missed, lead))
-
     def _compile_for(self, keys: Iterable[str]) -> None:
         kernels = self._list.needed_by(keys)
         if targets := {device.arch for device in self._run.devices} - {""}:
@@ -140,6 +132,7 @@ class CompilationRecorder(Feature):
     def pytest_runtest_logstart(self) -> None:
         if self._watcher:
             self._watcher.reported.clear()
+            self._watcher.release()
 
     def _watch(self) -> None:
         run = self._run
@@ -147,13 +140,22 @@ class CompilationRecorder(Feature):
             check_version()
             from pytest_gpushard.kernels.ahead.triton_compiler import Watcher
 
-            self._watcher = Watcher(run.config.rootpath, run.shared[_CACHE], self._note)
+            self._watcher = Watcher(
+                run.config.rootpath, run.shared[_CACHE], self._note, self._shared
+            )
         except GpushardError as error:
             run.warn(f"{error} {_AS_USUAL}")
         except (ImportError, AttributeError) as error:
             run.warn(f"this build of Triton is not as we know it ({error}). {_AS_USUAL}")
         else:
             run.config.add_cleanup(self._watcher.stop)
+
+    def _shared(self) -> Path | None:
+        """Return the run's folder, unless the test is meant to compile everything for itself."""
+        run = self._run
+        if run.settings.cache == "off" or (run.item and run.phase_of(run.item) != PARALLEL):
+            return None
+        return run.shared[_SHARED]
 
     def _note(self, compilation: Compilation) -> None:
         run = self._run

@@ -26,9 +26,10 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class Job(NamedTuple):
-    """A kernel to compile within ``limit`` seconds."""
+    """A kernel to compile within ``limit`` seconds. It once took ``seconds``."""
 
     recipe: Recipe
+    seconds: float
     limit: float
 
 
@@ -63,14 +64,19 @@ def usable_cores() -> int:
 
 
 class CompilerPool:
-    """Runs ``server.py`` from a thread, and starts it again if an import kills it."""
+    """Runs ``server.py`` from a thread, and starts it again if an import kills it.
 
-    def __init__(self, root: Path, processes: int, environ: Mapping[str, str]) -> None:
+    ``shared`` is the folder in which it agrees with running tests on who compiles what.
+    """
+
+    def __init__(
+        self, root: Path, processes: int, environ: Mapping[str, str], shared: Path | None = None
+    ) -> None:
         self.environ = dict(environ)
         self.results: dict[Recipe, Result] = {}
         self.problem = ""
         """Why nothing can be compiled."""
-        self._root, self._processes = root, processes
+        self._root, self._processes, self._shared = root, processes, shared
         self.wanted: Mapping[Recipe, float] = {}
         self._news: SimpleQueue[Result | None] = SimpleQueue()
         self._stopping = threading.Event()
@@ -115,7 +121,7 @@ class CompilerPool:
 
     def _run_server(self, scratch: str) -> None:
         ours, theirs = Pipe()
-        arguments = [theirs.fileno(), self._root, scratch, self._processes]
+        arguments = [theirs.fileno(), self._root, scratch, self._shared or scratch, self._processes]
         with ours, tempfile.TemporaryFile() as log:
             with theirs:
                 self._server = server = subprocess.Popen(
@@ -172,4 +178,4 @@ class CompilerPool:
 
 
 def _job(recipe: Recipe, seconds: float) -> Job:
-    return Job(recipe, min(max(MIN_SECONDS, _SLACK * seconds), _MAX_SECONDS))
+    return Job(recipe, seconds, min(max(MIN_SECONDS, _SLACK * seconds), _MAX_SECONDS))

@@ -1,4 +1,4 @@
-"""Import the kernels' modules once, and compile their recipes in forked processes.
+"""Load Triton and each kernel once, and compile the kernels' recipes in forked processes.
 
 ``pool.py`` starts this program and sends it lists of jobs, each replacing the one before. Every
 step runs under an alarm, which ends a process even while it is stuck in the compiler's C++ code.
@@ -36,6 +36,7 @@ class _Child:
         self.process = get_context("fork").Process(target=_compile, args=(builder, theirs, client))
         self.process.start()
         theirs.close()
+        self.modules = len(sys.modules)
 
     def begin(self, job: Job) -> None:
         self.job = job
@@ -54,7 +55,7 @@ class _Child:
 class _Server:
     def __init__(self, client: Connection, builder: "Builder", processes: int) -> None:
         self._client, self._builder, self._processes = client, builder, processes
-        self._modules: set[str] = set()
+        self._prepared: set[tuple[str, str]] = set()
         self._begun: set[Recipe] = set()
         self._queue: deque[Job] = deque()
         self._idle: list[_Child] = []
@@ -64,8 +65,10 @@ class _Server:
         """Work until the client has gone, which raises ``EOFError``."""
         while True:
             while self._queue and len(self._busy) < self._processes:
-                child = self._idle.pop() if self._idle else _Child(self._builder, self._client)
-                child.begin(self._queue.popleft())
+                job = self._queue.popleft()
+                self._prepare(job.recipe)
+                child = self._free_child()
+                child.begin(job)
                 self._begun.add(child.job.recipe)
                 self._busy[child.connection] = child
             for ready in wait([self._client, *self._busy]):
@@ -79,14 +82,25 @@ class _Server:
 
     def _take(self, jobs: Sequence[Job]) -> None:
         self._queue = deque(job for job in jobs if job.recipe not in self._begun)
-        for job in self._queue:
-            if job.recipe.module not in self._modules:
-                self._modules.add(job.recipe.module)
-                self._client.send(Importing(job.recipe.module))
-                # A child meets the same error, and reports it.
-                with _alarm(_IMPORT_SECONDS), suppress(Exception):
-                    self._builder.prepare(job.recipe)
-        self._client.send(Importing(""))
+
+    def _prepare(self, recipe: Recipe) -> None:
+        if (recipe.module, recipe.name) not in self._prepared:
+            self._prepared.add((recipe.module, recipe.name))
+            self._client.send(Importing(recipe.module))
+            # A child meets the same error, and reports it.
+            with _alarm(_IMPORT_SECONDS), suppress(Exception):
+                self._builder.prepare(recipe)
+            self._client.send(Importing(""))
+
+    def _free_child(self) -> _Child:
+        while self._idle:
+            child = self._idle.pop()
+            if child.modules == len(sys.modules):
+                return child
+            # A fork costs less than repeating what we have imported since.
+            child.process.kill()
+            child.process.join()
+        return _Child(self._builder, self._client)
 
 
 def _compile(builder: "Builder", server: Connection, client: Connection) -> None:
@@ -95,7 +109,8 @@ def _compile(builder: "Builder", server: Connection, client: Connection) -> None
         job: Job = server.recv()
         try:
             with _alarm(job.limit):
-                result = Result(job.recipe, COMPILED if builder.build(job.recipe) else CACHED)
+                is_new = builder.build(job.recipe, job.seconds)
+            result = Result(job.recipe, COMPILED if is_new else CACHED)
         except NotCoveredError as error:
             result = Result(job.recipe, str(error))
         except Exception as error:
@@ -114,7 +129,7 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def main(socket: str, root: str, scratch: str, processes: str) -> None:
+def main(socket: str, root: str, scratch: str, shared: str, processes: str) -> None:
     """Serve the client at the other end of a socket, at the lowest priority."""
     os.setpgid(0, 0)
     os.nice(19)
@@ -130,7 +145,8 @@ def main(socket: str, root: str, scratch: str, processes: str) -> None:
         from pytest_gpushard.kernels.ahead.triton_compiler import Builder
 
         sys.path.append(root)
-        _Server(client, Builder(Path(root), Path(scratch)), int(processes)).serve()
+        builder = Builder(Path(root), Path(scratch), Path(shared))
+        _Server(client, builder, int(processes)).serve()
     except (EOFError, ConnectionError):
         os.killpg(0, signal.SIGKILL)
 

@@ -10,8 +10,8 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,17 @@ from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.cache import triton_key
 
 from pytest_gpushard.compat.triton import (
+    CBuild,
+    Request,
     building_without_loading,
     choose_cache_keys,
     has_kernel,
-    surround_launcher_builds,
+    take_over_c_builds,
 )
 from pytest_gpushard.kernels.ahead import Compilation, Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
 from pytest_gpushard.kernels.ahead.triton_recipes import (
+    DOT_PRECISION,
     Specialized,
     ahead_key,
     changed_options,
@@ -35,17 +38,28 @@ from pytest_gpushard.kernels.ahead.triton_recipes import (
     target_of,
     write_recipe,
 )
+from pytest_gpushard.kernels.ahead.triton_sharing import PATIENCE, Claim, build_once
 
 _ID_LENGTH = 12
+_CACHE_VARIABLE = "TRITON_CACHE_DIR"
 
 
 class Watcher:
-    """Hooks into Triton until ``stop``. ``cache`` is the folder that is compiled into ahead."""
+    """Hooks into Triton until ``stop``. ``cache`` is the folder that is compiled into ahead.
 
-    def __init__(self, root: Path, cache: Path, report: Callable[[Compilation], None]) -> None:
+    ``shared`` returns the folder in which the running test shares work with the run, if it does.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        cache: Path,
+        report: Callable[[Compilation], None],
+        shared: Callable[[], Path | None],
+    ) -> None:
         self.reported: set[str] = set()
         """The kernels that need not be reported again. Clear it between tests."""
-        self._root, self._cache, self._report = root, cache, report
+        self._root, self._cache, self._report, self._shared = root, cache, report, shared
         self._other_listener = triton.knobs.compilation.listener
         self._current = threading.local()  # Triton can compile in several threads.
         run = triton.JITFunction.run
@@ -54,7 +68,10 @@ class Watcher:
         @wraps(run)
         def run_and_report(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            kernel = run(*args, **kwargs)
+            try:
+                kernel = run(*args, **kwargs)
+            finally:  # No listener hears of a compilation that fails.
+                self.release()
             if type(kernel) is CompiledKernel and kernel.hash not in self.reported:
                 self.reported.add(kernel.hash)
                 report(Compilation(kernel.hash[:_ID_LENGTH], cached=True))
@@ -66,23 +83,57 @@ class Watcher:
         triton.knobs.compilation.listener = self._listen
         undo.callback(setattr, triton.knobs.compilation, "listener", self._other_listener)
         undo.callback(choose_cache_keys(self._choose_key))
-        undo.callback(surround_launcher_builds(self._timing))
+        undo.callback(take_over_c_builds(self._build_c))
+        undo.callback(self.release)
+        self._pinned: str | None = None
+        self._pin_cache()
+        undo.callback(self._unpin_cache)
 
     def stop(self) -> None:
         """Leave Triton as it was."""
         self._undo.close()
 
-    def _choose_key(self, key: str, source: Any, options: Any) -> str:
+    def release(self) -> None:
+        """Stop others from waiting for the kernel that this thread began last."""
+        if claim := vars(self._current).pop("claim", None):
+            claim.close()
+
+    def _pin_cache(self) -> None:
+        """Name Triton's default cache in its variable, which Inductor would otherwise set."""
+        if os.environ.get(_CACHE_VARIABLE) == self._pinned:
+            self._pinned = os.environ[_CACHE_VARIABLE] = triton.knobs.cache.get_triton_dir("cache")
+
+    def _unpin_cache(self) -> None:
+        if self._pinned and os.environ.get(_CACHE_VARIABLE) == self._pinned:
+            del os.environ[_CACHE_VARIABLE]
+
+    def _uses_our_cache(self) -> bool:
+        return Path(triton.knobs.cache.dir).resolve() == self._cache.resolve()
+
+    def _choose_key(self, request: Request) -> str:
         """Return our key if only that has the kernel. A test compiles under Triton's own."""
         # The kernel's metadata will not do. The compiler overwrites num_warps there, and metadata
         # from the cache names the files of the installation that wrote it.
-        self._current.options = options
-        with suppress(Exception):  # What has no key of ours was not compiled ahead.
-            if not has_kernel(key) and has_kernel(ours := ahead_key(key, source)):
+        self._current.request = request
+        self.release()
+        if self._pinned:  # The test may have moved TRITON_HOME.
+            self._pin_cache()
+        key, ours = request.key(), None
+        with suppress(Exception):  # No surprise in a kernel may fail its test.
+            if has_kernel(key) or _is_compiler_watched():
+                return key
+            with suppress(NotCoveredError):
+                ours = ahead_key(request)
+            is_ready = ours and has_kernel(ours)
+            if not is_ready and self._uses_our_cache() and (folder := self._shared()):
+                self._current.claim = claim = Claim(folder, ours or key)
+                claim.take()
+            if ours and has_kernel(ours):
                 return ours
         return key
 
     def _listen(self, **event: Any) -> None:
+        self.release()
         metadata, recipe, obstacle = event["metadata"], None, ""
         try:
             recipe = write_recipe(self._specialized(event), self._root)
@@ -100,18 +151,20 @@ class Watcher:
         source, target = event["src"], event["metadata"]["target"]
         if not hasattr(source, "fn"):
             raise NotCoveredError("generated at run time")
-        if Path(triton.knobs.cache.dir).resolve() != self._cache.resolve():
+        if not self._uses_our_cache():
             raise NotCoveredError("kept in another cache folder")
-        options = changed_options(self._current.options, target)
+        request = self._current.request
+        options = changed_options(request.options, target)
+        precision = request.variables.get(DOT_PRECISION)
         return Specialized(
-            source.fn, source.signature, source.constants, source.attrs, options, target
+            source.fn, source.signature, source.constants, source.attrs, options, target, precision
         )
 
-    @contextmanager
-    def _timing(self) -> Iterator[None]:
+    def _build_c(self, build: CBuild) -> str:
         started = time.perf_counter()
-        yield
+        file = _build_c(self._shared(), build)
         self._report(Compilation(seconds=round(time.perf_counter() - started, 4)))
+        return file
 
 
 class _NoGpu:
@@ -130,39 +183,66 @@ class _NoGpu:
 
 
 class Builder:
-    """Takes over the Triton of this process. ``scratch`` is a folder for temporary files."""
+    """Takes over the Triton of this process.
 
-    def __init__(self, root: Path, scratch: Path) -> None:
-        self._root, self._scratch = root, scratch
+    ``scratch`` is a folder for temporary files, and ``shared`` the one where it meets the tests.
+    """
+
+    def __init__(self, root: Path, scratch: Path, shared: Path) -> None:
+        self._root, self._scratch, self._shared = root, scratch, shared
+        self._claims = ExitStack()
+        self._patience = PATIENCE
         self._driver = _NoGpu()
         self._was_cached = False
         triton.runtime.driver.set_active(self._driver)
         triton_key()  # It hashes the whole compiler, which no forked process should repeat.
-        choose_cache_keys(_choose_key)
+        choose_cache_keys(self._choose_key)
+        take_over_c_builds(partial(_build_c, shared))
         self._cuda: Any = None
         with suppress(Exception):  # Without a C compiler, the kernels are still worth having.
             self._prepare_launchers()
 
     def prepare(self, recipe: Recipe) -> None:
-        """Import what a recipe needs, so that the processes forked from this one have it."""
+        """Load what a recipe needs, so that the processes forked from this one have it."""
         self._driver.target = target_of(recipe)
         read_recipe(recipe, self._root)
 
-    def build(self, recipe: Recipe) -> bool:
-        """Compile a kernel and its launcher. Return False if the cache had the kernel already."""
+    def build(self, recipe: Recipe, seconds: float) -> bool:
+        """Compile a kernel and its launcher. Return False if the cache had the kernel already.
+
+        ``seconds`` is what it cost when it was recorded, or 0.
+        """
+        # At our priority we may be starved. A test is then better off compiling for itself.
+        self._patience = 2 * seconds + 1 if seconds else PATIENCE
         self._driver.target = target_of(recipe)
         kernel = read_recipe(recipe, self._root)
+        os.environ.pop(DOT_PRECISION, None)
+        if kernel.precision is not None:
+            os.environ[DOT_PRECISION] = kernel.precision
         function = kernel.function
         function.create_binder()  # It chooses ASTSource, which differs for Gluon.
         source = function.ASTSource(function, kernel.signature, kernel.constants, kernel.attributes)
         triton.knobs.compilation.listener = self._listen
         make_backend(kernel.target).parse_options({})  # This may warn once, about no kernel.
-        with _refusing_warnings():
+        with self._claims, _refusing_warnings():
             compiled = triton.compile(source, kernel.target, kernel.options)
         if self._cuda and kernel.target.backend == "cuda":
             with suppress(Exception), building_without_loading():
                 self._cuda.CudaLauncher(source, compiled.metadata)
         return not self._was_cached
+
+    def _choose_key(self, request: Request) -> str:
+        """Return our own key, unless a test has compiled the kernel already."""
+        key = request.key()
+        if has_kernel(key):
+            return key
+        ours = ahead_key(request)
+        if has_kernel(ours):
+            return ours
+        claim = self._claims.enter_context(closing(Claim(self._shared, ours)))
+        if not claim.take(self._patience, wait=False):
+            raise NotCoveredError("begun by a test")
+        return ours
 
     def _listen(self, *, cache_hit: bool, **_: Any) -> None:
         self._was_cached = cache_hit
@@ -196,9 +276,17 @@ class Builder:
         return str(self._scratch)
 
 
-def _choose_key(key: str, source: Any, options: Any) -> str:
-    """Return our own key, unless a test has compiled the kernel already."""
-    return key if has_kernel(key) else ahead_key(key, source)
+def _build_c(shared: Path | None, build: CBuild) -> str:
+    if shared and build.key:
+        return build_once(shared, build.key, build.output, build.run)
+    return build.run()
+
+
+def _is_compiler_watched() -> bool:
+    """Return whether the test has asked to see or change the compiler's stages."""
+    knobs = triton.knobs.compilation
+    hook = getattr(triton.knobs.runtime, "add_stages_inspection_hook", None)
+    return bool(hook or knobs.override or knobs.dump_ir or knobs.always_compile)
 
 
 @contextmanager
