@@ -152,6 +152,157 @@ def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
         assert b"libcuda.so.1" in launcher.read_bytes()
 
 
+ASKS_THE_GPU = {
+    "lib/__init__.py": "open('imported.log', 'a').write('.')",
+    "lib/device.py": """
+        import os
+        IS_NEW = os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    """,
+    "lib/ops.py": """
+        import triton, triton.language as tl
+        from .device import IS_NEW
+
+        WIDTH = tl.constexpr(32 if IS_NEW else 16)
+        SCALE = tl.constexpr(2)
+        if not IS_NEW:
+            @triton.jit
+            def exp(x): return x
+            log = None
+        else:
+            @triton.jit
+            def exp(x): return tl.exp(x) * WIDTH
+            log = tl.log
+    """,
+    "lib/kernels.py": """
+        import triton, triton.language as tl
+        from lib import ops
+        from lib.ops import SCALE, WIDTH, exp, log
+
+        @triton.jit
+        def named(X): tl.store(X + tl.arange(0, WIDTH), log(exp(tl.load(X))) * SCALE)
+        @triton.jit
+        def dotted(X): tl.store(X, ops.exp(tl.load(X)))
+        @triton.jit
+        def product(X):
+            at = X + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+            tl.store(at, tl.dot(tl.load(at), tl.load(at)))
+    """,
+    "test_a.py": """
+        import os, triton, triton.language as tl
+        from lib import kernels
+
+        def code(kernel): return kernel.warmup(triton.MockTensor(tl.float32), grid=(1,)).asm["ttir"]
+
+        def test_as_inductor_does(): os.environ.setdefault("TRITON_CACHE_DIR", "inductor")
+        def test_named(): assert "math.exp" in code(kernels.named)
+        def test_dotted(): assert "math.exp" in code(kernels.dotted)
+
+        def test_product(monkeypatch):
+            monkeypatch.setenv("TRITON_F32_DEFAULT", "tf32x3")
+            assert "tf32x3" in code(kernels.product)
+
+        def test_own_home(monkeypatch, tmp_path):
+            monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+            kernels.dotted.warmup(triton.MockTensor(tl.float64), grid=(1,))
+            assert list(tmp_path.rglob("dotted.cubin"))
+    """,
+}
+
+
+def test_names_keep_the_meaning_that_the_gpu_gave_them(project, gpushard, tmp_path, monkeypatch):
+    for name, text in ASKS_THE_GPU.items():
+        project.write(name, text)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "first"))
+    run(project)
+    gpushard("merge", "--update-timings")
+
+    edit(project.path / "lib/ops.py", "constexpr(2)", "constexpr(3)")
+    (project.path / "imported.log").unlink()
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "second"))
+    assert gpushard("kernels", "compile").output.startswith("Compiled 3 kernels ahead, in ")
+    assert not (project.path / "imported.log").exists()
+    (project.path / "gpushard-kernels.json.gz").unlink()
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")  # It does not concern a kernel with no dot.
+    output, compiled = run(project)
+    assert (compiled, "3 of 4 Triton kernels ready" in output) == (["dotted"], True)
+
+
+BEGUN = """
+    import os, pathlib, time, triton, triton.language as tl
+
+    @triton.constexpr_function
+    def meet(name):
+        os, time = __import__("os"), __import__("time")
+        if "MEET" in os.environ:
+            os.mkdir(f"{name}-begun")
+            while not os.path.exists("tests-begun"):
+                time.sleep(0.01)
+        return 1.0
+
+    @triton.jit
+    def kernel(X, NAME: tl.constexpr): tl.store(X, meet(NAME))
+
+    def test():
+        while "MEET" in os.environ and not os.path.exists("pools-begun"):
+            time.sleep(0.01)
+        pathlib.Path("tests-begun").touch()
+        kernel.warmup(triton.MockTensor(tl.float32), "pools", grid=(1,))
+"""
+
+
+def test_a_test_waits_for_a_kernel_that_the_pool_has_begun(
+    project, gpushard, tmp_path, monkeypatch
+):
+    project.write("test_a.py", BEGUN)
+    run(project)
+    gpushard("merge", "--update-timings")
+    config = listed(project)
+    config["kernels"][0]["seconds"] = 60  # The test's patience must outlast a busy machine.
+    write_list(project, config)
+    monkeypatch.setenv("MEET", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    output, compiled = run(project)
+    assert (compiled, "1 of 1 Triton kernel ready" in output) == ([], True)
+
+
+C_MODULES = """
+    import pathlib, pytest
+    from triton.runtime.build import compile_module_from_src
+
+    def build(monkeypatch, cache, source="int one;", **options):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+        compile_module_from_src(source, "module", **options)
+        (file,) = (each for each in cache.rglob("*") if each.is_file())
+        return file.read_bytes()
+
+    @pytest.mark.parametrize("again", range(3))
+    def test_same(monkeypatch, tmp_path, again): assert b"one" in build(monkeypatch, tmp_path)
+
+    def test_source(monkeypatch, tmp_path):
+        assert b"two" in build(monkeypatch, tmp_path, "int two;")
+
+    def test_flags(monkeypatch, tmp_path):
+        assert b"three" in build(monkeypatch, tmp_path, ccflags=["-Done=three"])
+
+    def test_header(monkeypatch, tmp_path):
+        for name in ("four", "five"):
+            (tmp_path / "own.h").write_text(f"int {name};")
+            options = {"include_dirs": [str(tmp_path)]}
+            built = build(monkeypatch, tmp_path / name, "#include <own.h>", **options)
+            assert name.encode() in built
+
+    @pytest.mark.serial
+    def test_alone(monkeypatch, tmp_path): build(monkeypatch, tmp_path)
+"""
+
+
+def test_a_run_builds_each_c_module_once_whatever_caches_its_tests_choose(project):
+    project.write("test_a.py", C_MODULES)
+    assert run(project)[1] == ["C"] * 6
+
+
 SPECIALIZED_WARPS = """
     import triton
     from triton.experimental import gluon
@@ -181,8 +332,10 @@ def test_a_kernel_keeps_an_option_that_the_compiler_overwrites(
 
 
 PATCHED = """
-    import functools, os, pytest, triton, triton.language as tl
+    import functools, os, sys, pytest, triton, triton.language as tl
     from triton.language import exp
+
+    IS_LOG = tl.constexpr("PATCH" in os.environ)
 
     @triton.jit
     def imported(X): tl.store(X, exp(tl.load(X)))
@@ -195,17 +348,33 @@ PATCHED = """
     @triton.jit
     def untouched(X): tl.store(X, tl.sum(tl.floor(tl.load(X + tl.arange(0, 2)))).to(tl.float32))
     @triton.jit
+    def deep(X): tl.store(X, tl.sigmoid(tl.load(X)))
+    @triton.jit
+    def method(X): tl.store(X, tl.load(X).sqrt())
+    @triton.jit
+    def by_default(x, IS_LOG: tl.constexpr = IS_LOG): return tl.log(x) if IS_LOG else x
+    @triton.jit
+    def default(X): tl.store(X, by_default(tl.load(X)))
+    @triton.jit
     def own(x): return tl.log(x)
 
     @functools.wraps(tl.cos)
     def spy(x, _semantic=None): return tl.log(x, _semantic=_semantic)
 
-    @pytest.mark.parametrize("name", ["imported", "attribute", "wrapped", "helper", "untouched"])
+    PATCHES = {
+        "imported": (sys.modules[__name__], "exp", tl.log),
+        "default": (sys.modules[__name__], "IS_LOG", tl.constexpr(False)),
+        "attribute": (tl, "sin", tl.log),
+        "wrapped": (tl, "cos", spy),
+        "helper": (tl, "sigmoid", own),
+        "deep": (tl.math, "exp", tl.log),
+        "method": (tl.tensor, "sqrt", tl.tensor.log),
+    }
+
+    @pytest.mark.parametrize("name", [*PATCHES, "untouched"])
     def test(name, monkeypatch):
         if is_patched := "PATCH" in os.environ and name != "untouched":
-            monkeypatch.setitem(globals(), "exp", tl.log)
-            for attribute, value in {"sin": tl.log, "cos": spy, "sigmoid": own}.items():
-                monkeypatch.setattr(tl, attribute, value)
+            monkeypatch.setattr(*PATCHES[name])
         kernel = globals()[name].warmup(triton.MockTensor(tl.float32), grid=(1,))
         assert ("math.log" in kernel.asm["ttir"]) == is_patched
 """
@@ -218,12 +387,14 @@ def test_a_test_that_begins_to_patch_a_name_gets_the_patched_kernel(
     run(project)
     gpushard("merge", "--update-timings")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "ahead"))
-    assert gpushard("kernels", "compile").output.startswith("Compiled 5 kernels ahead")
+    assert gpushard("kernels", "compile").output.startswith("Compiled 8 kernels ahead")
     shutil.copytree(tmp_path / "ahead", tmp_path / "shared")
     monkeypatch.setenv("PATCH", "1")
-    assert run(project)[1] == ["attribute", "helper", "imported", "wrapped"]
+    assert run(project)[1] == [
+        *("attribute", "deep", "default", "helper", "imported", "method", "wrapped")
+    ]
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "shared"))
-    project.run(isolated=True).assert_outcomes(passed=5)  # Nor is a run without the option misled.
+    project.run(isolated=True).assert_outcomes(passed=8)  # Nor is a run without the option misled.
 
 
 FATES = """
@@ -253,7 +424,8 @@ FATES = """
 FATAL_IMPORT = """
     import os, triton, triton.language as tl
     if "FATES" in os.environ: os.abort()
-    @triton.jit
+    def name(specialization): return "fatal"
+    @triton.jit(repr=name)  # Only an import can give this function.
     def fatal(X): tl.store(X, 1.0)
 """
 FATE_TESTS = """
@@ -318,6 +490,10 @@ def add_hostile_recipes(suite):
     ):
         config["tests"]["test_a.py::test_all"].append(len(config["kernels"]))
         config["kernels"].append({"recipe": fine | {"details": json.dumps(details | change)}})
+    write_list(suite, config)
+
+
+def write_list(suite, config):
     text = json.dumps({"version": 1, "configs": {"default": config}})
     (suite.path / "gpushard-kernels.json.gz").write_bytes(gzip.compress(text.encode()))
 
@@ -325,10 +501,12 @@ def add_hostile_recipes(suite):
 WAITING = """
     import json, os, pathlib, time, triton, triton.language as tl
 
+    def name(specialization): return "{name}"
+
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         pathlib.Path("compiler.json").write_text(json.dumps([os.getpid(), os.nice(0)]))
 
-    @triton.jit
+    @triton.jit(repr=name)  # So that the compiler must import this file.
     def {name}(X): tl.store(X, 1.0)
 
     def test():

@@ -140,7 +140,7 @@ def _digest(file: str) -> str:
 
 
 def _may_use_dot(bindings: Iterable[str]) -> bool:
-    return any(re.search(r"dot|mma|mfma", each) for each in bindings)
+    return any(re.search(r"\b(dot|mfma|wmma)\b", each) for each in bindings)
 
 
 def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
@@ -152,6 +152,10 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
         if id(function) in seen or (function is not kernel and is_trusted(function.fn)):
             continue
         seen.add(id(function))
+        user = f"{function.__module__}.{function.__name__}:{function.starting_line_number}"
+        if function is not kernel:  # A default keeps the value that its name once had.
+            defaults = tuple(each.default for each in function.signature.parameters.values())
+            meanings.add(f"{user}:{_meaning(defaults)}")
         for path, root, value in _references(function, with_defaults=function is not kernel):
             if value is tl.static_print:
                 raise NotCoveredError("printing as it compiles")
@@ -160,7 +164,6 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
                 waiting += _functions_in([meant])
             elif not _is_the_compilers(root, value):
                 raise NotCoveredError("reading a value that Triton's cache key leaves out")
-            user = f"{function.__module__}.{function.__name__}:{function.starting_line_number}"
             meanings.add(f"{user}:{path}={_meaning(meant)}")
     return sorted(meanings)
 
@@ -198,8 +201,14 @@ def _meaning(value: Any) -> str:
     if callable(value) and hasattr(value, "__qualname__"):
         # A wrapper that a test has put there takes the function's names, but not its globals.
         home = getattr(value, "__globals__", {}).get("__name__")
-        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__}"
+        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__} {_wrapped(value)}"
     return repr(value)
+
+
+def _wrapped(function: Any) -> list[str]:
+    """Name the functions that one captures. All of a tensor's methods are the same wrapper."""
+    captured = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+    return [getattr(each, "__qualname__", "") for each in captured]
 
 
 def _references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any, Any]]:
