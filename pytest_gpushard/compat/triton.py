@@ -77,7 +77,7 @@ def take_over_c_builds(make: Callable[[CBuild], str]) -> Callable[[], None]:
     import triton
     from triton.runtime import build
 
-    real, home = build._build, os.path.dirname(os.path.realpath(triton.__file__))
+    real, home = build._build, Path(triton.__file__).parent.resolve()
 
     def taken_over(name: str, src: str, srcdir: str, *args: Any, **kwargs: Any) -> str:
         key, knobs = None, triton.knobs.build

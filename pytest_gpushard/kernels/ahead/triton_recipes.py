@@ -60,7 +60,7 @@ def write_recipe(kernel: Specialized, root: Path) -> Recipe:
     _check_plain(kernel)
     encoder, target = Encoder(root), kernel.target
     function = encoder.describe(kernel.function)
-    details = {
+    details: dict[str, Any] = {
         "function": function,
         "signature": {name: encoder.encode(kind) for name, kind in kernel.signature.items()},
         "constants": [[place, encoder.encode(value)] for place, value in kernel.constants.items()],

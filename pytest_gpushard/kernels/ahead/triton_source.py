@@ -60,7 +60,7 @@ class SourceFile:
         """By global name, the statement that sets it, or None if that depends on what has run."""
         nodes = ast.walk(self._tree)
         counts = Counter(name for n in nodes if isinstance(n, ast.Global) for name in n.names)
-        last = {}
+        last: dict[str, ast.stmt] = {}
         for statement in self._tree.body:
             for name in set(names_bound_by(statement)):
                 # "import a.b" and "import a.c" give "a" the same meaning.
