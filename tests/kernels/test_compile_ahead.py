@@ -125,7 +125,7 @@ def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
     ) in output
 
     merged = gpushard("merge", "--update-timings", "--html=report.html").output
-    assert "gpushard-kernels.json.gz: 4 kernels of 4 tests." in merged
+    assert "gpushard-kernels.json.gz: 4 kernels of 4 tests" in merged
     for report in (merged, (project.path / "report.html").read_text()):
         assert "0 of 6 Triton kernels ready." in report
     tests = listed(project)["tests"]
@@ -147,7 +147,7 @@ def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
     assert "with 4 of 6 Triton kernels ready" in output
     figures = json.loads(gpushard("merge", "--json").stdout)["groups"][0]["compiling"]
     assert (figures["kernels"], figures["ready"]) == (6, 4)
-    assert "4 kernels of 4 tests." in gpushard("merge", "--update-timings").output
+    assert "4 kernels of 4 tests" in gpushard("merge", "--update-timings").output
     for launcher in tmp_path.glob("gpu/*/__triton_launcher*"):
         assert b"libcuda.so.1" in launcher.read_bytes()
 
