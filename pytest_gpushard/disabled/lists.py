@@ -246,16 +246,16 @@ def reenabled_issues(environ: Mapping[str, str], warn: Warn | None = None) -> Re
         if warn:
             warn(f"{error} Tests that the pull request fixes stay disabled.")
     text = "\n".join(lookup_text(event, "pull_request", part) for part in ("title", "body"))
-    return Reenabled(frozenset(numbers), frozenset(_references(text, ours)), ours)
+    return Reenabled(frozenset(numbers), frozenset(references(text, ours)), ours)
 
 
 def closed_by(text: str, repository: str = "") -> list[int]:
     """Return the issue numbers that ``text`` closes in ``repository``, as in "Fixes #12"."""
     ours = repository.lower()
-    return list(dict.fromkeys(number for owner, number in _references(text, ours) if owner == ours))
+    return list(dict.fromkeys(number for owner, number in references(text, ours) if owner == ours))
 
 
-def _references(text: str, ours: str) -> Iterator[tuple[str, int]]:
+def references(text: str, ours: str) -> Iterator[tuple[str, int]]:
     """Yield the repository and number of each issue that follows a closing keyword."""
     for in_url, in_short_form, number in _CLOSING.findall(text):
         yield (in_url or in_short_form or ours).lower(), int(number)

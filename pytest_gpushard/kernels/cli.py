@@ -54,7 +54,7 @@ def kernels() -> None:
 
 @kernels.command("compile", context_settings={"ignore_unknown_options": True})
 @click.argument("pytest_arguments", nargs=-1, metavar="[PATHS]...", type=click.UNPROCESSED)
-@setting_options("shard", "config", "timings", "store")
+@setting_options("shard", "config", "timings", "store", "autotune")
 @json_option
 def compile_command(pytest_arguments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Compile the recorded Triton kernels into Triton's cache, with no GPU.

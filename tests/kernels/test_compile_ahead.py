@@ -459,6 +459,7 @@ def test_a_kernel_that_cannot_be_compiled_is_counted_and_skipped(
     monkeypatch.setenv("FATES", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
     monkeypatch.setattr(pool, "MIN_SECONDS", 3.0)
+    monkeypatch.setattr(pool, "NICENESS", 0)  # Or other tests would use up those seconds.
     monkeypatch.setattr(pool, "_SLACK", 0)
     result = gpushard("kernels", "compile", "--json")
     data = json.loads(result.stdout)

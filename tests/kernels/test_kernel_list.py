@@ -14,7 +14,6 @@ from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation, Recipe, ker
 from pytest_gpushard.kernels.ahead.kernel_list import (
     KernelList,
     KernelLists,
-    leap_ahead,
     likely_tests,
 )
 from pytest_gpushard.kernels.autotune import TUNINGS, Tuning
@@ -99,11 +98,6 @@ def test_the_first_guess_takes_the_selected_files_in_turn(tmp_path):
     keys = ["a/x.py::1", "a/x.py::2", "a/y.py::1", "b/z.py::1"]
     guess = likely_tests(keys, Settings(tmp_path, {}), Selection(paths=("a",)))
     assert guess == ["a/x.py::1", "a/y.py::1", "a/x.py::2"]
-
-
-def test_a_compiler_that_the_tests_have_caught_leaves_them_the_next_kernels():
-    kernels = dict.fromkeys("abcdefg", 1.0)
-    assert list(leap_ahead(kernels, done="a", missed="b", lead=2)) == list("efg")
 
 
 @pytest.mark.parametrize(("autotune", "needed"), [("full", [A, B]), ("reuse", [A]), ("first", [A])])

@@ -5,7 +5,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, zip_longest
 from typing import Annotated, NamedTuple
@@ -120,17 +120,6 @@ def likely_tests(keys: Iterable[str], settings: Settings, selection: Selection) 
     )
     plan = make_plan(inventory, num_shards, Globs(settings.together))
     return [key for key in chosen if plan.owner(*split_key(key)) == shard]
-
-
-def leap_ahead(
-    kernels: Mapping[Recipe, float], done: Collection[Recipe], missed: Collection[Recipe], lead: int
-) -> dict[Recipe, float]:
-    """Return the kernels that are still worth compiling, once a test has caught up with us.
-
-    The next ``lead`` are left to the tests. Otherwise both would compile each kernel side by side.
-    """
-    waiting = [each for each in kernels if each not in done and each not in missed]
-    return {each: kernels[each] for each in waiting[lead:]}
 
 
 def _attempts(groups: Iterable[Results]) -> list[Attempt]:

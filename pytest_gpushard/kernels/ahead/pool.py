@@ -17,6 +17,8 @@ from pytest_gpushard.kernels.ahead import Recipe
 
 COMPILED, CACHED = "compiled", "cached"
 
+NICENESS = 19
+"""The lowest priority, so that the tests never wait for a core."""
 MIN_SECONDS = 60.0
 """A kernel counts as hung after this time, or after ``_SLACK`` times its recorded cost."""
 _SLACK = 20
@@ -112,7 +114,8 @@ class CompilerPool:
 
     def _run_server(self, scratch: str) -> None:
         ours, theirs = Pipe()
-        arguments = [theirs.fileno(), self._root, scratch, self._shared or scratch, self._processes]
+        arguments = [theirs.fileno(), self._root, scratch, self._shared or scratch]
+        arguments += [self._processes, NICENESS]
         with ours, tempfile.TemporaryFile() as log:
             with theirs:
                 self._server = server = subprocess.Popen(

@@ -129,10 +129,10 @@ def _alarm(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def main(socket: str, root: str, scratch: str, shared: str, processes: str) -> None:
-    """Serve the client at the other end of a socket, at the lowest priority."""
+def main(socket: str, root: str, scratch: str, shared: str, processes: str, niceness: str) -> None:
+    """Serve the client at the other end of a socket."""
     os.setpgid(0, 0)
-    os.nice(19)
+    os.nice(int(niceness))
     client = Connection(int(socket))
     os.set_inheritable(client.fileno(), False)
     try:

@@ -156,7 +156,7 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
         if function is not kernel:  # A default keeps the value that its name once had.
             defaults = tuple(each.default for each in function.signature.parameters.values())
             meanings.add(f"{user}:{_meaning(defaults)}")
-        for path, root, value in _references(function, with_defaults=function is not kernel):
+        for path, root, value in references(function, with_defaults=function is not kernel):
             if value is tl.static_print:
                 raise NotCoveredError("printing as it compiles")
             meant = root if isinstance(root, tl.constexpr) else value
@@ -211,7 +211,7 @@ def _wrapped(function: Any) -> list[str]:
     return [getattr(each, "__qualname__", "") for each in captured]
 
 
-def _references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any, Any]]:
+def references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any, Any]]:
     """Yield each outside name with its attributes, the name's value, and the whole's value.
 
     A kernel's own defaults do not count, since their values are in its specialization.

@@ -148,14 +148,14 @@ def _source_digest(tuner: Any) -> str:
         from triton.runtime.cache import triton_key
         from triton.runtime.jit import JITCallable
 
-        from pytest_gpushard.kernels.ahead.triton_recipes import _references
+        from pytest_gpushard.kernels.ahead.triton_recipes import references
 
         kernel = tuner.fn
         while not isinstance(kernel, JITCallable):  # Heuristics may lie between.
             kernel = kernel.fn
         functions, constants = [kernel], set()
         for function in functions:
-            for path, _, value in _references(function, with_defaults=True):
+            for path, _, value in references(function, with_defaults=True):
                 if type(value).__name__ == "constexpr":
                     constants.add(f"{path}={value.value}")
                 elif isinstance(value, JITCallable) and all(value is not f for f in functions):
