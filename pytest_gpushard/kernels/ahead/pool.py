@@ -17,6 +17,8 @@ from pytest_gpushard.kernels.ahead import Recipe
 
 COMPILED, CACHED = "compiled", "cached"
 
+NICENESS = 19
+"""The lowest priority, so that the tests never wait for a core."""
 MIN_SECONDS = 60.0
 """A kernel counts as hung after this time, or after ``_SLACK`` times its recorded cost."""
 _SLACK = 20
@@ -26,9 +28,10 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class Job(NamedTuple):
-    """A kernel to compile within ``limit`` seconds."""
+    """A kernel to compile within ``limit`` seconds. It once took ``seconds``."""
 
     recipe: Recipe
+    seconds: float
     limit: float
 
 
@@ -54,14 +57,19 @@ def lost(recipe: Recipe, exit_status: int | None) -> Result:
 
 
 class CompilerPool:
-    """Runs ``server.py`` from a thread, and starts it again if an import kills it."""
+    """Runs ``server.py`` from a thread, and starts it again if an import kills it.
 
-    def __init__(self, root: Path, processes: int, environ: Mapping[str, str]) -> None:
+    ``shared`` is the folder in which it agrees with running tests on who compiles what.
+    """
+
+    def __init__(
+        self, root: Path, processes: int, environ: Mapping[str, str], shared: Path | None = None
+    ) -> None:
         self.environ = dict(environ)
         self.results: dict[Recipe, Result] = {}
         self.problem = ""
         """Why nothing can be compiled."""
-        self._root, self._processes = root, processes
+        self._root, self._processes, self._shared = root, processes, shared
         self.wanted: Mapping[Recipe, float] = {}
         self._news: SimpleQueue[Result | None] = SimpleQueue()
         self._stopping = threading.Event()
@@ -106,7 +114,8 @@ class CompilerPool:
 
     def _run_server(self, scratch: str) -> None:
         ours, theirs = Pipe()
-        arguments = [theirs.fileno(), self._root, scratch, self._processes]
+        arguments = [theirs.fileno(), self._root, scratch, self._shared or scratch]
+        arguments += [self._processes, NICENESS]
         with ours, tempfile.TemporaryFile() as log:
             with theirs:
                 self._server = server = subprocess.Popen(
@@ -163,4 +172,4 @@ class CompilerPool:
 
 
 def _job(recipe: Recipe, seconds: float) -> Job:
-    return Job(recipe, min(max(MIN_SECONDS, _SLACK * seconds), _MAX_SECONDS))
+    return Job(recipe, seconds, min(max(MIN_SECONDS, _SLACK * seconds), _MAX_SECONDS))
