@@ -24,7 +24,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 CORPUS = os.environ.get("GPUSHARD_CORPUS")
-NOT_IMPORTED = (".__main__", ".triton_recipes", ".triton_compiler", ".triton_tuner")
+NOT_IMPORTED = (
+    ".__main__",
+    ".triton_recipes",
+    ".triton_compiler",
+    ".triton_names",
+    ".triton_tuner",
+)
 JOB_VARIABLES = (
     *("GPUSHARD_", "GITHUB_", "GITLAB_", "CI_", "BUILD", "CIRCLE_", "SEMAPHORE_", "BITBUCKET_"),
     *("SYSTEM_", "PYTORCH_TEST_", "SHARD_NUMBER", "NUM_TEST_SHARDS", "TEST_", "JOB_NAME"),

@@ -80,6 +80,7 @@ def go_through_it_all(suite, gpushard, kernels, *options):
     assert groups["normal"]["outcomes"] == {"passed": 12, "skipped": 2, "excused": 1}
     assert [each["test"] for each in groups["normal"]["flaky"]] == ["test_ops.py::test_flaky"]
     assert Path("gpushard-memory.json.gz").exists() == (kernels == ON_THE_GPU)
+    assert groups["normal"]["time_spent"]["parts"]["startup"] > 0
     assert len(ElementTree.parse("all.xml").findall(".//testcase")) == 15
     assert "test_flaky" in Path("report.html").read_text(encoding="utf-8")
     assert "test_flaky" in gpushard("flaky").stdout

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pytest_gpushard import model
+from pytest_gpushard import model, time_spent  # noqa: F401 (It declares an attachment.)
 from pytest_gpushard.benchmarks import baselines
 from pytest_gpushard.clocks import folder as clock_locks
 from pytest_gpushard.decode import OTHER_KEYS, Range, Rule

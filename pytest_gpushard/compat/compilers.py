@@ -10,12 +10,10 @@ from contextlib import ExitStack, suppress
 from functools import reduce, wraps
 from threading import get_ident
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+from pytest_gpushard.support.frames import unseen
 
-_UNSEEN = "<frozen importlib._bootstrap, for gpushard>"
-"""Warnings, pytest's tracebacks and torch.compile all pass over the frames of such a file."""
 _REAL = (time.monotonic,)  # Time-freezing libraries do not look inside containers.
 _JAX_EVENTS = {
     "/jax/core/compile/jaxpr_trace_duration": "other",
@@ -23,12 +21,6 @@ _JAX_EVENTS = {
     "/jax/core/compile/backend_compile_duration": "xla",
     "/jax/compilation_cache/cache_retrieval_time_sec": "other",
 }
-
-
-def _unseen(function: _F) -> _F:
-    """Hide a function's frame. It may call only built-ins, other such functions, and the callee."""
-    function.__code__ = function.__code__.replace(co_filename=_UNSEEN)
-    return function
 
 
 class CompilerHooks:
@@ -68,11 +60,11 @@ class CompilerHooks:
         # pickled by name, so it must stay itself. A real compilation lies between these two calls.
         began: dict[int, float] = {}
 
-        @_unseen
+        @unseen
         def made_ir(started: float, source: Any) -> None:
             began[get_ident()] = started
 
-        @_unseen
+        @unseen
         def stored(started: float, cache: Any) -> None:
             if get_ident() in began:
                 self.spans.append(("triton", began.pop(get_ident()), self.clock()))
@@ -86,7 +78,7 @@ class CompilerHooks:
         self._time("triton.runtime.autotuner:Autotuner._bench", "tuning")
 
     def _in_jax(self, jax: Any) -> None:
-        @_unseen
+        @unseen
         def listen(event: str, duration_secs: float, **details: object) -> None:
             if event in _JAX_EVENTS:
                 now = self.clock()
@@ -100,11 +92,11 @@ class CompilerHooks:
         totals = getattr(dynamo.utils, "cumulative_time_spent_ns", {})
         began: list[tuple[float, float]] = []
 
-        @_unseen
+        @unseen
         def start(started: float, handler: Any) -> None:
             began[:] = [(started, totals.get("inductor_compile", 0))]
 
-        @_unseen
+        @unseen
         def end(now: float, handler: Any) -> None:
             if began:
                 started, before = began.pop()
@@ -120,11 +112,11 @@ class CompilerHooks:
         began: dict[int, list[float]] = {}
 
         class Listener(events.Listener):  # type: ignore[name-defined,misc]
-            @_unseen
+            @unseen
             def on_start(self, event: object) -> None:
                 began.setdefault(get_ident(), []).append(clock())
 
-            @_unseen
+            @unseen
             def on_end(self, event: object) -> None:
                 if starts := began.get(get_ident()):
                     spans.append(("other", starts.pop(), clock()))
@@ -136,7 +128,7 @@ class CompilerHooks:
         self._time("cupy.cuda.compiler:_NVRTCProgram.compile", "cupy")
 
     def _time(self, place: str, kind: str) -> None:
-        @_unseen
+        @unseen
         def note(started: float, first_argument: Any) -> None:
             self.spans.append((kind, started, self.clock()))
 
@@ -155,7 +147,7 @@ class CompilerHooks:
             return
 
         @wraps(real)
-        @_unseen
+        @unseen
         def noting(*arguments: Any, **options: Any) -> Any:
             started = self.clock()
             try:

@@ -47,6 +47,7 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     "kernels.autotune": lambda run: True,
     "memory": lambda run: run.runs_tests and (run.is_distributed or run.devices),
     "flaky": lambda run: True,
+    "time_spent": lambda run: True,
 }
 """By folder, whether a run uses the feature. Only then is its ``plugin.py`` imported.
 

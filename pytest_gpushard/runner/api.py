@@ -42,6 +42,7 @@ from pytest_gpushard.model import (
     PlanRecord,
     Reads,
     Receipt,
+    Usage,
     WorkerRecord,
 )
 from pytest_gpushard.settings import Settings
@@ -126,10 +127,14 @@ class Events:
         """A phase after the parallel one is about to start."""
         self.in_shared_fixture: Event[[FixtureStep]] = Event()
         """A fixture wider than a function begins its set-up or teardown, or ends it ("")."""
+        self.shared_fixture_ran: Event[[str, float, float]] = Event()
+        """A fixture wider than a function, of this name, ran from one time until another."""
         self.progressed: Event[[]] = Event()
         """The running test has made progress, so its timeout starts again."""
         self.poisoned: Event[[]] = Event()
         """The running test has left this process unable to use its GPU."""
+        self.attempt_ending: Event[[Sequence[pytest.TestReport], float, float]] = Event()
+        """One run of a test has these reports, start and end. A listener can still ``attach``."""
         self.observed: Event[[Observation, Attempt]] = Event()
         """In a worker, one run of a test has ended. The attempt is as far as it knows."""
         self.attempted: Event[[Attempt]] = Event()
@@ -142,6 +147,8 @@ class Events:
         """A phase has ended, and its workers have exited."""
         self.doing: Event[[Activity]] = Event()
         """The main process notes in the receipt what it is doing, in case it dies of that."""
+        self.used: Event[[Usage]] = Event()
+        """The main process notes in the receipt how the run uses its machine."""
         self.failed: Event[[str, str]] = Event()
         """The run fails although no test is to blame. It carries a message and details."""
         self.stopped: Event[[Stop]] = Event()

@@ -4,7 +4,7 @@ The reports of one run become an ``Observation``, and that an ``Attempt`` for th
 listeners. A worker sends the observation on, and the controller makes the attempt that is stored.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
@@ -13,7 +13,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import count_unittest_subtest
 from pytest_gpushard.model import Activity, Outcome
 from pytest_gpushard.runner import failures
-from pytest_gpushard.runner.api import AttemptDraft, Feature, Run
+from pytest_gpushard.runner.api import AttemptDraft, Events, Feature, Run
 from pytest_gpushard.runner.fingerprints import Fingerprints
 from pytest_gpushard.runner.reads import watch_reads
 from pytest_gpushard.runner.review import is_allowed_failure
@@ -31,7 +31,7 @@ class AttemptObserver(Feature):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._fixtures = SharedFixtureTimer(run.events.in_shared_fixture)
+        self._fixtures = SharedFixtureTimer(run.events)
         self._fixtures.register(run.config)
         self._reports: list[pytest.TestReport] = []
         self._failures: list[pytest.TestReport] = []
@@ -84,6 +84,8 @@ class AttemptObserver(Feature):
 
     def _end_attempt(self, item: pytest.Item, *, is_last: bool) -> None:
         run, now = self._run, walltime.now()
+        for listener in run.events.attempt_ending.listeners:  # Quicker than calling the event.
+            listener(self._reports, self._started, now)
         seen = self._observe(item, now, is_last)
         self._number += 1
         self._reports, self._started = [], now
@@ -209,10 +211,10 @@ def _marked_outcome(report: pytest.TestReport) -> Outcome:
 class SharedFixtureTimer(Feature):
     """Times the fixtures that tests share, so that the first and last test do not pay for them."""
 
-    def __init__(self, announce: Callable[[FixtureStep], None]) -> None:
-        self._announce = announce
+    def __init__(self, events: Events) -> None:
+        self._announce, self._ran = events.in_shared_fixture, events.shared_fixture_ran
         self._seconds: dict[str, float] = {}
-        self._open: list[tuple[str, FixtureStep]] = []
+        self._open: list[tuple[str, FixtureStep, str]] = []
         self._since = 0.0
 
     def take(self) -> dict[str, float] | None:
@@ -229,16 +231,16 @@ class SharedFixtureTimer(Feature):
             return (yield)
         # Finalizers run last to first, so these two enclose the fixture's own.
         fixturedef.addfinalizer(self._leave)
-        self._enter(scope, "setup")
+        self._enter(scope, "setup", fixturedef.argname)
         try:
             return (yield)
         finally:
             self._leave()
-            fixturedef.addfinalizer(lambda: self._enter(scope, "teardown"))
+            fixturedef.addfinalizer(lambda: self._enter(scope, "teardown", fixturedef.argname))
 
-    def _enter(self, scope: str, step: FixtureStep) -> None:
+    def _enter(self, scope: str, step: FixtureStep, name: str) -> None:
         self._charge()
-        self._open.append((scope, step))
+        self._open.append((scope, step, name))
         self._announce(step)
 
     def _leave(self) -> None:
@@ -250,6 +252,7 @@ class SharedFixtureTimer(Feature):
         """Add the time since the last change to the innermost fixture. One can start another."""
         now = walltime.now()
         if self._open:
-            scope, _ = self._open[-1]
+            scope, _, name = self._open[-1]
+            self._ran(name, self._since, now)
             self._seconds[scope] = self._seconds.get(scope, 0.0) + now - self._since
         self._since = now

@@ -140,6 +140,7 @@ class ReceiptKeeper(Feature):
         run.events.collected.listen(self._record_manifest)
         run.events.read.listen(self._record_reads)
         run.events.doing.listen(self._record)
+        run.events.used.listen(self._record)
         run.events.attempted.listen(self._record_attempt)
         run.events.worker_ended.listen(self._record)
         run.events.failed.listen(self._record_fault)

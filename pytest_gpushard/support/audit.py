@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from pytest_gpushard.support.frames import unseen
+
 Listener = Callable[[str, tuple[Any, ...]], None]
 
 _listeners: dict[str, Listener] = {}
@@ -18,6 +20,7 @@ def listen(events: Iterable[str], listener: Listener) -> None:
     """Call a function with the name and arguments of each of these events, until Python exits."""
     listeners = _listeners  # The hook must not look up a global.
 
+    @unseen  # Or torch.compile would count it among the frames that it compiles.
     def pass_on(event: str, arguments: tuple[Any, ...]) -> None:
         if event in listeners:
             listeners[event](event, arguments)

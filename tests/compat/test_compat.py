@@ -114,11 +114,19 @@ ONLY_IN_SOME_RELEASES = [
 """The code works without these, so it would not notice if a new release renamed one."""
 OF_TRITON = [
     "triton.compiler.compiler:get_cache_key",
+    "triton.compiler.compiler:ASTSource.make_ir",
+    "triton.compiler.compiler:IRSource.make_ir",
+    "triton.runtime.autotuner:Autotuner._bench",
+    "triton.runtime.cache:FileCacheManager.put_group",
+    "triton.runtime.jit:JITFunction._do_compile",
     "triton.runtime.build:_build",
     "triton.runtime.build:_load_module_from_path",
     "triton.runtime.cache:_base32",
 ]
 OF_TORCH = [
+    "torch._dynamo.callback:CompilationCallbackHandler.run_end_callbacks",
+    "torch._dynamo.callback:CompilationCallbackHandler.run_start_callbacks",
+    "torch._dynamo.utils:cumulative_time_spent_ns.get",
     "torch._C:_get_default_device",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_len_torch_function_stack",

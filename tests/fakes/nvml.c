@@ -172,6 +172,11 @@ int nvmlDeviceResetGpuLockedClocks(Device *d) { return set(d, "locked", 0); }
 int nvmlDeviceSetPersistenceMode(Device *d, unsigned on) { return set(d, "persistent", on); }
 int nvmlDeviceGetPersistenceMode(Device *d, unsigned *on) { *on = get(d, "persistent"); return SUCCESS; }
 
+int nvmlDeviceGetUtilizationRates(Device *d, unsigned *gpu_and_memory) {
+    gpu_and_memory[0] = gpu_and_memory[1] = get(d, "busy");
+    return SUCCESS;
+}
+
 int nvmlDeviceGetClockInfo(Device *d, unsigned kind, unsigned *mhz) {
     *mhz = get(d, "idle") ? LOWEST_MHZ : get(d, "locked") ? get(d, "locked") : TOP_MHZ;
     return SUCCESS;

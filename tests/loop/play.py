@@ -242,6 +242,8 @@ class Play:
         (self.project / "merged.txt").write_text(json.dumps(self.verdict) + result.output)
         assert result.exit_code == self.verdict["exit_code"], "\n".join(self.transcript)
         self.is_green = result.exit_code == 0
+        for group in self.verdict["groups"]:  # Whatever died, no part is unknown or negative.
+            assert min(group["time_spent"]["parts"].values()) >= 0
         parts = [self.verdict, *self.verdict["groups"]]
         self.problems = {problem["kind"] for part in parts for problem in part["problems"]}
 

@@ -16,6 +16,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from pytest_gpushard.kernels.autotune import How, Tuning, Winners
 from pytest_gpushard.receipts.inputs import digest_of
+from pytest_gpushard.support.frames import unseen
 
 _DOES_NOT_LAUNCH = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 """The errors for which tuning passes over a config. They come before the kernel starts."""
@@ -47,8 +48,8 @@ class TunerHook:
         self._real = Autotuner.run
 
         @wraps(self._real)
+        @unseen
         def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
             try:
                 return self._run(tuner, args, kwargs)
             finally:
@@ -66,8 +67,8 @@ class TunerHook:
         lines = (f"{_name_of(tuner)}: {config}" for tuner, config in list(self.used.values()))
         return list(dict.fromkeys(lines))
 
+    @unseen
     def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
         strategy = self._listener.strategy()
         while strategy == "full" and self._shortcuts:  # This test must not inherit them.
             earlier, key = self._shortcuts.pop()
@@ -93,11 +94,11 @@ class TunerHook:
                 self._listener.chose(tuning, kernel, since)
         return kernel
 
+    @unseen
     def _offers(
         self, tuner: Any, key: Key, how: How, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iterator[Any]:
         """Yield the configs to try without timing them, among those that the project allows."""
-        __tracebackhide__ = True
         winner = None
         if how == "reused":
             winners = self._winners.get(_source_digest(tuner))
@@ -106,11 +107,11 @@ class TunerHook:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         yield from (each for each in tuner.prune_configs(kwargs) if winner in (None, str(each)))
 
+    @unseen
     def _launch(
         self, tuner: Any, key: Key, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Leave the tuner as tuning would have, and let it launch the config."""
-        __tracebackhide__ = True
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         # Tuning ends by zeroing the arguments of reset_to_zero, which a kernel may count on.
         tuner.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()}, reset_only=True)
