@@ -92,6 +92,9 @@ def main(program: str, *arguments: str) -> None:
     extra = words_of("EXTRA_ARGUMENTS", "args")
     trust_workspace()
     os.environ.setdefault("GPUSHARD_DEFAULT_STORE", "git")
+    # Unlike a flag, a variable does not stop a job that has installed an older release.
+    if kept := os.environ.pop("KEPT_KERNELS", ""):
+        os.environ.setdefault("GPUSHARD_CACHE_DIR", kept)
     store = store_arguments(extra) if program == "gpushard" else []
     try:
         os.execvp(start[0], [*start, *arguments, *store, *extra])

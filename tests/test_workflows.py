@@ -101,6 +101,17 @@ def fill(X): tl.store(X, 1.0)
 
 def test_fill(): fill[(1,)](triton.MockTensor(tl.float32))
 """
+# Stands in for JAX, and for a pull request that leaves something in its cache.
+CACHING = """
+import os, pathlib
+
+def test_cache():
+    folder = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+    found = sorted(each.read_text() for each in folder.iterdir())
+    pathlib.Path("found.txt").write_text(" ".join([os.environ["GPUSHARD_AUTOTUNE"], *found]))
+    event = os.environ.get("GITHUB_EVENT_NAME") or os.environ["CI_PIPELINE_SOURCE"]
+    (folder / f"{event}-{'0' * 64}-cache").write_text(event)
+"""
 SPEED = """
 import os, pathlib
 
@@ -288,6 +299,59 @@ def test_a_cancelled_shard_resumes_and_a_fork_reads_what_it_stored(project, gith
     assert "100% with timings" in fork.named("test")[0].log
     assert "from a fork may only read" in fork.named("merge")[0].log
     assert stores() == [stored]
+
+
+def test_later_runs_find_mains_kernels_and_never_a_pull_requests(project, github, start):
+    project.write("test_a.py", CACHING)
+    edit(project, "tests.yml", "[1, 2]", "[1]")
+    edit(project, "tests.yml", "args: -n 2 --reruns 2", "install: false")
+    edit(project, "tests.yml", "if: always()", "if: failure()")  # The merge takes no part.
+
+    def found_by(*event):
+        run = start(*event)
+        assert run.play("tests.yml"), run.log
+        assert {each.suffix for each in run.artifacts.glob("*/*")} == {".jsonl"}
+        return (run.named("test")[0].workspace / "found.txt").read_text().split()
+
+    request = pull_request(github)
+    assert found_by("push", {}) == ["reuse"]
+    assert found_by("pull_request", request) == ["reuse", "push"]
+    assert found_by("pull_request_target", request) == ["reuse", "push"]
+    assert found_by("push", {}) == ["reuse", "push"]
+
+
+def choose_keys(workspace, **variables):
+    outputs = workspace / "outputs"
+    outputs.write_text("")
+    environ = os.environ | {"SHARD": "1/2", "GITHUB_OUTPUT": str(outputs)} | variables
+    command = [sys.executable, "-B", ROOT / "actions" / "caches.py"]
+    subprocess.run(command, cwd=workspace, env=environ, check=True)
+    return dict(line.split("=") for line in outputs.read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("event", "ref", "is_checked_out", "saves"),
+    [
+        ("schedule", "refs/heads/main", True, True),
+        ("pull_request", "refs/pull/1/merge", False, True),
+        ("pull_request", "refs/heads/main", True, False),  # It has been merged.
+        ("workflow_dispatch", "refs/heads/main", False, False),
+        ("issue_comment", "refs/heads/main", True, False),
+        ("workflow_run", "refs/heads/main", True, False),
+    ],
+)
+def test_only_a_refs_own_code_saves_kernels(remote, tmp_path, event, ref, is_checked_out, saves):
+    remote.check_out(sha := remote.commit(), workspace := tmp_path / "workspace")
+    variables = {"GITHUB_EVENT_NAME": event, "GITHUB_REF": ref}
+    outputs = choose_keys(workspace, GITHUB_SHA=sha if is_checked_out else "0" * 40, **variables)
+    assert ("save" in outputs) == saves
+
+
+def test_each_config_and_shard_has_a_key_and_a_kept_workspace_is_not_trusted(tmp_path):
+    (left := tmp_path / ".gpushard" / "kernels-kept" / "of-a-pull-request").mkdir(parents=True)
+    jobs = [{}, {"SHARD": "2/2"}, {"GPUSHARD_CONFIG": "rocm"}, {"JOB_INDEX": "3"}]
+    assert len({choose_keys(tmp_path, **job)["job"] for job in jobs}) == len(jobs)
+    assert not left.exists()
 
 
 def test_committed_timings_and_a_crash_at_exit(project, stores, start):
@@ -544,6 +608,23 @@ def test_gitlab_resumes_a_retried_job(project, remote, stores, tmp_path):
     report = pipeline.jobs["merge"].artifacts / "report.xml"
     assert len(ElementTree.parse(report).findall(".//testcase")) == 3
     assert len(stores()) == 1
+
+
+def test_gitlab_keeps_the_kernels_for_the_next_pipeline(project, remote, tmp_path):
+    project.write("test_a.py", CACHING)
+    main = (EXAMPLES / "gitlab-ci.yml").read_text(encoding="utf-8")
+    project.write(".gitlab-ci.yml", main.replace("parallel: 2", "parallel: 1"))
+
+    def found_by(source, **variables):
+        pipeline = Pipeline(remote, tmp_path, source)
+        del pipeline.specs["merge"]
+        assert pipeline.play(**variables), pipeline.log
+        return (pipeline.jobs["test 1/1"].workspace / "found.txt").read_text().split()
+
+    assert found_by("push") == ["reuse"]
+    # A fork's branch may be named like ours.
+    assert found_by("merge_request_event", CI_MERGE_REQUEST_IID="7") == ["reuse", "push"]
+    assert found_by("push") == ["reuse", "push"]
 
 
 def test_gitlab_at_night(project, nightly, remote, tmp_path):

@@ -22,6 +22,9 @@ inputs:
   install:
     description: Whether to install pytest-gpushard where it is missing, as `true` or `false`.
     default: "true"
+  cache:
+    description: Whether to keep compiled kernels in GitHub's cache, as `true` or `false`.
+    default: "true"
 runs:
   using: composite
   steps:
@@ -53,6 +56,30 @@ runs:
         pattern: ${{ inputs.name }}.receipts.${{ github.job }}.*
         merge-multiple: true
         path: ${{ inputs.working-directory }}/.gpushard/runs/earlier
+    - name: Choose the keys of the kept kernels
+      id: keys
+      if: inputs.cache != 'false'
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      env:
+        NAME: ${{ inputs.name }}
+        PROJECT: ${{ inputs.working-directory }}
+        SHARD: ${{ inputs.shard }}
+        JOB_INDEX: ${{ strategy.job-index }}
+        EXTRA_ARGUMENTS: ${{ inputs.args }}
+      run: exec "$(command -v python3 || uv python find)" -B "$GITHUB_ACTION_PATH/../caches.py"
+    # The path is relative because it is part of an entry's identity, and runners' folders differ.
+    - name: Restore the kept kernels
+      if: inputs.cache != 'false'
+      continue-on-error: true
+      uses: actions/cache/restore@v6
+      with:
+        path: ${{ inputs.working-directory }}/.gpushard/kernels-kept
+        key: ${{ steps.keys.outputs.job }}${{ github.run_id }}.${{ github.run_attempt }}.${{ steps.use.outputs.id }}
+        restore-keys: |
+          ${{ steps.keys.outputs.job }}
+          ${{ steps.keys.outputs.shard }}
+          ${{ steps.keys.outputs.config }}
     - name: Run the shard
       shell: bash
       working-directory: ${{ inputs.working-directory }}
@@ -60,6 +87,7 @@ runs:
         SHARD: ${{ inputs.shard }}
         PYTEST_COMMAND: ${{ inputs.command }}
         EXTRA_ARGUMENTS: ${{ inputs.args }}
+        KEPT_KERNELS: ${{ inputs.cache != 'false' && '.gpushard/kernels-kept' || '' }}
       run: >-
         exec "$(command -v python3 || uv python find)" "$GITHUB_ACTION_PATH/../launch.py"
         pytest --shard="$SHARD" --gpushard-resume --gpushard-dir="$PWD/.gpushard"
@@ -78,3 +106,19 @@ runs:
       shell: bash
       working-directory: ${{ inputs.working-directory }}/.gpushard/runs
       run: mkdir -p earlier && find . -maxdepth 1 -type f -exec mv {} earlier ';'
+    - name: Look for kernels to keep
+      id: kernels
+      if: always() && steps.keys.outputs.save
+      shell: bash
+      working-directory: ${{ inputs.working-directory }}
+      run: |
+        if grep -qs / .gpushard/kernels-kept/*/ledger.json; then
+          echo "found=true" >> "$GITHUB_OUTPUT"
+        fi
+    - name: Save the kept kernels
+      if: always() && steps.kernels.outputs.found
+      continue-on-error: true
+      uses: actions/cache/save@v6
+      with:
+        path: ${{ inputs.working-directory }}/.gpushard/kernels-kept
+        key: ${{ steps.keys.outputs.job }}${{ github.run_id }}.${{ github.run_attempt }}.${{ steps.use.outputs.id }}

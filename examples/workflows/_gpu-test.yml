@@ -63,6 +63,7 @@ jobs:
           name: inputs-${{ inputs.platform }}
       - uses: OWNER/pytest-gpushard/actions/test@main
         env:
+          GPUSHARD_AUTOTUNE: ${{ github.event_name == 'schedule' && 'full' || 'reuse' }}
           TEST_CONFIG: ${{ matrix.config }}
           SHARD_NUMBER: ${{ matrix.shard }}
           NUM_TEST_SHARDS: ${{ matrix.num_shards }}

@@ -6,6 +6,7 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: read}
 env:
+  GPUSHARD_AUTOTUNE: reuse
   TRITON_CACHE_DIR: ${{ github.workspace }}/triton-cache
 jobs:
   compile:

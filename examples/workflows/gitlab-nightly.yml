@@ -3,6 +3,7 @@
 # pyproject.toml names: disabled = ["disabled-tests.json"] under [tool.gpushard].
 .nightly:
   interruptible: false # A new commit must not cancel the night's run.
+  variables: {GPUSHARD_AUTOTUNE: full}
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule"
 

@@ -5,6 +5,7 @@ on:
     - cron: "29 3 * * *"
   workflow_dispatch:
 permissions: {contents: read}
+env: {GPUSHARD_AUTOTUNE: full} # By day, tests.yml runs only the configs that have won.
 jobs:
   test:
     runs-on: [self-hosted, gpu]

@@ -3,6 +3,7 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 permissions: {contents: read}
+env: {GPUSHARD_AUTOTUNE: reuse}
 jobs:
   test:
     runs-on: [self-hosted, gpu]

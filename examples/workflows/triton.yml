@@ -39,6 +39,7 @@ jobs:
       - uses: actions/checkout@v7
       - run: pip install -r requirements-ci.txt
       - env:
+          GPUSHARD_AUTOTUNE: ${{ github.event_name == 'schedule' && 'full' || 'reuse' }}
           GPUSHARD_CONFIG: ${{ matrix.config }}
           GPUSHARD_SHARD: ${{ matrix.shard }}/${{ matrix.num_shards }}
           GPUSHARD_EXPECT_PLAN: ${{ matrix.plan }}

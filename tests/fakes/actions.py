@@ -104,6 +104,8 @@ class Run:
         """The copy of this repository that holds the actions."""
         self.remote, self.folder = remote, Path(tempfile.mkdtemp(dir=folder))
         self.artifacts = self.folder / "artifacts"
+        self.caches = folder / "caches"
+        """The repository's saved caches, with a folder for each ref. They outlast the run."""
         self.jobs = {}
         """The latest attempt at each job, by its name and the index of its row."""
         self._variables = dict(variables)
@@ -111,6 +113,8 @@ class Run:
         request = event.get("pull_request")
         head = (request or {}).get("head", {}).get("repo", {})
         self._is_from_fork = head.get("full_name", REPO) != REPO
+        if event_name != "pull_request":  # Such as pull_request_target, which runs as main.
+            request = None
         self._github = {
             "event_name": event_name,
             "event_path": self.folder / "event.json",
@@ -272,6 +276,20 @@ class Run:
             # The steps run as root, and checkout's own safe.directory ends with its step.
             for path in (job.workspace, *job.workspace.rglob("*")):
                 os.lchown(path, _RUNNER_USER, -1)
+
+    def _cache_restore(self, job, options):
+        """Restore the newest entry of the first key that has any, in this ref and then in main."""
+        for ref in (self._github["ref"], "refs/heads/main"):
+            for prefix in (options["key"], *options["restore-keys"].split()):
+                if found := list((self.caches / ref).glob(f"{prefix}*")):
+                    newest = max(found, key=lambda entry: entry.stat().st_ctime_ns)
+                    shutil.copytree(newest, job.workspace / options["path"], dirs_exist_ok=True)
+                    return
+
+    def _cache_save(self, job, options):
+        """An entry never changes, so a key that is taken is an error."""
+        entry = self.caches / self._github["ref"] / options["key"]
+        shutil.copytree(job.workspace / options["path"], entry)
 
     def _upload_artifact(self, job, options):
         workspace, artifact = job.workspace, self.artifacts / options["name"]

@@ -4,6 +4,7 @@ import re
 import shutil
 import string
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ _KEYWORDS = {
 
 
 def _listed(value):
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list) else [value]
 
 
 def _overlay(base, top):
@@ -54,6 +55,7 @@ class Pipeline:
 
     def __init__(self, remote, folder, source):
         self._remote, self._folder = remote, Path(tempfile.mkdtemp(dir=folder))
+        self._caches = folder / "caches"
         self.jobs = {}
         """The latest try at each job. GitLab passes on no artifact of an earlier one."""
         content = self._load(".gitlab-ci.yml")
@@ -63,6 +65,7 @@ class Pipeline:
             "GITLAB_CI": "true",
             "CI_COMMIT_BRANCH": "main",
             "CI_COMMIT_REF_NAME": "main",
+            "CI_COMMIT_REF_SLUG": "main",
             "CI_COMMIT_SHA": remote.commit(),
             "CI_DEFAULT_BRANCH": "main",
             "CI_PIPELINE_ID": 900 + len(list(folder.iterdir())),
@@ -124,21 +127,30 @@ class Pipeline:
         with ThreadPoolExecutor(2) as pool:
             self.jobs.update(zip(due, pool.map(play, due), strict=True))
 
+    def _places_of(self, cache, variables):
+        """Return where a cache is saved, and then where else it is looked for."""
+        values = defaultdict(str, variables)
+        keys = [cache["key"], *cache.get("fallback_keys", [])]
+        return [self._caches / string.Template(key).substitute(values) for key in keys]
+
     def _play_job(self, group, spec, needed, variables):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         job = Job(group, folder / "workspace", folder / "artifacts")
         variables = self._variables | spec.get("variables", {}) | variables
         variables["CI_JOB_ID"] = folder.stat().st_ino
-        key = string.Template(spec.get("cache", {}).get("key", "default")).substitute(variables)
-        cache = self._folder / "caches" / key
+        caches = [
+            (each, self._places_of(each, variables)) for each in _listed(spec.get("cache", []))
+        ]
+        restored = [next(filter(Path.exists, places), places[0]) for _, places in caches]
         self._remote.check_out(variables["CI_COMMIT_SHA"], job.workspace)
-        for source in filter(Path.exists, [cache, *(each.artifacts for each in needed)]):
+        for source in filter(Path.exists, [*restored, *(each.artifacts for each in needed)]):
             shutil.copytree(source, job.workspace, dirs_exist_ok=True)
         script = "\n".join([*_listed(spec.get("before_script", [])), *_listed(spec["script"])])
         # The runners of GitLab.com start a job that names no image in one for Ruby.
         assert "image" in spec or "tags" in spec or "pip " not in script, f"{group} has no pip"
         process = run_script(script, job.workspace, self._folder, variables, may_push=True)
         job.passed, job.log = process.returncode == 0, process.stdout
-        _keep(spec.get("cache", {}), job, cache)
+        for cache, places in caches:
+            _keep(cache, job, places[0])
         _keep(spec.get("artifacts", {}), job, job.artifacts)
         return job
