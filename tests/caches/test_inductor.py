@@ -10,7 +10,11 @@ from tests.caches.test_kept import no_caches_of_the_users  # noqa: F401
 pytestmark = pytest.mark.skipif("TEST_INDUCTOR" not in os.environ, reason="set TEST_INDUCTOR=1")
 
 TESTS = """
-    import torch, values
+    import torch, torch._inductor.config, values
+
+    # Probing the processor and precompiling headers would take most of the time.
+    torch._inductor.config.cpp.vec_isa_ok = False
+    torch._inductor.config.cpp_cache_precompile_headers = False
 
     @torch.library.custom_op("ours::widen", mutates_args=())
     def widen(x: torch.Tensor) -> torch.Tensor: return x.repeat(values.N)
