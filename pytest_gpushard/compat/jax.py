@@ -23,7 +23,7 @@ def miss_unreadable_entries(folder: Path) -> Callable[[], None]:
         try:
             return real(key, *args, **kwargs)
         except Exception:
-            if Path(str(getattr(compilation_cache._cache, "_path", ""))) != folder:
+            if Path(str(getattr(compilation_cache._cache, "path", ""))) != folder:
                 raise  # The suite has chosen another cache.
             with suppress(OSError):
                 (folder / f"{key}-cache").unlink()
