@@ -25,11 +25,8 @@ settings.load_profile("quick")
 
 CORPUS = os.environ.get("GPUSHARD_CORPUS")
 NOT_IMPORTED = (
-    ".__main__",
-    ".triton_recipes",
-    ".triton_compiler",
-    ".triton_names",
-    ".triton_tuner",
+    *(".__main__", ".triton_recipes", ".triton_compiler", ".triton_tuner"),
+    *(".triton_names", ".triton_keys"),
 )
 JOB_VARIABLES = (
     *("GPUSHARD_", "GITHUB_", "GITLAB_", "CI_", "BUILD", "CIRCLE_", "SEMAPHORE_", "BITBUCKET_"),

@@ -52,6 +52,7 @@ def test_speed(gpu_benchmark, gpu_problem):
     data = make(gpu_problem["M"] << 10)
     gpu_benchmark(lambda: work(data), bytes=len(data))
 """
+KEPT = "--gpushard-cache-dir=kept"
 DISABLED = [
     {"test": "test_ops.py::test_disabled"},
     {"test": "test_ops.py::test_quarantined", "action": "quarantine"},
@@ -67,7 +68,9 @@ def go_through_it_all(suite, gpushard, kernels, *options):
     suite.write("disabled.json", json.dumps({"version": 1, "tests": DISABLED}))
 
     def job(*more):
-        return suite.run("--gpushard-config=big", "--reruns=1", *options, *more, isolated=True).ret
+        return suite.run(
+            "--gpushard-config=big", "--reruns=1", KEPT, *options, *more, isolated=True
+        ).ret
 
     def merge(*more):
         data = json.loads(gpushard("merge", "--json", *more).stdout)

@@ -220,6 +220,7 @@ def test_a_second_run_with_all_that_the_first_has_learned(suite, gpushard, monke
         return gpushard("merge", "--junit=merged.xml", "--update-timings").exit_code
 
     learning = "--gpushard-resume", "--gpushard-order=failures-first", "--gpushard-repeat-new=2"
+    learning += ("--gpushard-cache-dir=kept",)
     suite.write("test_a_ops.py", "import kernels\nkernels.OPS = {'add': 1}\ndef test_ops(): pass")
     suite.write("test_registry.py", REGISTRY)
     assert run_shards("1") == 1

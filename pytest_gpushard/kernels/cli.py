@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from pytest_gpushard import walltime
+from pytest_gpushard.caches.triton_paths import repair_if_moved
 from pytest_gpushard.command import (
     Exit,
     counting,
@@ -30,7 +31,7 @@ from pytest_gpushard.github.actions import (
 from pytest_gpushard.kernels.ahead.kernel_list import likely_tests, load_list
 from pytest_gpushard.kernels.ahead.pool import CACHED, COMPILED, CompilerPool
 from pytest_gpushard.kernels.ahead.report import pool_line, skipped
-from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, repair_if_moved
+from pytest_gpushard.kernels.ahead.triton_cache import cache_folder
 from pytest_gpushard.kernels.diff import as_data, as_text, compare, failure_blocks, markdown_blocks
 from pytest_gpushard.kernels.diff.artifacts import fetch_latest, pack
 from pytest_gpushard.sharding.cli import path_arguments, selection_from

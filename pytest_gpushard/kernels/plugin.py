@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_gpushard.caches.triton_paths import repair_if_moved
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.kernels.ahead import COMPILATIONS, Compilation
 from pytest_gpushard.kernels.ahead.kernel_list import KernelList, likely_tests, load_list
 from pytest_gpushard.kernels.ahead.pool import CompilerPool
 from pytest_gpushard.kernels.ahead.report import CompileTally, pool_line
-from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version, repair_if_moved
+from pytest_gpushard.kernels.ahead.triton_cache import cache_folder, check_version
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.machine import usable_cores

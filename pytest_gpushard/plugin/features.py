@@ -42,7 +42,9 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     "disabled": lambda run: run.settings.disabled or run.group.mode == RERUN_DISABLED.name,
     "ordering": lambda run: run.settings.order == "failures-first" and not run.settings.replay,
     "leaks": lambda run: run.group.mode == LEAK_CHECK.name,
-    "caches": lambda run: run.settings.cache != "keep" or run.settings.keep_cache,
+    "caches": lambda run: (
+        run.settings.cache != "keep" or run.settings.keep_cache or run.settings.cache_dir
+    ),
     "kernels": lambda run: run.settings.compile_ahead,
     "kernels.autotune": lambda run: True,
     "memory": lambda run: run.runs_tests and (run.is_distributed or run.devices),

@@ -40,6 +40,10 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
 
             with as_usage_error():
                 kernel_caches(config, settings)
+        elif settings.cache_dir and runs_tests(known):
+            from pytest_gpushard.caches.plugin import cache_keeper
+
+            cache_keeper(config, settings)
         if hasattr(known, "numprocesses"):
             _choose_workers(known, args, settings)
             if known.numprocesses in ("auto", "logical"):

@@ -16,7 +16,8 @@ from pytest_gpushard.compat.pytest import declared_options
 from pytest_gpushard.support.secrets import masked_words
 
 _OUTPUT_GROUPS = {"terminal reporting", "logging"}
-_OUTPUT_OPTIONS = {"basetemp", "capture", "debug", "setupshow", "cov_report", "gpushard_dir"}
+_OUTPUT_OPTIONS = {"basetemp", "capture", "debug", "setupshow", "cov_report"}
+_OUTPUT_OPTIONS |= {"gpushard_dir", "gpushard_cache_dir"}
 """These change only what is written, and where."""
 _RESUME = "gpushard_resume"
 """A resumed run goes on with the same command."""

@@ -31,6 +31,7 @@ _READ_BY_COMPILED_CODE = (
 _FREE_SETTINGS = frozenset(
     {"resume", "queue", "dir", "store", "timings", "expect-plan", "order", "heartbeat"}
     | {"preload", "compile-ahead", "keep-cache", "start-timeout", "lock-dir", "history-runs"}
+    | {"cache-dir"}
     | {"fail-on-flaky"}  # The rule for reuse asks for this one test by test.
 )
 """These may differ between two attempts. Any other setting counts, and so does a new one."""

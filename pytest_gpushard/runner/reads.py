@@ -38,7 +38,9 @@ _TOOLS = frozenset(
     | {"coverage", "pytest_cov", "pytest_html", "pytest_metadata"}
 )
 """What these read is no input of the suite's."""
-_STATE_FOLDER = re.compile(r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages)/")
+_STATE_FOLDER = re.compile(
+    r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages|gpushard-caches-\d+)/"
+)
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
 _EVENTS = frozenset(
     {"open", "sqlite3.connect", "ctypes.dlopen", "os.listdir", "os.scandir", *_STARTS_A_PROCESS}

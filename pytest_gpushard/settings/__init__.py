@@ -102,6 +102,13 @@ class Settings(SettingsBase):
         "Compile kernels into fresh caches in this folder, and keep them after the run. 'off' is "
         "none.",
     )
+    cache_dir = Setting(
+        kinds.or_off(kinds.path),
+        None,
+        "FOLDER",
+        "Keep the caches of Triton, Inductor, JAX and CuPy in this folder from run to run, and "
+        "prune what recent runs did not use. 'off' is none.",
+    )
     compile_ahead = Setting(
         kinds.switch,
         False,

@@ -120,7 +120,7 @@ class UsageRecorder(Feature):
         keeps_caches = settings.cache == "keep" and not settings.keep_cache
         return {
             "autotune": settings.autotune == "full",
-            "cache-dir": keeps_caches and not getattr(settings, "cache_dir", None),
+            "cache-dir": keeps_caches and not settings.cache_dir,
             "compile-ahead": not settings.compile_ahead and settings.cache != "off",
             "preload": settings.preload == "off",
             "workers": getattr(typed, "numprocesses", None) not in ("auto", "logical"),

@@ -133,7 +133,9 @@ def refresh(
     if not full:
         return replace(table, files=files, unconfirmed={**table.unconfirmed, **jumps.unconfirmed})
     believed = partial(jumps.believed, had_passed=any(f.passed for f in table.files.values()))
-    startup = believed("start-up", table.startup_seconds, median(from_full.startups or [0.0]))
+    startup = median(from_full.startups or [0.0])
+    if _STARTUP.settle(table.startup_seconds, startup) != table.startup_seconds:  # Else no jump.
+        startup = believed("start-up", table.startup_seconds, startup)
     sessions = from_full.sessions or from_full.doubtful_sessions or [0.0]
     if from_full.doubtful_sessions and not from_full.sessions and table.session_seconds:
         sessions = [table.session_seconds]

@@ -122,6 +122,11 @@ OF_TRITON = [
     "triton.runtime.build:_build",
     "triton.runtime.build:_load_module_from_path",
     "triton.runtime.cache:_base32",
+    "triton.runtime.cache:get_cache_key",
+]
+OF_JAX = [
+    "jax._src.compilation_cache:_cache",
+    "jax._src.compilation_cache:get_executable_and_time",
 ]
 OF_TORCH = [
     "torch._dynamo.callback:CompilationCallbackHandler.run_end_callbacks",
@@ -186,6 +191,11 @@ def resolve_in_a_new_process(names):
 @needs_triton
 def test_private_name_of_triton_exists():
     resolve_in_a_new_process(OF_TRITON)
+
+
+@pytest.mark.skipif("REQUIRE_VOUCHED" not in os.environ, reason="tox's `vouched` runs it")
+def test_private_name_of_jax_exists():
+    resolve_in_a_new_process(OF_JAX)
 
 
 @pytest.mark.skipif("REQUIRE_VOUCHED" not in os.environ, reason="tox's `vouched` runs it")
@@ -262,7 +272,7 @@ def private_names_in(file):
 
 def test_every_private_name_that_compat_uses_is_listed_here():
     lists = IMPORTABLE, ON_A_REQUEST, IN_THE_CONTROLLER, IN_A_WORKER, ONLY_IN_SOME_RELEASES
-    lists += ON_A_FIXTURE, ON_A_TERMINAL_WRITER, ON_A_COVERAGE, OF_TRITON, OF_TORCH
+    lists += ON_A_FIXTURE, ON_A_TERMINAL_WRITER, ON_A_COVERAGE, OF_TRITON, OF_TORCH, OF_JAX
     listed = set(re.findall(r"\w+", str(lists)))
     used = set().union(*map(private_names_in, (PACKAGE / "compat").glob("*.py")))
     assert "_setupstate" in used

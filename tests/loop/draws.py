@@ -64,7 +64,7 @@ def _add_options(chance, scenario):
     if chance.random() < 0.3 and not scenario.in_ci:
         options.append("--gpushard-store=../store")
     if chance.random() < 0.2:
-        options.append("--gpushard-compile-ahead")
+        options += ["--gpushard-compile-ahead", "--gpushard-cache-dir=kept"]
 
 
 def _change_the_tests(chance, scenario):
