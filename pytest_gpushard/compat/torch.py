@@ -1,5 +1,8 @@
 """Our uses of the private API of torch, where a suite has loaded it."""
 
+import logging
+import sys
+from types import FunctionType
 from typing import Any
 
 
@@ -14,3 +17,19 @@ def device_and_modes(torch: Any) -> tuple[str, int, int]:
         native._len_torch_function_stack(),
         native._len_torch_dispatch_stack(),
     )
+
+
+def is_hidden_from_dynamo(wrapper: object, function: object) -> bool:
+    """Return whether ``wrapper`` is what ``torch.compiler.disable`` makes of a function."""
+    return (
+        isinstance(wrapper, FunctionType)
+        and wrapper.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+        and vars(wrapper).get("__wrapped__") is function
+    )
+
+
+def propagates_at_first(logger: logging.Logger) -> bool:
+    """Return ``propagate`` as it is in a new logger. torch turns it off for some artifacts."""
+    registry = getattr(sys.modules.get("torch._logging._internal"), "log_registry", None)
+    artifact = vars(logger).get("artifact_name")
+    return not (registry and artifact and registry.is_off_by_default(artifact))

@@ -26,8 +26,10 @@ from pytest_gpushard.runner.core.protocol import RetryDecision, Started
 from pytest_gpushard.runner.core.scheduler import Scheduler
 from pytest_gpushard.runner.core.slots import SchedulerConfig
 from pytest_gpushard.runner.ending import stop_like_worker
+from pytest_gpushard.runner.launcher import Launcher
 from pytest_gpushard.runner.pool import Pool
 from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit
+from pytest_gpushard.runner.preload.watch import LEFT_OUT
 from pytest_gpushard.runner.review import allow_failure
 from pytest_gpushard.work import Manifest, Observation, make_attempt
 
@@ -45,6 +47,7 @@ class GpushardScheduling(Feature):
         self._run = run
         self._loop = ControllerLoop(run)
         self._dispatcher = self._loop.scheduler.dispatcher
+        self._launcher = Launcher.of(run.config, run.settings)
         self.nodes: list[Any] = []
 
     @pytest.hookimpl(tryfirst=True)  # Before any other scheduler, since the first answer wins.
@@ -74,6 +77,15 @@ class GpushardScheduling(Feature):
                 worker, stop = self._loop.scheduler.stopped_by
                 self._run.events.stopped(stop)
                 stop_like_worker(self._run.config, worker, stop)
+
+    def pytest_testnodedown(self, node: Any) -> None:
+        if left_out := getattr(node, "workeroutput", {}).get(LEFT_OUT):
+            self._launcher.explain(*left_out)
+
+    def pytest_terminal_summary(self, config: pytest.Config) -> None:
+        if config.get_verbosity() > 0:
+            for line in self._launcher.explanations:
+                self._run.add_to_header(line)
 
     @property
     def collection_is_completed(self) -> bool:

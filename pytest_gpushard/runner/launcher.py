@@ -28,10 +28,10 @@ from pytest_gpushard.known_libraries import VOUCHED
 from pytest_gpushard.runner import supervisor
 from pytest_gpushard.runner.core.faults import start_limit
 from pytest_gpushard.runner.devices import MASTER_PORT
-from pytest_gpushard.runner.preload.conditions import is_as_good
+from pytest_gpushard.runner.preload.conditions import unfit_variables
 from pytest_gpushard.runner.preload.libraries import Project, package_of, recall, remember
 from pytest_gpushard.runner.preload.parent import Fork, Import, Imported, Setup
-from pytest_gpushard.runner.preload.watch import Refusal
+from pytest_gpushard.runner.preload.watch import HiddenModules, ImportWatch, Refusal
 from pytest_gpushard.runner.process import WorkerProcess
 from pytest_gpushard.settings import Settings
 
@@ -74,8 +74,13 @@ class Launcher:
         """Those of the refused modules over which a worker gave up."""
         self.libraries: list[str] = []
         """The modules to preload, in order."""
+        self.explanations: dict[str, None] = {}
+        """What kept the workers from starting sooner, for a verbose run."""
+        self._is_first_run = False
         if self.learns:
-            self.learn(recall(settings))
+            recalled = recall(settings)
+            self._is_first_run = recalled is None
+            self.learn(recalled or ())
         elif self._forks:
             self.libraries += dict.fromkeys(settings.preload)
         self._stop_watching: Callable[[], None] | None = None
@@ -103,7 +108,16 @@ class Launcher:
         """Start a parent now, so that it imports while this process loads its conftests.
 
         A conftest may set variables first. The parent is then started again, with those.
+
+        In a first run, the parent imports the vouched modules as this process comes to them.
+        Each worker loads the same conftests, and checks the result as it does for a stored list.
         """
+        self._provide_for(os.environ)
+        if self._is_first_run:
+            watch = ImportWatch(HiddenModules([]), self._project, self._folder / "refusal")
+            watch.on_likely = lambda module: self.learn([module])
+            self._stop_watching = surround_imports(watch.around_import)
+            return
         packages = set(map(package_of, self.libraries))
 
         @contextmanager
@@ -112,7 +126,6 @@ class Launcher:
                 self._settle_environment()
             yield
 
-        self._provide_for(os.environ)
         self._stop_watching = surround_imports(before_first_library)
 
     def expect(self, environments: Sequence[Environment]) -> None:
@@ -137,8 +150,15 @@ class Launcher:
 
     def remember(self, used: Iterable[str]) -> None:
         """Keep, for the next run, the libraries that suited the workers of this one."""
+        libraries = sorted(self.fit_among(used), key=VOUCHED.index)
+        # An empty list is worth a file if it keeps the next run from making the same wrong guess.
+        if self.learns and (libraries or self._unsuited or not self._is_first_run):
+            remember(self._settings, libraries)
+
+    def explain(self, module: str, reason: str) -> None:
+        """Note why the default list lacks a module."""
         if self.learns:
-            remember(self._settings, sorted(self.fit_among(used), key=VOUCHED.index))
+            self.explanations[f"{module} is not preloaded, because {reason}"] = None
 
     def refuse(self, refusal: Refusal) -> None:
         """Replace the parents, since some of their modules did not suit a worker."""
@@ -222,9 +242,15 @@ class Launcher:
             if is_likely and parent.suits(environment):
                 return
         if self._forks:
+            if self.libraries and self._parents:
+                self._explain_new_parent(self._parents[0].unfit_variables(environment))
             with self._surviving_a_parent():
                 self._parents.append(WarmParent(self._new_process(), environment, self._setup()))
                 self._parents[-1].preload(self.libraries)
+
+    def _explain_new_parent(self, variables: Sequence[str]) -> None:
+        if variables:
+            self.explanations[f"another warm parent started, for {', '.join(variables)}"] = None
 
     def _setup(self) -> Setup:
         limit = start_limit(self._settings.timeout, self._settings.start_timeout or 0.0)
@@ -241,7 +267,7 @@ class Launcher:
         stop_watching, self._stop_watching = self._stop_watching, None
         if stop_watching:
             stop_watching()
-            if self.libraries:
+            if self.libraries and not self._is_first_run:
                 self._retire(p for p in self._parents if not _is_alike(p.environment, os.environ))
             self._provide_for(os.environ)
 
@@ -249,6 +275,8 @@ class Launcher:
         dropped = [module for module in self.libraries if module in refusal.modules]
         self._refused.update(refusal.modules)
         self.libraries = [module for module in self.libraries if module not in dropped]
+        if dropped:
+            self.explain(dropped[0], refusal.reason)
         # With "auto" the user has asked for nothing, and there is nothing to correct.
         if dropped and not self.learns:
             self.warn(
@@ -325,7 +353,11 @@ class WarmParent:
 
     def suits(self, environment: Mapping[str, str]) -> bool:
         """Return whether its imports so far would have been the same in this environment."""
-        return is_as_good(environment, self.environment, self._after_imports, self._read)
+        return not self.unfit_variables(environment)
+
+    def unfit_variables(self, environment: Mapping[str, str]) -> list[str]:
+        """Return the variables that keep it from suiting this environment."""
+        return unfit_variables(environment, self.environment, self._after_imports, self._read)
 
     def preload(self, modules: Iterable[str]) -> None:
         """Ask it to import some modules, package by package, and do not wait for that."""

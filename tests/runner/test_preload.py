@@ -314,6 +314,78 @@ def test_a_library_sees_what_the_suite_changes_before_its_import(suite, librarie
 
 
 @pytest.mark.parametrize(
+    ("statement", "change"),
+    [
+        ("torch.cuda.start()", ""),
+        ("torch.jit.trace = lambda: None", "changes torch.jit.trace"),
+        ("os.putenv('CUDA_MODULE_LOADING', 'EAGER')", "sets CUDA_MODULE_LOADING"),
+    ],
+)
+def test_only_a_librarys_own_first_use_may_precede_a_vouched_import(
+    suite, libraries, statement, change
+):
+    libraries.write("torch.__init__", "from torch import cuda, jit")
+    libraries.write("torch.jit", "def trace(): pass")
+    libraries.write(
+        "torch.cuda",
+        """
+        default_generators = ()
+        def start():
+            global default_generators
+            default_generators = (object(),)
+            os.putenv("CUDA_MODULE_LOADING", "LAZY")
+        """,
+    )
+    libraries.write("transformers")
+    stored = {"version": 1, "configs": {"default": {"libraries": ["torch", "transformers"]}}}
+    suite.write(".gpushard/preload.json", json.dumps(stored))
+    suite.write(
+        "test_a.py", f"import os, torch\n{statement}\nimport transformers\ndef test(): pass"
+    )
+    result = run(suite, "-n1", "--gpushard", "-v")
+    result.assert_outcomes(passed=1)
+    assert ("transformers" in preloaded(suite)) == (not change)
+    said = f"gpushard: transformers is not preloaded, because the suite {change}"
+    assert sum(line.startswith(said) for line in result.outlines) == bool(change)
+
+
+def test_a_module_of_the_users_list_may_depend_on_a_first_use(suite, libraries):
+    libraries.write("torch.__init__")
+    libraries.write("torch.cuda", "default_generators = ()")
+    libraries.write("heavy", "from torch.cuda import default_generators")
+    suite.write(
+        "test_a.py",
+        "import torch.cuda\ntorch.cuda.default_generators = (1,)\nimport heavy\n"
+        "def test(): assert heavy.default_generators == (1,)",
+    )
+    run(suite, "-n1", "--gpushard-preload=torch.cuda,heavy").assert_outcomes(passed=1)
+
+
+def test_a_first_run_preloads_what_the_controllers_conftest_imports(suite, libraries):
+    libraries.write("triton", "MODE = None; time.sleep(0.01)")
+    libraries.write("transformers", "from triton import MODE")
+    suite.conftest("import triton; triton.MODE = 'set'; import transformers")
+    suite.write("test_a.py", "import transformers\ndef test(): assert transformers.MODE == 'set'")
+    result = run(suite, "-n2", "--gpushard", "-v")
+    result.assert_outcomes(passed=1)
+    # By the controller and the parent, and by the controller and each worker.
+    assert (len(libraries.imports("triton")), len(libraries.imports("transformers"))) == (2, 3)
+    assert len(suite.receipt().workers) == 2
+    result.stdout.fnmatch_lines(["*transformers is not preloaded, because*changes triton.MODE*"])
+
+
+def test_a_first_runs_wrong_guess_costs_one_worker_once(suite, libraries):
+    libraries.write("triton", "MODE = os.environ.get('MODE')")
+    suite.conftest(
+        "if 'PYTEST_XDIST_WORKER' in os.environ: os.environ['MODE'] = '1'\nimport triton"
+    )
+    suite.write("test_a.py", "import triton\ndef test(): assert triton.MODE == '1'")
+    for workers in (2, 1):
+        run(suite, "-n1", "--gpushard").assert_outcomes(passed=1)
+        assert len(suite.receipt().workers) == workers
+
+
+@pytest.mark.parametrize(
     ("conftest", "files", "reason"),
     [
         ("", ["def test(): import heavy.extra"], "the suite does not import it while"),
@@ -493,6 +565,27 @@ def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, l
     )
     run(suite, "-n1", "--gpushard-preload=heavy").assert_outcomes(passed=1)
     assert (suite.path / "released").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "steps", "is_spared"),
+    [
+        ("while True: yield", 1, True),
+        ("with open(os.devnull): yield", 0, True),
+        ("with open(os.devnull): yield", 1, False),
+        ("yield from iter([1, 2])", 1, False),
+    ],
+)
+def test_the_last_collections_are_spared_unless_a_generator_has_work_left(body, steps, is_spared):
+    program = (
+        "import atexit, gc, os\n"
+        "atexit.register(lambda: print(gc.get_freeze_count() > 1000))\n"
+        "from pytest_gpushard.runner.preload.quick_exit import finalise_at_exit\n"
+        "finalise_at_exit()\n"
+        f"def make():\n    {body}\n"
+        f"kept = make()\nfor _ in range({steps}): next(kept)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{is_spared}\n"
 
 
 needs_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs `lazy import`")

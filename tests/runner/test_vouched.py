@@ -5,12 +5,13 @@ They need torch and transformers, which only tox's environment ``vouched`` has.
 
 import json
 import os
+import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 
-from pytest_gpushard.known_libraries import VOUCHED
+from pytest_gpushard.known_libraries import SET_ON_FIRST_USE, VOUCHED
 from pytest_gpushard.runner.preload.libraries import package_of
 
 MISSING = sorted(name for name in set(map(package_of, VOUCHED)) if not find_spec(name))
@@ -123,6 +124,50 @@ def test_each_vouched_module_is_as_after_a_fresh_import(suite, monkeypatch):
     assert {"torch's dice", "numpy's dice"} <= own
     assert {key: (fresh.get(key), forked.get(key)) for key in differing(fresh, forked) - own} == {}
     assert own - differing(forked, other_forked) <= SHARED
+
+
+FIRST_USE = """
+import importlib, sys, torch, triton
+
+class Untouchable:
+    def refuse(self, *arguments):
+        touched.append(sys._getframe(1).f_code.co_filename)
+    __getattr__ = __call__ = __bool__ = __len__ = __iter__ = __getitem__ = __eq__ = refuse
+    __hash__ = None
+
+touched, value = [], Untouchable()
+places = [
+    (vars(sys.modules[module]), name)
+    for module, names in NAMES.items()
+    for name in names
+    if name in vars(sys.modules[module])
+]
+usual = [namespace[name] for namespace, name in places]
+for namespace, name in places:
+    namespace[name] = value
+references = sys.getrefcount(value)
+for module in MODULES:
+    importlib.import_module(module)
+assert (touched, sys.getrefcount(value)) == ([], references)
+assert all(namespace[name] is value for namespace, name in places)
+for (namespace, name), each in zip(places, usual):
+    namespace[name] = each
+
+from pytest_gpushard.runner.preload.conditions import Conditions
+conditions = Conditions({"torch"}, allows_first_use=True)
+conditions.names.note(list(sys.modules))
+torch.compile(lambda: None, backend="eager")
+torch._logging.getArtifactLogger("torch._inductor.graph", "output_code")
+assert list(conditions.names.patches()) and conditions.patch() == ""
+torch._logging.set_logs(output_code=True)
+assert conditions.patch().startswith("changes the logger")
+"""
+
+
+def test_no_vouched_import_depends_on_what_a_first_use_sets():
+    program = f"MODULES, NAMES = {VOUCHED}, {SET_ON_FIRST_USE}\n{FIRST_USE}"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 CHANGES = {

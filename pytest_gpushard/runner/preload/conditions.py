@@ -22,7 +22,12 @@ from typing import Any, NamedTuple
 
 from pytest_gpushard.compat.coverage import is_any_measured
 from pytest_gpushard.compat.pytest import should_have_been_rewritten
-from pytest_gpushard.compat.torch import device_and_modes
+from pytest_gpushard.compat.torch import (
+    device_and_modes,
+    is_hidden_from_dynamo,
+    propagates_at_first,
+)
+from pytest_gpushard.known_libraries import SET_AS_CUDA_STARTS, SET_ON_FIRST_USE
 from pytest_gpushard.runner.preload.libraries import file_of, is_standard, namespace_of, package_of
 
 _TORCH_SWITCHES = (
@@ -67,6 +72,14 @@ class Patch(NamedTuple):
     before: object
     after: object
 
+    @property
+    def is_first_use(self) -> bool:
+        """Whether a library has filled in its own placeholder, or wrapped its own function."""
+        if self.name not in SET_ON_FIRST_USE.get(self.module, ()):
+            return False
+        is_placeholder = self.before is None or (type(self.before) is tuple and not self.before)
+        return is_placeholder or is_hidden_from_dynamo(self.after, self.before)
+
 
 class PublicNames:
     """The values that some modules' public names had, to find out later which have been rebound."""
@@ -105,8 +118,12 @@ def _stands_for(before: Any, after: object) -> bool:
 class Conditions:
     """Compares this process with the state in which its libraries, and no suite, have left it."""
 
-    def __init__(self, packages: Collection[str]) -> None:
-        """``packages`` are those that may be preloaded."""
+    def __init__(self, packages: Collection[str], *, allows_first_use: bool) -> None:
+        """``packages`` are those that may be preloaded.
+
+        ``allows_first_use`` says that no import depends on what a library sets on its first use.
+        """
+        self._allows_first_use = allows_first_use
         self.names = PublicNames()
         """Those of the libraries' modules that the suite has imported so far."""
         self.names.note(_OFTEN_MOCKED)
@@ -117,12 +134,18 @@ class Conditions:
 
     def change(self) -> str:
         """Look at the variables, the import hooks and the switches. This is quick."""
-        return _difference(self._state, _state())
+        state = _state()
+        if self._allows_first_use:
+            for name, value in SET_AS_CUDA_STARTS.items():
+                if f"sets {name}" not in self._state and state.get(f"sets {name}") == value:
+                    del state[f"sets {name}"]
+        return _difference(self._state, state)
 
     def patch(self) -> str:
         """Look for a change to a module or to its logger. This takes milliseconds."""
-        if patch := next(self.names.patches(), None):
-            return f"changes {patch.module}.{patch.name}"
+        for patch in self.names.patches():
+            if not (self._allows_first_use and patch.is_first_use):
+                return f"changes {patch.module}.{patch.name}"
         return _difference(self._traces, self._find_traces())
 
     def change_of_path(self, sought: Collection[str], path: Sequence[str]) -> str:
@@ -148,8 +171,8 @@ class Conditions:
         for name, logger in logging.root.manager.loggerDict.copy().items():
             if isinstance(logger, logging.Logger) and package_of(name) in self._packages:
                 handlers = [handler for handler in logger.handlers if not _is_harmless(handler)]
-                if logger.level or handlers or logger.disabled or not logger.propagate:
-                    settings = logger.level, handlers, logger.disabled, logger.propagate
+                settings = logger.level, handlers, logger.disabled, logger.propagate
+                if settings != (logging.NOTSET, [], False, propagates_at_first(logger)):
                     traces[f"changes the logger {name}"] = settings
         for name, module in sys.modules.copy().items():
             if (
@@ -239,23 +262,24 @@ def _origin(name: str, path: Sequence[str]) -> str | None:
     return os.path.realpath(spec.origin) if spec.origin else "a namespace package"
 
 
-def is_as_good(
+def unfit_variables(
     environment: Mapping[str, str],
     before: Mapping[str, str],
     after: Mapping[str, str],
     read: Set[str],
-) -> bool:
-    """Return whether some imports would have been the same in this environment.
+) -> list[str]:
+    """Return the variables for which some imports might have been different in this environment.
 
     ``before`` and ``after`` are the environment around them, and ``read`` names the variables that
     their Python code asked for. A value that they set themselves is no change: the controller
     passes it on when it has imported the same libraries.
     """
     changed = {name for name, _ in environment.items() ^ before.items()}
-    return all(
-        environment.get(name) == after.get(name)
+    return sorted(
+        name
         for name in changed
-        if name in read or not _READ_LATER.fullmatch(name)
+        if environment.get(name) != after.get(name)
+        and (name in read or not _READ_LATER.fullmatch(name))
     )
 
 

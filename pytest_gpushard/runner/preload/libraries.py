@@ -100,13 +100,15 @@ class _Stored(NamedTuple):
     configs: Mapping[str, _Memory]
 
 
-def recall(settings: Settings) -> tuple[str, ...]:
-    """Return what this checkout's last run found, or else what the timings say."""
+def recall(settings: Settings) -> tuple[str, ...] | None:
+    """Return what this checkout's last run found, or else what the timings say, or else None."""
     with suppress(GpushardError, KeyError):
         return _read(_path(settings))[settings.config].libraries
     with suppress(GpushardError):  # The plan reads the timings too, and reports their faults.
-        return load_table(settings, lambda message: None).table.preload
-    return ()
+        table = load_table(settings, lambda message: None).table
+        if table.preload or table.files:
+            return table.preload
+    return None
 
 
 def remember(settings: Settings, libraries: Iterable[str]) -> None:

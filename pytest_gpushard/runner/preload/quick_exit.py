@@ -4,14 +4,20 @@ With torch and transformers loaded, those take over a second.
 """
 
 import atexit
+import dis
 import gc
 import io
 import os
 import stat
 from contextlib import suppress
+from inspect import GEN_CREATED, getgeneratorstate
+from types import GeneratorType
 
 from pytest_gpushard.known_libraries import ONLY_RELEASE
 from pytest_gpushard.runner.preload.libraries import is_standard, package_of
+
+_HANDLER_OPCODES = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
+"""Code with a ``try`` or a ``with`` has one of these. The last two are those of Python 3.10."""
 
 
 def finalise_at_exit() -> None:
@@ -46,6 +52,8 @@ def _may_have_work_left(kind: type) -> bool:
 
 
 def _is_unfinished(value: object) -> bool:
+    if isinstance(value, GeneratorType) and _closes_silently(value):
+        return False
     for prefix in ("gi", "cr", "ag"):  # Suspended code may be within a `with` or a `try`.
         if hasattr(type(value), f"{prefix}_frame"):
             frame = getattr(value, f"{prefix}_frame")
@@ -59,3 +67,14 @@ def _is_unfinished(value: object) -> bool:
         return stat.S_ISREG(os.fstat(value.fileno()).st_mode)
     except OSError:
         return False
+
+
+def _closes_silently(generator: "GeneratorType[object, object, object]") -> bool:
+    """Return whether closing a generator runs no code.
+
+    Libraries keep such generators as counters, and in each context manager used as a decorator.
+    """
+    if getgeneratorstate(generator) == GEN_CREATED:
+        return True
+    opcodes = {each.opname for each in dis.get_instructions(generator.gi_code)}
+    return generator.gi_yieldfrom is None and opcodes.isdisjoint(_HANDLER_OPCODES)

@@ -17,7 +17,7 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -28,7 +28,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.importlib_bootstrap import surround_imports
-from pytest_gpushard.known_libraries import VOUCHED
+from pytest_gpushard.known_libraries import SET_AS_CUDA_STARTS, SET_ON_FIRST_USE, VOUCHED
 from pytest_gpushard.runner.preload.conditions import (
     Conditions,
     change_variables,
@@ -43,6 +43,9 @@ from pytest_gpushard.runner.preload.libraries import (
     package_of,
 )
 from pytest_gpushard.runner.preload.recorder import Library, Warned
+
+LEFT_OUT = "gpushard_left_out"
+"""The key in xdist's ``workeroutput`` of the module at which a worker stopped learning, and why."""
 
 
 class HiddenModules:
@@ -135,6 +138,15 @@ def _warn_again(message: Warning, category: type[Warning], file: str, line: int)
         warnings.warn(message, stacklevel=6)
 
 
+def _ignores_first_use(library: Library) -> bool:
+    """Return whether an import is the same before and after the first use of another library."""
+    return (
+        library.name in VOUCHED
+        and library.read.isdisjoint(SET_AS_CUDA_STARTS)
+        and not any(x.name in SET_ON_FIRST_USE.get(x.module, ()) for x in library.patches)
+    )
+
+
 class _GivingUp(KeyboardInterrupt):
     """Ends a worker's pytest. Suites let it pass, and pytest runs its closing hooks."""
 
@@ -157,13 +169,17 @@ class ImportWatch:
         """The modules that suit a parent, each with the seconds that its import took here."""
         self.obstacle = ""
         """Why no further import of this worker suits a parent."""
+        self.on_likely: Callable[[str], None] = lambda module: None
+        """Is called as the import of a vouched module begins, if nothing speaks against it yet."""
+        self._left_out = ""
         self.variables = {name for library in hidden.libraries for name in library.read}
         """Those that the parent's imports have read."""
         self._hidden = hidden
         self._project = project
         self._refusal_file = refusal_file
         packages = {*map(package_of, VOUCHED), *(package_of(x.name) for x in hidden.libraries)}
-        self._conditions = Conditions(packages)
+        allows_first_use = all(map(_ignores_first_use, hidden.libraries))
+        self._conditions = Conditions(packages, allows_first_use=allows_first_use)
         self._checked_path = list(sys.path)
         self._earlier_packages: set[str] = set()
         self._is_leaving = self._is_starting = False
@@ -211,7 +227,9 @@ class ImportWatch:
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # Before xdist says that this worker is ready.
-    def pytest_collection_finish(self) -> Generator[None, Any, Any]:
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        if self._left_out:
+            getattr(session.config, "workeroutput", {})[LEFT_OUT] = self._left_out, self.obstacle
         self.obstacle = self.obstacle or "the suite has been collected"
         # pytest also finishes a collection that an error cut short, and the run then stops.
         if sys.exc_info()[1] is None:
@@ -300,18 +318,25 @@ class ImportWatch:
         """
         began = walltime.now()
         if not self._is_owner():
-            self.obstacle = f"another thread imports {name}"
+            self.obstacle = "another thread imports it"
         elif package_of(name) in self._earlier_packages:
-            self.obstacle = f"the first test file to use its package does not import {name}"
+            self.obstacle = "the first test file to use its package does not import it"
         elif self._learning is None:
-            self.obstacle = self._conditions.change() or self._conditions.patch()
+            self._object_to(self._conditions.change() or self._conditions.patch())
         if self.obstacle:
+            self._left_out = name
             yield
-        elif self._learning is not None:
+            return
+        self.on_likely(name)
+        if self._learning is not None:
             yield
             self._learning[name] = round(walltime.now() - began, 3)
         else:
             yield from self._judge_outermost(name)
+
+    def _object_to(self, change: str) -> None:
+        if change and not self.obstacle:
+            self.obstacle = f"the suite {change} before it imports it"
 
     def _judge_outermost(self, name: str) -> Iterator[None]:
         began, known, path = walltime.now(), set(sys.modules), list(sys.path)
@@ -328,13 +353,11 @@ class ImportWatch:
             if each not in known and not is_standard(each)
         }
         if any(map(self._project.owns, sought & modules.keys())):
-            self.obstacle = f"{name} loads the project's own code"
-        self.obstacle = (
-            self.obstacle
-            or self._conditions.change_of_path(sought, path)
-            or treats_specially(modules)
-        )
-        if not self.obstacle:
+            self.obstacle = "it loads the project's own code"
+        self._object_to(self._conditions.change_of_path(sought, path) or treats_specially(modules))
+        if self.obstacle:
+            self._left_out = name
+        else:
             self._conditions.accept(path)
             self._conditions.names.note([*self._conditions.names.modules, *modules])
             self.suited |= learned
