@@ -77,7 +77,8 @@ def _prepare_controller(config: pytest.Config, settings: Settings) -> None:
     launcher = Launcher.of(config, settings)
     launcher.start_early()
     # Only where pytest is the whole program may we change how the process collects and exits.
-    if launcher.libraries and list(config.invocation_params.args) == sys.argv[1:]:
+    is_whole_program = list(config.invocation_params.args) == sys.argv[1:]
+    if is_whole_program and (launcher.learns or launcher.libraries):
         UnusedLibraries().register(config)
 
 
