@@ -101,7 +101,9 @@ class CompileAhead(Feature):
         lines = list(self._tally.lines())
         if self._pool.results:
             lines.append(pool_line(self._pool.results.values()))
-        elif lines and not (self._list.tests or self._problem or self._run.settings.cache == "off"):
+        elif self._tally.has_recipes and not (
+            self._list.tests or self._problem or self._run.settings.cache == "off"
+        ):
             how = "--push" if self._run.settings.store else "--update-timings"
             lines.append(f"no kernel list yet. After this run: gpushard merge {how}")
         if not lines and self._run.shows_details:

@@ -1,4 +1,4 @@
-"""Keep the real JAX's compiled code, on whichever device it has."""
+"""Keep the real JAX's compiled code, for the CPU."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ def test_a_moved_folder_hits_and_neither_an_edit_nor_half_an_entry_misleads(suit
         return len(log.read_text())
 
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     suite.write("values.py", "N = 2")
     suite.write("test_a.py", TESTS)
     assert compiled_with("first") >= 3

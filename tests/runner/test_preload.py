@@ -588,6 +588,15 @@ def test_the_last_collections_are_spared_unless_a_generator_has_work_left(body, 
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{is_spared}\n"
 
 
+def test_numpy_may_be_imported_before_the_library_that_preloads_it(suite, libraries):
+    pytest.importorskip("numpy")
+    libraries.write("heavy", "import numpy")
+    suite.write("test_a.py", "import numpy\nimport heavy\ndef test(): pass")
+    result = run(suite, "-n1", "--gpushard-preload=heavy")
+    result.assert_outcomes(passed=1)
+    assert warnings_of(result) == []
+
+
 needs_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs `lazy import`")
 
 

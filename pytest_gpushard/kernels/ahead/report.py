@@ -43,6 +43,11 @@ class CompileTally:
                 if each.obstacle:
                     self._obstacles[kernel] = each.obstacle
 
+    @property
+    def has_recipes(self) -> bool:
+        """Return whether any of the kernels could go into a kernel list."""
+        return len(self._kernels) > len(self._obstacles)
+
     def lines(self) -> Iterator[str]:
         """Yield up to two sentences, or none if no test needed a kernel."""
         if total := len(self._kernels):

@@ -269,7 +269,8 @@ class ImportWatch:
         for library in libraries:
             self._conditions.names.note({patch.module for patch in library.patches})
             self.suited[library.name] = 0.0
-        if libraries:
+        # NumPy has switches of its own, and may have been preloaded only as a part of torch.
+        if libraries or not modules.keys().isdisjoint(VOUCHED):
             self._conditions.accept(path)
 
     def _objection(self, modules: Mapping[str, Any], *, is_thorough: bool) -> str:
