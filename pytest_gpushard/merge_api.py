@@ -40,6 +40,10 @@ class Results(Protocol):
         """Each shard's attempts, with the retries that came before the verdicts."""
 
     @property
+    def every_attempt(self) -> Iterable[Attempt]:
+        """Those, and the attempts of the earlier runs that a resumed shard builds on."""
+
+    @property
     def gives_timings(self) -> bool:
         """Whether every test of the suite ran, and as in a normal run."""
 

@@ -113,6 +113,8 @@ class Manifest(NamedTuple):
     """With a queue, ``keys`` are all shards' tests, and this is the planned shard of each."""
     needs: Mapping[int, Needs] = {}
     """By index in ``keys``, what a test needs, where its phase does not say it all."""
+    has_order_marks: bool = False
+    """Whether a test may count on an earlier one, through a mark of pytest-order."""
 
     def round_of(self, test: int) -> Round:
         """Return the round in which a test runs."""

@@ -20,6 +20,7 @@ WHOLE_KEY = "gpushard-whole-key"
 """The file that marks a Triton kernel whose key has what ``triton_keys`` adds."""
 
 _TRITON_ENTRY = re.compile(r"[A-Z2-7]{52}")
+_TRITONS_MODULES = ("__triton_launcher.", "cuda_utils.", "hip_utils.")
 INDUCTOR_KERNEL = re.compile(r"triton_(poi|red|per|tem|for)_fused")
 """Inductor writes these kernels itself, with every value in their source."""
 _JAX_ENTRY = re.compile(r".*-[0-9a-f]{64}-cache")
@@ -95,7 +96,8 @@ def _triton_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[En
 def _is_trusted_by_triton(name: str, beside: Mapping[str, str]) -> bool:
     if name.startswith("__grp__"):
         return WHOLE_KEY in beside or bool(INDUCTOR_KERNEL.match(name.removeprefix("__grp__")))
-    return name.endswith(".so")  # A launcher, whose key is its C source.
+    # A C module's key is its source. Only Triton's own surely include no header of the project's.
+    return name.endswith(".so") and name.startswith(_TRITONS_MODULES)
 
 
 def _inductor_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[Entry]:

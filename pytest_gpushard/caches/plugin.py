@@ -160,7 +160,7 @@ class CacheGuard(Feature):
     def _install(self, name: str, guard: Callable[[Path], Callable[[], None]]) -> None:
         try:
             self._run.config.add_cleanup(guard(self._places[name]))
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # It may be any release, or a suite's stand-in.
             self._run.warn(
                 f"this build of {name} is not as we know it ({error}), "
                 "so its kept cache may not help. Try a newer pytest-gpushard."

@@ -149,7 +149,7 @@ class CompilationRecorder(Feature):
             )
         except GpushardError as error:
             run.warn(f"{error} {_AS_USUAL}")
-        except (ImportError, AttributeError) as error:
+        except Exception as error:  # It may be any release, or a suite's stand-in.
             run.warn(f"this build of Triton is not as we know it ({error}). {_AS_USUAL}")
         else:
             run.config.add_cleanup(self._watcher.stop)

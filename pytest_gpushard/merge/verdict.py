@@ -6,7 +6,7 @@ A group whose jobs the CI matrix marks as unstable cannot fail the merge.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -154,6 +154,11 @@ class GroupVerdict:
     def attempts_by_shard(self) -> dict[int, Sequence[Attempt]]:
         """Return each shard's attempts, with the retries that came before the verdicts."""
         return {shard.header.shard: shard.attempts for shard in self.shards}
+
+    @property
+    def every_attempt(self) -> Iterator[Attempt]:
+        """Return the attempts of all the runs that the shards' results build on."""
+        return (each for shard in self.shards for run in shard.runs for each in run.attempts)
 
     @property
     def ran_twice(self) -> Sequence[str]:

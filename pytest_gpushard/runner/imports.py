@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -40,7 +41,8 @@ class ImportAnnouncer(Feature):
             self._announce()
 
     def _announce(self) -> None:
-        ready = [each for each in self._awaited if sys.modules.get(each[0])]
+        # A mock in a library's place would record our calls.
+        ready = [x for x in self._awaited if issubclass(type(sys.modules.get(x[0])), ModuleType)]
         # A listener may import more, and so come back here.
         self._awaited[:] = [each for each in self._awaited if each not in ready]
         for _, listener in ready:

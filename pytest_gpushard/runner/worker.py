@@ -178,6 +178,8 @@ class WorkerLoop(Feature):
             later = (place for place, phase in manifest.phases.items() if phase != PARALLEL)
             needs = {place: run.rules.needs[items[place]] for place in later}
             manifest = manifest._replace(keeps_order=keeps_order, scopes=scopes, needs=needs)
+            if keeps_order and any("order" in item.keywords for item in items):
+                manifest = manifest._replace(has_order_marks=True)
             self._send(Collected(manifest))
 
     def _take_test(self) -> bool:

@@ -128,7 +128,7 @@ def test_only_entries_with_a_whole_key_outlast_their_run(tmp_path):
     lasting = {
         ("cupy", f"{'a' * 40}.cubin"): "code",
         ("inductor", "ab/cab.main.so"): "code",
-        ("triton", f"{'A' * 52}/launcher.so"): "code",
+        ("triton", f"{'A' * 52}/__triton_launcher.so"): "code",
         ("triton", f"{'B' * 52}/__grp__triton_poi_fused_add_0.json"): "{}",
     }
     passing = {

@@ -13,7 +13,7 @@ pytestmark = needs_triton
 BEFORE = "SIZE, KIND, NAME, DEFAULT = 16, 'int16', 'exp', 11"
 AFTER = "SIZE, KIND, NAME, DEFAULT = 32, 'int8', 'log', 13"
 TESTS = """
-    import triton, triton.language as tl, values
+    import pytest, triton, triton.language as tl, values
 
     KIND, function = getattr(tl, values.KIND), getattr(tl, values.NAME)
 
@@ -37,6 +37,14 @@ TESTS = """
     @triton.jit
     def opaque(X): tl.store(X, hidden())
 
+    from triton.language import core
+    @core.extern
+    def size(_semantic=None): return core.constexpr(values.SIZE)
+    @triton.jit
+    def extern(X): tl.store(X, size())
+    @triton.jit
+    def warns(X): tl.store(X + tl.arange(0, 4), tl.where(tl.arange(0, 4), 1.0, 2.0))
+
     def code(kernel): return kernel[(1,)](triton.MockTensor(tl.float32)).asm["ttir"]
 
     def test_same(): assert code(same)
@@ -45,8 +53,12 @@ TESTS = """
     def test_alias(): assert f"math.{values.NAME}" in code(alias)
     def test_default(): assert f"{values.DEFAULT / 10}00000e+01" in code(default)
     def test_opaque(): assert f"{values.SIZE / 10}00000e+01" in code(opaque)
+    def test_extern(): assert f"{values.SIZE / 10}00000e+01" in code(extern)
+    def test_warns():
+        with pytest.warns(UserWarning):
+            code(warns)
 """
-KERNELS = {"same", "attribute", "dtype", "alias", "default", "opaque"}
+KERNELS = {"same", "attribute", "dtype", "alias", "default", "opaque", "extern", "warns"}
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
-from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITCallable
 
+from pytest_gpushard.caches.triton_keys import language_digest, meaning_of
 from pytest_gpushard.compat.triton import Request
 from pytest_gpushard.kernels.ahead import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
@@ -30,9 +30,6 @@ _PLAIN_OPTION = re.compile(r"\w*")
 
 DOT_PRECISION = "TRITON_F32_DEFAULT"
 """Tests set this variable as they go. Triton's key has it, though only ``tl.dot`` reads it."""
-
-_LANGUAGE = (tl.core, tl.math, tl.standard, tl.random, tl.tensor, TritonSemantic)
-"""What a kernel can reach without naming it: by a method, an operator or Triton's own helpers."""
 
 
 class Specialized(NamedTuple):
@@ -114,18 +111,12 @@ def ahead_key(request: Request) -> str:
     """
     source = request.source
     bindings = _bindings(source.fn, source.constants.values())
-    language = [
-        (name, _meaning(value))
-        for part in _LANGUAGE
-        for name, value in vars(part).items()
-        if callable(value) and name != "__annotate_func__"
-    ]
     options = dict(vars(request.options))
     options["extern_libs"] = [(name, _digest(file)) for name, file in options["extern_libs"]]
     variables = dict(request.variables)
     if not _may_use_dot(bindings):
         variables.pop(DOT_PRECISION, None)
-    function = str([_meaning(source.fn), bindings, sorted(language)])
+    function = str([meaning_of(source.fn), bindings, language_digest()])
     return f"{request.key_with(function, str(sorted(options.items())), variables)}-ahead"
 
 
@@ -146,7 +137,7 @@ def _may_use_dot(bindings: Iterable[str]) -> bool:
 def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
     """Return what the kernel's outside names mean. Refuse a value that we cannot describe."""
     waiting, seen = [kernel, *_functions_in(constants)], set()
-    meanings = set(map(_meaning, waiting))
+    meanings = set(map(meaning_of, waiting))
     while waiting:
         function = waiting.pop()
         if id(function) in seen or (function is not kernel and is_trusted(function.fn)):
@@ -155,7 +146,7 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
         user = f"{function.__module__}.{function.__name__}:{function.starting_line_number}"
         if function is not kernel:  # A default keeps the value that its name once had.
             defaults = tuple(each.default for each in function.signature.parameters.values())
-            meanings.add(f"{user}:{_meaning(defaults)}")
+            meanings.add(f"{user}:{meaning_of(defaults)}")
         for path, root, value in references(function, with_defaults=function is not kernel):
             if value is tl.static_print:
                 raise NotCoveredError("printing as it compiles")
@@ -164,7 +155,7 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
                 waiting += _functions_in([meant])
             elif not _is_the_compilers(root, value):
                 raise NotCoveredError("reading a value that Triton's cache key leaves out")
-            meanings.add(f"{user}:{path}={_meaning(meant)}")
+            meanings.add(f"{user}:{path}={meaning_of(meant)}")
     return sorted(meanings)
 
 
@@ -186,29 +177,6 @@ def _is_the_compilers(root: Any, value: Any) -> bool:
     if isinstance(root, ModuleType) and is_trusted(root):
         return not isinstance(value, ModuleType)  # With getattr, it may read any name there.
     return callable(value) and hasattr(value, "__name__") and is_trusted(value)
-
-
-def _meaning(value: Any) -> str:
-    """Describe a value in a way that is the same in every process and installation."""
-    if isinstance(value, JITCallable):
-        switches = [getattr(value, name, None) for name in ("noinline", "debug")]
-        place = f"{type(value).__name__} {_meaning(value.fn)}:{value.starting_line_number}"
-        return f"{place} {switches} {value.src}"
-    if isinstance(value, tl.constexpr):
-        return f"constexpr {_meaning(value.value)}"
-    if type(value) is tuple:
-        return str([_meaning(each) for each in value])
-    if callable(value) and hasattr(value, "__qualname__"):
-        # A wrapper that a test has put there takes the function's names, but not its globals.
-        home = getattr(value, "__globals__", {}).get("__name__")
-        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__} {_wrapped(value)}"
-    return repr(value)
-
-
-def _wrapped(function: Any) -> list[str]:
-    """Name the functions that one captures. All of a tensor's methods are the same wrapper."""
-    captured = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
-    return [getattr(each, "__qualname__", "") for each in captured]
 
 
 def references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any, Any]]:

@@ -38,7 +38,7 @@ def where_tests_run(run: Run) -> list[Feature]:
 def _follow_triton(run: Run) -> None:
     try:
         Autotuning(run).register(run.config)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # It may be any release, or a suite's stand-in.
         if run.settings.autotune != "full":
             run.warn(f"this Triton is not as we know it ({error}), so every kernel is tuned.")
 
@@ -80,7 +80,7 @@ class Autotuning(Feature):
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # After the hooks that may fail the test.
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.failed and (lines := self._hook.describe_used()):
+        if report.failed and (lines := dict.fromkeys(list(self._hook.used.values()))):
             text = "\n".join(listing(lines, limit=20, indent=""))
             report.sections.append((f"autotune configs ({self.strategy()})", text))
         return report

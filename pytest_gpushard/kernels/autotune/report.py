@@ -26,5 +26,6 @@ class AutotuneReport(MergeFeature):
 
 
 def _counts(results: Results) -> Counter[str]:
-    attempts = (each for own in results.attempts_by_shard.values() for each in own)
+    # A reused pass may have run with a config that an earlier, failed test had chosen.
+    attempts = results.every_attempt
     return Counter(t.how for each in attempts if each.attachments for t in TUNINGS.of(each))

@@ -5,6 +5,7 @@ hooks run as usual, and Triton's results on disk never get a time that was not m
 Importing this module imports Triton.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
@@ -41,20 +42,22 @@ class TunerHook:
     """Wraps ``Autotuner.run`` until ``stop``. ``gpu`` is the model of the run's GPUs."""
 
     def __init__(self, listener: Listener, winners: Mapping[str, Winners], gpu: str) -> None:
-        self.used: dict[tuple[int, int], tuple[Any, Any]] = {}
-        """The tuners that have run, each with a config that it ran with. Clear it between tests."""
+        self.used: dict[tuple[int, int], str] = {}
+        """A line for each config that a kernel has run with. Clear it between tests."""
         self._listener, self._winners, self._gpu = listener, winners, gpu
-        self._shortcuts: list[tuple[Any, Key]] = []
+        self._shortcuts: list[tuple[weakref.ref[Any], Key]] = []
         self._real = Autotuner.run
 
         @wraps(self._real)
         @unseen
-        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 return self._run(tuner, args, kwargs)
             finally:
-                if config := getattr(tuner, "best_config", None):
-                    self.used[id(tuner), id(config)] = tuner, config
+                config = getattr(tuner, "best_config", None)
+                if config and (id(tuner), id(config)) not in self.used:
+                    with suppress(Exception):  # Text keeps nothing of the test's alive.
+                        self.used[id(tuner), id(config)] = f"{_name_of(tuner)}: {config}"
 
         Autotuner.run = run
 
@@ -62,17 +65,14 @@ class TunerHook:
         """Leave Triton as it was."""
         Autotuner.run = self._real
 
-    def describe_used(self) -> list[str]:
-        """Return a line for each config that a kernel has run with."""
-        lines = (f"{_name_of(tuner)}: {config}" for tuner, config in list(self.used.values()))
-        return list(dict.fromkeys(lines))
-
     @unseen
     def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         strategy = self._listener.strategy()
         while strategy == "full" and self._shortcuts:  # This test must not inherit them.
             earlier, key = self._shortcuts.pop()
-            earlier.cache.pop(key, None)
+            getattr(earlier(), "cache", {}).pop(key, None)
+        if not isinstance(getattr(tuner, "cache", None), dict):  # A subclass has its own table.
+            return self._real(tuner, *args, **kwargs)
         known, since = len(tuner.cache), self._listener.compilations()
         if strategy != "full" and len(tuner.configs) > 1:
             key = _key_of(tuner, args, kwargs)
@@ -84,14 +84,12 @@ class TunerHook:
                 except _DOES_NOT_LAUNCH:
                     del tuner.cache[key]
                 else:
-                    self._listener.chose(self._describe(tuner, key, how), kernel, since)
+                    self._report(tuner, key, how, kernel, since)
                     return kernel
         # If no offer launched, real tuning finds a config that does, or raises the usual error.
         kernel = self._real(tuner, *args, **kwargs)
         if len(tuner.cache) > known:
-            with suppress(Exception):  # No surprise in a subclass may fail its test.
-                tuning = self._describe(tuner, list(tuner.cache)[-1], "tuned")
-                self._listener.chose(tuning, kernel, since)
+            self._report(tuner, list(tuner.cache)[-1], "tuned", kernel, since)
         return kernel
 
     @unseen
@@ -105,7 +103,9 @@ class TunerHook:
             if not winners or not (winner := winners.configs.get(self._key_digest(key))):
                 return
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        yield from (each for each in tuner.prune_configs(kwargs) if winner in (None, str(each)))
+        allowed = list(tuner.prune_configs(kwargs))
+        if len(allowed) > 1:  # With one, releases differ in whether they tune and zero at all.
+            yield from (each for each in allowed if winner in (None, str(each)))
 
     @unseen
     def _launch(
@@ -117,15 +117,21 @@ class TunerHook:
         tuner.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()}, reset_only=True)
         tuner.cache[key] = config
         tuner.bench_time, tuner.configs_timings = 0.0, {config: [0.0] * 3}
-        self._shortcuts.append((tuner, key))
+        self._shortcuts.append((weakref.ref(tuner), key))
         return self._real(tuner, *args, **kwargs)
 
-    def _describe(self, tuner: Any, key: Key, how: How) -> Tuning:
-        config = str(tuner.cache[key])
-        return Tuning(_name_of(tuner), how, config, _source_digest(tuner), self._key_digest(key))
+    def _report(self, tuner: Any, key: Key, how: How, kernel: Any, since: int) -> None:
+        with suppress(Exception):  # No surprise in a subclass may fail its test.
+            digests = _source_digest(tuner), self._key_digest(key)
+            tuning = Tuning(_name_of(tuner), how, str(tuner.cache[key]), *digests)
+            self._listener.chose(tuning, kernel, since)
 
     def _key_digest(self, key: Key) -> str:
-        return digest_of([key, self._gpu, driver.active.get_current_target()])
+        try:
+            target = driver.active.get_current_target()
+        except Exception:  # Triton's interpreter needs no driver.
+            target = None
+        return digest_of([key, self._gpu, target])
 
 
 def _name_of(tuner: Any) -> str:

@@ -229,6 +229,11 @@ class Dispatcher:
             tests = range(len(manifest.keys))
             units = self._units_of(test for test in tests if manifest.round_of(test) == Round())
             large = needs_of_large_tests(units, manifest.keys, self.gpu_memory, self.machine)
+            if large and manifest.has_order_marks:  # No later test may overtake one that waits.
+                first, fewest = min(large), min(large.values(), key=lambda needs: needs.sharers)
+                large = {
+                    t: fewest for unit in units if max(unit.tests) >= first for t in unit.tests
+                }
             self.manifest = manifest._replace(needs={**manifest.needs, **large})
         if self._source:
             self._join(self._source)
