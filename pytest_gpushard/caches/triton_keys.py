@@ -71,7 +71,7 @@ def _is_watched_for_warnings() -> bool:
 
 
 def _raising_filters() -> str:
-    """Describe the filters, if one makes warnings errors. A kernel that got past them will again."""
+    """Describe the filters if one raises errors. A kernel that got past them will do so again."""
     return ascii(warnings.filters) if any(each[0] == "error" for each in warnings.filters) else ""
 
 

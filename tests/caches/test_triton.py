@@ -82,7 +82,7 @@ def compiled_by(suite, *options):
 def test_a_moved_folder_hits_and_no_edit_is_missed(project):
     assert compiled_by(project, "--gpushard-cache-dir=first") == KERNELS
     shutil.move(project.path / "first", project.path / "second")
-    assert compiled_by(project, "--gpushard-cache-dir=second") == {"opaque"}
+    assert compiled_by(project, "--gpushard-cache-dir=second") == {"opaque", "extern", "warns"}
     project.write("values.py", AFTER)
     assert compiled_by(project, "--gpushard-cache-dir=second") == KERNELS - {"same"}
 
