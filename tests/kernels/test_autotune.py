@@ -124,6 +124,27 @@ def test_first_takes_the_first_config_that_is_allowed_and_launches(gpushard, run
     assert "took the first config that launches" in gpushard("merge").output
 
 
+@needs_triton
+def test_the_hook_keeps_no_tuner_alive_and_takes_any_keyword(suite, run):
+    suite.write(
+        "test_a.py",
+        """
+        import gc, weakref, triton, triton.language as tl
+
+        def test():
+            @triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], [])
+            @triton.jit
+            def kernel(tuner): tl.store(tuner, 1.0)
+            kernel[(1,)](tuner=triton.MockTensor(tl.float32))
+            gone = weakref.ref(kernel)
+            del kernel
+            gc.collect()
+            assert gone() is None
+        """,
+    )
+    suite.run("--gpushard-autotune=first", isolated=True).assert_outcomes(passed=1)
+
+
 def test_winners_go_with_an_edit_or_with_their_file():
     old = {
         "kept": Winners("a", "t.py", {"small": "N: 1", "large": "N: 2"}),

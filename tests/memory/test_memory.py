@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -81,7 +81,7 @@ def test_peaks_are_recorded_and_keep_large_tests_apart_in_the_next_run(suite, ma
 
 def test_a_library_that_cannot_be_read_fails_no_test(suite, machine, monkeypatch, gpushard):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "cupy", ModuleType("cupy"))
     suite.files(1, 2)
     result = suite.run("--shard=1/1")
     result.assert_outcomes(passed=2)
