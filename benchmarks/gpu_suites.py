@@ -2,7 +2,8 @@
 
 A first run records the timings, the kernel list and the peaks of memory. Every timed run has a
 fresh copy of the project, with those files or without, and an empty home and temporary folder, so
-that no compiler finds a cache. Times are of the whole process. The sources are:
+that no compiler finds a cache. Times are of the whole process. Give `--records` only files from
+the same model of GPU, since another model's winners are not reused. The sources are:
 
     fla           fla-org/flash-linear-attention at bc3b101d
     liger, dyt    Liger-Kernel 0.8.5
