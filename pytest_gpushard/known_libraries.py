@@ -24,6 +24,7 @@ _OF_A_DRIVER = ("PyKernelArg", "ARG_CONSTEXPR", "ARG_KERNEL", "ARG_TUPLE")
 SET_ON_FIRST_USE = {
     "torch.cuda": ("default_generators",),
     "torch.jit": ("trace", "trace_module"),
+    "torch.jit._trace": ("trace", "trace_module"),
     "triton.backends.nvidia.driver": ("PyCUtensorMap", *_OF_A_DRIVER),
     "triton.backends.amd.driver": ("PyTDMDescriptor", *_OF_A_DRIVER),
 }
