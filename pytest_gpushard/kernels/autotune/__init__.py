@@ -52,7 +52,7 @@ def refreshed_winners(
     kernels = {each.kernel for _, each in found}
     sources = {each.source for _, each in found}
     winners = {
-        source: each._replace(configs=dict(each.configs))
+        source: each
         for source, each in old.items()
         # A kernel that ran with another source has been edited.
         if each.file in table.files and (source in sources or each.kernel not in kernels)
