@@ -145,6 +145,32 @@ def test_the_hook_keeps_no_tuner_alive_and_takes_any_keyword(suite, run):
     suite.run("--gpushard-autotune=first", isolated=True).assert_outcomes(passed=1)
 
 
+@needs_triton
+def test_a_winner_belongs_to_the_values_and_heuristics_of_its_kernel(pytester):
+    pytester.makepyfile(
+        sizes="WIDTH = 1",
+        script="""
+        import sizes, triton, triton.language as tl
+        from pytest_gpushard.kernels.autotune.triton_tuner import _source_digest
+
+        @triton.jit
+        def fill(X, N: tl.constexpr): tl.store(X + tl.arange(0, N), sizes.WIDTH)
+
+        def digest(heuristic):
+            kernel = triton.heuristics({"N": heuristic})(fill)
+            return _source_digest(triton.autotune([], [])(kernel))
+
+        def two(arguments): return 2
+        def four(arguments): return 4
+
+        first, again, other = digest(two), digest(two), digest(four)
+        sizes.WIDTH = 2
+        assert first == again and len({"", first, other, digest(two)}) == 4
+        """,
+    )
+    assert pytester.runpython("script.py").ret == 0
+
+
 def test_winners_go_with_an_edit_or_with_their_file():
     old = {
         "kept": Winners("a", "t.py", {"small": "N: 1", "large": "N: 2"}),

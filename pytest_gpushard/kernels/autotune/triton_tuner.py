@@ -5,10 +5,12 @@ hooks run as usual, and Triton's results on disk never get a time that was not m
 Importing this module imports Triton.
 """
 
+import inspect
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
+from types import ModuleType
 from typing import Any, Protocol
 
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -76,30 +78,38 @@ class TunerHook:
         known, since = len(tuner.cache), self._listener.compilations()
         if strategy != "full" and len(tuner.configs) > 1:
             key = _key_of(tuner, args, kwargs)
-            how: How = "first" if strategy == "first" else "reused"
-            is_new = key not in tuner.cache
-            for config in self._offers(tuner, key, how, args, kwargs) if is_new else ():
-                try:
-                    kernel = self._launch(tuner, key, config, args, kwargs)
-                except _DOES_NOT_LAUNCH:
-                    del tuner.cache[key]
-                else:
-                    self._report(tuner, key, how, kernel, since)
-                    return kernel
+            if key not in tuner.cache:
+                how: How = "first" if strategy == "first" else "reused"
+                source = _source_digest(tuner)
+                for config in self._offers(tuner, key, how, source, args, kwargs):
+                    try:
+                        kernel = self._launch(tuner, key, config, args, kwargs)
+                    except _DOES_NOT_LAUNCH:
+                        del tuner.cache[key]
+                    else:
+                        self._report(tuner, key, how, source, kernel, since)
+                        return kernel
         # If no offer launched, real tuning finds a config that does, or raises the usual error.
         kernel = self._real(tuner, *args, **kwargs)
         if len(tuner.cache) > known:
-            self._report(tuner, list(tuner.cache)[-1], "tuned", kernel, since)
+            key = list(tuner.cache)[-1]
+            self._report(tuner, key, "tuned", _source_digest(tuner), kernel, since)
         return kernel
 
     @unseen
     def _offers(
-        self, tuner: Any, key: Key, how: How, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        tuner: Any,
+        key: Key,
+        how: How,
+        source: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Iterator[Any]:
         """Yield the configs to try without timing them, among those that the project allows."""
         winner = None
         if how == "reused":
-            winners = self._winners.get(_source_digest(tuner))
+            winners = self._winners.get(source)
             if not winners or not (winner := winners.configs.get(self._key_digest(key))):
                 return
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
@@ -120,10 +130,10 @@ class TunerHook:
         self._shortcuts.append((weakref.ref(tuner), key))
         return self._real(tuner, *args, **kwargs)
 
-    def _report(self, tuner: Any, key: Key, how: How, kernel: Any, since: int) -> None:
+    def _report(self, tuner: Any, key: Key, how: How, source: str, kernel: Any, since: int) -> None:
         with suppress(Exception):  # No surprise in a subclass may fail its test.
-            digests = _source_digest(tuner), self._key_digest(key)
-            tuning = Tuning(_name_of(tuner), how, str(tuner.cache[key]), *digests)
+            config = str(tuner.cache[key])
+            tuning = Tuning(_name_of(tuner), how, config, source, self._key_digest(key))
             self._listener.chose(tuning, kernel, since)
 
     def _key_digest(self, key: Key) -> str:
@@ -147,7 +157,7 @@ def _key_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Key
 
 
 def _source_digest(tuner: Any) -> str:
-    """Return a digest of a kernel's text, callees, configs and compiler, or "" if it has no text.
+    """Return a digest of a kernel, all that it names, its configs and Triton, or "" if unknown.
 
     Triton's own digest holds line numbers, so that an edit above a kernel would cost its winners.
     """
@@ -155,19 +165,23 @@ def _source_digest(tuner: Any) -> str:
         from triton.runtime.cache import triton_key
         from triton.runtime.jit import JITCallable
 
+        from pytest_gpushard.caches.triton_keys import meaning_of
         from pytest_gpushard.kernels.ahead.triton_recipes import references
 
         kernel = tuner.fn
+        texts: list[str] = []
         while not isinstance(kernel, JITCallable):  # Heuristics may lie between.
+            texts += map(inspect.getsource, getattr(kernel, "values", {}).values())
             kernel = kernel.fn
         functions, constants = [kernel], set()
         for function in functions:
             for path, _, value in references(function, with_defaults=True):
-                if type(value).__name__ == "constexpr":
-                    constants.add(f"{path}={value.value}")
-                elif isinstance(value, JITCallable) and all(value is not f for f in functions):
-                    functions.append(value)
-        texts = [function.src for function in functions]
+                meant = value.value if type(value).__name__ == "constexpr" else value
+                if not isinstance(meant, JITCallable | ModuleType):
+                    constants.add(f"{path}={meaning_of(meant)}")
+                elif callable(meant) and all(meant is not each for each in functions):
+                    functions.append(meant)
+        texts += (function.src for function in functions)
         return digest_of([triton_key(), texts, sorted(constants), list(map(str, tuner.configs))])
     except Exception:  # As under Triton's interpreter, or in a release that we do not know.
         return ""
