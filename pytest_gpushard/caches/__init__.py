@@ -15,6 +15,9 @@ _FOLDERS = {
 }
 _JAX_FOLDER = "JAX_COMPILATION_CACHE_DIR"
 
+OUR_DEFAULTS = "_GPUSHARD_KEPT_CACHES"
+"""The variable that lists those which we have set for the kept caches, with their values."""
+
 CACHING_OFF = {
     "TRITON_ALWAYS_COMPILE": "1",
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",

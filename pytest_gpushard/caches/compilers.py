@@ -17,20 +17,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 WHOLE_KEY = "gpushard-whole-key"
-"""The file that marks a Triton kernel whose key has what ``triton_keys`` adds."""
+"""The file that marks a kernel for which ``triton_keys`` or ``cupy_keys`` vouches."""
 
 _TRITON_ENTRY = re.compile(r"[A-Z2-7]{52}")
 _TRITONS_MODULES = ("__triton_launcher.", "cuda_utils.", "hip_utils.")
 INDUCTOR_KERNEL = re.compile(r"triton_(poi|red|per|tem|for)_fused")
 """Inductor writes these kernels itself, with every value in their source."""
 _JAX_ENTRY = re.compile(r".*-[0-9a-f]{64}-cache")
-_CUPY_ENTRY = re.compile(r"[0-9a-f]{32,}\w*\.(cubin|ltoir|hsaco)")
-_INCLUDE = re.compile(r"#\s*include\s*(\S*)")
-_INSTALLED_HEADER = re.compile(
-    r"""[<"]((cupy|cub|thrust|cuda|hip|hipcub|cooperative_groups)/(?!.*\.\.)[\w/.]+"""
-    r"""|(cuda_(fp\d+|bf16|runtime)|cooperative_groups|math_constants|curand_kernel)\.h"""
-    r"""|type_traits|cstdint)[>"]"""
-)
 
 
 class Entry(NamedTuple):
@@ -41,10 +34,6 @@ class Entry(NamedTuple):
     """The file that the compiler reads on each hit. None if no later run may use the entry."""
 
 
-Lister = Callable[[str, Callable[[str], bool]], Iterator[Entry]]
-"""It takes a cache's folder, and a function that says whether an earlier run has kept a path."""
-
-
 @dataclass(frozen=True)
 class Compiler:
     """A compiler whose cache can be kept."""
@@ -52,7 +41,8 @@ class Compiler:
     name: str
     variables: tuple[str, ...]
     """The first names its folder. If the user has set any of them, the cache is the user's."""
-    entries: Lister
+    entries: Callable[[str], Iterator[Entry]]
+    """Lists the entries in a cache's folder."""
     switches: Mapping[str, str] = field(default_factory=dict)
     packages: tuple[str, ...] = ()
     """The module, and the packages, whose build the compiler's own key does not tell apart."""
@@ -85,7 +75,7 @@ def children(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _triton_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[Entry]:
+def _triton_entries(folder: str) -> Iterator[Entry]:
     for entry in children(folder):
         if _TRITON_ENTRY.fullmatch(entry.name):
             files = {each.name: each.path for each in children(entry.path)}
@@ -100,7 +90,7 @@ def _is_trusted_by_triton(name: str, beside: Mapping[str, str]) -> bool:
     return name.endswith(".so") and name.startswith(_TRITONS_MODULES)
 
 
-def _inductor_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[Entry]:
+def _inductor_entries(folder: str) -> Iterator[Entry]:
     for entry in children(folder):
         if len(entry.name) == 2:  # Generated code, under the hash of its text.
             for file in children(entry.path):
@@ -110,33 +100,18 @@ def _inductor_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[
             yield Entry(entry.path, None)
 
 
-def _jax_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[Entry]:
+def _jax_entries(folder: str) -> Iterator[Entry]:
     for file in children(folder):
         if _JAX_ENTRY.fullmatch(file.name):
             yield Entry(file.path, file.path)
 
 
-def _cupy_entries(folder: str, was_kept: Callable[[str], bool]) -> Iterator[Entry]:
-    files = children(folder)
-    sources = [each.path for each in files if each.name.endswith((".cu", ".cpp"))]
-    trusted = {os.path.splitext(each)[0] for each in sources if _is_generated_by_cupy(each)}
-    for file in files:
-        if _CUPY_ENTRY.fullmatch(file.name):
-            is_trusted = file.path in trusted or was_kept(file.path)
-            yield Entry(file.path, file.path if is_trusted else None)
-    for source in sources:
-        if _CUPY_ENTRY.fullmatch(Path(source).stem):
-            yield Entry(source, None)
-
-
-def _is_generated_by_cupy(source: str) -> bool:
-    """Return whether a kernel includes CuPy's headers, and none that the project could edit."""
-    try:
-        headers = _INCLUDE.findall(Path(source).read_text(encoding="utf-8", errors="replace"))
-    except OSError:
-        return False
-    has_cupys = any(each[1:].startswith("cupy/") for each in headers)
-    return has_cupys and all(map(_INSTALLED_HEADER.match, headers))
+def _cupy_entries(folder: str) -> Iterator[Entry]:
+    paths = {each.path for each in children(folder)}
+    for path in paths:
+        if path.endswith(WHOLE_KEY) and os.path.splitext(path)[0] in paths:
+            continue  # A mark stays for as long as its kernel.
+        yield Entry(path, path if f"{path}.{WHOLE_KEY}" in paths else None)
 
 
 TRITON = Compiler("triton", ("TRITON_CACHE_DIR", "TRITON_HOME"), _triton_entries)
@@ -165,7 +140,6 @@ CUPY = Compiler(
     "cupy",
     ("CUPY_CACHE_DIR",),
     _cupy_entries,
-    switches={"CUPY_CACHE_SAVE_CUDA_SOURCE": "1"},
     packages=("cupy", r"cupy_(cuda|rocm)\w+"),
 )
 COMPILERS = (TRITON, INDUCTOR, JAX, CUPY)

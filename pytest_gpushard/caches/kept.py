@@ -118,23 +118,21 @@ class KeptCaches:
         if compiler is TRITON:
             repair_if_moved(place)
         self.variables[compiler.variables[0]] = str(place)
-        self.variables |= {name: environ.get(name, on) for name, on in compiler.switches.items()}
+        self.variables |= {
+            name: on for name, on in compiler.switches.items() if name not in environ
+        }
 
     def _trusted_entries(
         self, *, after_a_run: bool
     ) -> Iterator[tuple[str, str, str, os.stat_result]]:
         """Yield each trusted entry's name, path, witness and its status. Delete the others."""
         start = len(str(self.folder)) + 1
-
-        def was_kept(path: str) -> bool:
-            return path[start:] in self._ledger.used
-
         for compiler in COMPILERS:
             # What the ledger lacks as a run starts was left by one that was killed.
             doubts_new = compiler.writes_in_place and not after_a_run
             for build in children(str(self.folder / compiler.name)):
-                for path, witness in compiler.entries(build.path, was_kept):
-                    is_trusted = was_kept(path) or not doubts_new
+                for path, witness in compiler.entries(build.path):
+                    is_trusted = path[start:] in self._ledger.used or not doubts_new
                     if witness and is_trusted and (status := os.stat(witness)).st_size:
                         yield path[start:], path, witness, status
                     else:

@@ -1,5 +1,6 @@
 """Give a run empty caches for each phase, or the kept ones. Leave the user's own alone."""
 
+import json
 import os
 import shutil
 import sys
@@ -12,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard.caches import CACHING_OFF, empty_caches
+from pytest_gpushard.caches import CACHING_OFF, OUR_DEFAULTS, empty_caches
+from pytest_gpushard.caches.defaults import give_way_to_assignments, give_way_to_setdefault
+from pytest_gpushard.compat.cupy import watch_nvrtc
 from pytest_gpushard.compat.jax import UNREADABLE_ENTRY, miss_unreadable_entries
 from pytest_gpushard.compat.triton_cache import extend_cache_keys
 from pytest_gpushard.errors import GpushardError
@@ -106,6 +109,8 @@ class CacheKeeper(Feature):
         config.add_cleanup(patch.undo)
         for name, value in self._caches.variables.items():
             patch.setenv(name, value)
+        patch.setenv(OUR_DEFAULTS, json.dumps(self._caches.variables))
+        config.add_cleanup(give_way_to_setdefault())
         self._places = self._caches.places
         self._warnings += [
             f"the cache of {name} is not kept, because it would miss an edit in {name}'s own "
@@ -116,6 +121,7 @@ class CacheKeeper(Feature):
     def join(self, run: Run) -> "CacheKeeper":
         """Tell the workers where the caches are, and the user what went wrong."""
         self._run = run
+        give_way_to_assignments()
         run.shared[_PLACES] = self._places
         return self
 
@@ -140,7 +146,7 @@ class CacheKeeper(Feature):
 
 
 class CacheGuard(Feature):
-    """Keeps a stale kernel of Triton's, and a half-written one of JAX's, away from the tests."""
+    """Keeps stale kernels of Triton and CuPy, and half-written ones of JAX, from the tests."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -148,7 +154,12 @@ class CacheGuard(Feature):
 
     def pytest_sessionstart(self) -> None:
         # This is later than compiling ahead asks for Triton, which must see Triton's own keys.
-        for name, guard in (("triton", self._guard_triton), ("jax", miss_unreadable_entries)):
+        guards: dict[str, Callable[[Path], Callable[[], None]]] = {
+            "triton": self._guard_triton,
+            "jax": miss_unreadable_entries,
+            "cupy": self._guard_cupy,
+        }
+        for name, guard in guards.items():
             if name in self._places:
                 self._run.when_imported(name, partial(self._install, name, guard))
 
@@ -170,6 +181,11 @@ class CacheGuard(Feature):
         from pytest_gpushard.caches.triton_keys import kept_key
 
         return extend_cache_keys(partial(kept_key, folder, self._run.settings.compile_ahead))
+
+    def _guard_cupy(self, folder: Path) -> Callable[[], None]:
+        from pytest_gpushard.caches.cupy_keys import mark_if_whole
+
+        return watch_nvrtc(partial(mark_if_whole, folder))
 
 
 def in_main_process(run: Run) -> Iterator[Feature]:

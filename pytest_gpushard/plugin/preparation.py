@@ -7,6 +7,7 @@ from argparse import Namespace
 import pytest
 
 from pytest_gpushard import skip_assertion_rewriting
+from pytest_gpushard.caches import OUR_DEFAULTS
 from pytest_gpushard.model import CONFIRMING
 from pytest_gpushard.modes import mode_named
 from pytest_gpushard.plugin.fixtures import START_NOTE
@@ -67,6 +68,10 @@ def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     # As pytest-cov starts, it would erase the data of the workers that have ended.
     config.known_args_namespace.cov_append = True
     keep_one_jax_fraction()
+    if OUR_DEFAULTS in os.environ:
+        from pytest_gpushard.caches.defaults import give_way_to_setdefault
+
+        config.add_cleanup(give_way_to_setdefault())
     ImportReporter(config, learns=learns).register(config)
 
 

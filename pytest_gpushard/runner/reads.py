@@ -133,7 +133,8 @@ def _on_variable(name: str) -> None:
         return
     if not describes_the_job(name):
         _watchers[-1].variables.add(name)
-    elif via <= {"os", "collections"} and _is_project_code(frame):
+    # An unseen hook of ours, as around setdefault, passes for importlib.
+    elif via <= {"os", "collections", "importlib"} and _is_project_code(frame):
         _watchers[-1].job_variables.add(name)
 
 

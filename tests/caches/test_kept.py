@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 from pytest_gpushard import walltime
 from pytest_gpushard.caches import kept
-from pytest_gpushard.caches.compilers import COMPILERS, JAX
+from pytest_gpushard.caches.compilers import COMPILERS, JAX, WHOLE_KEY
 from pytest_gpushard.caches.kept import DAY, MONTH, RECENT_RUNS, KeptCaches, Ledger
+from tests.runner.test_preload import libraries  # noqa: F401
 
 KEPT = "--gpushard-cache-dir=kept"
 USUAL = ("a", "b", "c", "d")
@@ -124,18 +126,16 @@ def test_what_a_killed_run_left_is_not_trusted_and_links_are_not_followed(days, 
 
 
 def test_only_entries_with_a_whole_key_outlast_their_run(tmp_path):
-    cupys, header = "#include <cupy/carray.cuh>\n", '#include "mine.cuh"\n'
     lasting = {
         ("cupy", f"{'a' * 40}.cubin"): "code",
+        ("cupy", f"{'a' * 40}.cubin.{WHOLE_KEY}"): "",
         ("inductor", "ab/cab.main.so"): "code",
         ("triton", f"{'A' * 52}/__triton_launcher.so"): "code",
         ("triton", f"{'B' * 52}/__grp__triton_poi_fused_add_0.json"): "{}",
     }
     passing = {
-        **{("cupy", f"{letter * 40}.cubin"): "code" for letter in "bcd"},
-        ("cupy", f"{'a' * 40}.cubin.cu"): cupys,
-        ("cupy", f"{'b' * 40}.cubin.cu"): cupys + header,
-        ("cupy", f"{'c' * 40}.cubin.cu"): "// An option may include a header.",
+        ("cupy", f"{'b' * 40}.cubin"): "code",
+        ("cupy", f"{'c' * 40}.cubin.{WHOLE_KEY}"): "",
         ("inductor", "fxgraph/ab/graph"): "code",
         ("inductor", "aotautograd/graph"): "code",
         ("triton", f"{'C' * 52}/__grp__from_a_child_process.json"): "{}",
@@ -173,8 +173,41 @@ def test_the_variables_precede_the_conftest_and_spare_the_users(suite, monkeypat
     environ = suite.spans()["test_a"].environ
     assert Path(environ["TRITON_CACHE_DIR"]).is_relative_to(suite.path / "kept")
     assert environ["CUPY_CACHE_DIR"] == "mine"
-    assert not {"CUPY_CACHE_SAVE_CUDA_SOURCE", "NUMBA_CACHE_DIR"} & environ.keys()
+    assert "NUMBA_CACHE_DIR" not in environ
     assert "TRITON_CACHE_DIR" not in os.environ
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_the_variables_give_way_to_a_conftests_defaults(suite, workers):
+    suite.conftest("""
+        os.environ["TRITON_HOME"] = "home"
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "first")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", "second")
+    """)
+    # The controller does not load this one.
+    suite.write("deep/__init__.py", "")
+    suite.write("deep/conftest.py", "import os\nos.environ.setdefault('CUPY_CACHE_DIR', 'deep')")
+    suite.write(
+        "deep/test_a.py", "import os\ndef test_a(): os.environ.setdefault('GITHUB_JOB', 'a')"
+    )
+    usual = type(os.environ).setdefault
+    with mock.patch.dict(os.environ):
+        suite.run(KEPT, workers).assert_outcomes(passed=1)
+    environ = suite.spans()["test_a"].environ
+    assert (environ["JAX_COMPILATION_CACHE_DIR"], environ["CUPY_CACHE_DIR"]) == ("first", "deep")
+    assert not {"TRITON_CACHE_DIR", *JAX.switches} & environ.keys()
+    assert Path(environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(suite.path / "kept")
+    assert "GITHUB_JOB" in suite.receipt_paths()[-1].read_text()  # It still counts as an input.
+    assert type(os.environ).setdefault is usual
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_preloaded_library_sees_a_conftests_default(suite, libraries):  # noqa: F811
+    libraries.write("heavy", "FOLDER = os.environ['CUPY_CACHE_DIR']")
+    suite.conftest("os.environ.setdefault('CUPY_CACHE_DIR', 'mine')")
+    suite.write("test_a.py", "import heavy\ndef test_a(): assert heavy.FOLDER == 'mine'")
+    suite.run(KEPT, "-n1", "--gpushard-preload=heavy", isolated=True).assert_outcomes(passed=1)
+    assert suite.spans()["test_a"].pid not in libraries.imports("heavy")
 
 
 @pytest.mark.parametrize("cache", ["fresh", "off"])
