@@ -234,7 +234,8 @@ BEGUN = """
 
     @triton.constexpr_function
     def meet(name):
-        os, time = __import__("os"), __import__("time")
+        load = print.__self__.__import__  # A plain import would keep it from the pool.
+        os, time = load("os"), load("time")
         if "MEET" in os.environ:
             os.mkdir(f"{name}-begun")
             while not os.path.exists("tests-begun"):
@@ -358,6 +359,21 @@ PATCHED = """
     @triton.jit
     def own(x): return tl.log(x)
 
+    class Settings: IS_LOG = False
+    SETTINGS, step = tl.constexpr(Settings), tl.exp
+    @triton.constexpr_function
+    def is_log():
+        import test_a
+        return test_a.Settings.IS_LOG
+    @triton.jit
+    def importing(X): tl.store(X, tl.log(tl.load(X)) if is_log() else 1.0)
+    @triton.jit
+    def in_class(X): tl.store(X, tl.log(tl.load(X)) if SETTINGS.value.IS_LOG else 1.0)
+    @triton.jit
+    def assigned(X, UNUSED: tl.constexpr = step is None):
+        step = step(tl.load(X))
+        tl.store(X, step)
+
     @functools.wraps(tl.cos)
     def spy(x, _semantic=None): return tl.log(x, _semantic=_semantic)
 
@@ -369,6 +385,9 @@ PATCHED = """
         "helper": (tl, "sigmoid", own),
         "deep": (tl.math, "exp", tl.log),
         "method": (tl.tensor, "sqrt", tl.tensor.log),
+        "importing": (Settings, "IS_LOG", True),
+        "in_class": (Settings, "IS_LOG", True),
+        "assigned": (sys.modules[__name__], "step", tl.log),
     }
 
     @pytest.mark.parametrize("name", [*PATCHES, "untouched"])
@@ -387,14 +406,15 @@ def test_a_test_that_begins_to_patch_a_name_gets_the_patched_kernel(
     run(project)
     gpushard("merge", "--update-timings")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "ahead"))
-    assert gpushard("kernels", "compile").output.startswith("Compiled 8 kernels ahead")
+    assert gpushard("kernels", "compile").output.startswith("Compiled 9 kernels ahead")
     shutil.copytree(tmp_path / "ahead", tmp_path / "shared")
     monkeypatch.setenv("PATCH", "1")
     assert run(project)[1] == [
-        *("attribute", "deep", "default", "helper", "imported", "method", "wrapped")
+        *("assigned", "attribute", "deep", "default", "helper", "imported", "importing"),
+        *("in_class", "method", "wrapped"),
     ]
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "shared"))
-    project.run(isolated=True).assert_outcomes(passed=8)  # Nor is a run without the option misled.
+    project.run(isolated=True).assert_outcomes(passed=11)  # Nor is a plain run misled.
 
 
 FATES = """
@@ -403,9 +423,10 @@ FATES = """
 
     @triton.constexpr_function
     def fate(how):
-        if __import__("os").environ.get("FATES"):
-            __import__("warnings").warn("old") if how == "warn" else None
-            {"crash": __import__("os").abort, "hang": __import__("signal").pause}[how]()
+        load = print.__self__.__import__  # A plain import would keep it from the pool.
+        if load("os").environ.get("FATES"):
+            load("warnings").warn("old") if how == "warn" else None
+            {"crash": load("os").abort, "hang": load("signal").pause}[how]()
         return 1.0
 
     @triton.jit

@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -27,6 +28,8 @@ from pytest_gpushard.kernels.ahead.triton_names import Encoder, Linker, is_trust
 
 _PLAIN_TYPE = re.compile(r"\*?\w+|tensordesc<\w+\[[0-9, ]+\]>")
 _PLAIN_OPTION = re.compile(r"\w*")
+_READ_ANYTHING = frozenset({"open", "eval", "exec", "globals", "__import__"})
+_LEFT_OUT = "reading a value that Triton's cache key leaves out"
 
 DOT_PRECISION = "TRITON_F32_DEFAULT"
 """Tests set this variable as they go. Triton's key has it, though only ``tl.dot`` reads it."""
@@ -143,6 +146,8 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
         if id(function) in seen or (function is not kernel and is_trusted(function.fn)):
             continue
         seen.add(id(function))
+        if any(map(_may_read_anything, ast.walk(function.parse()))):
+            raise NotCoveredError(_LEFT_OUT)
         user = f"{function.__module__}.{function.__name__}:{function.starting_line_number}"
         if function is not kernel:  # A default keeps the value that its name once had.
             defaults = tuple(each.default for each in function.signature.parameters.values())
@@ -153,10 +158,29 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
             meant = root if isinstance(root, tl.constexpr) else value
             if isinstance(value, JITCallable) or isinstance(root, tl.constexpr):
                 waiting += _functions_in([meant])
+                if not _is_told_by_its_text(meant):
+                    raise NotCoveredError(_LEFT_OUT)
             elif not _is_the_compilers(root, value):
-                raise NotCoveredError("reading a value that Triton's cache key leaves out")
+                raise NotCoveredError(_LEFT_OUT)
             meanings.add(f"{user}:{path}={meaning_of(meant)}")
     return sorted(meanings)
+
+
+def _may_read_anything(node: ast.AST) -> bool:
+    """Return whether a part of a constexpr function, which is plain Python, goes around names."""
+    is_import = isinstance(node, ast.Import | ast.ImportFrom)
+    return is_import or (isinstance(node, ast.Name) and node.id in _READ_ANYTHING)
+
+
+def _is_told_by_its_text(value: Any) -> bool:
+    """Return whether ``meaning_of`` says all of a constant. Of a class it gives only the name."""
+    if isinstance(value, tl.constexpr | Enum):
+        return _is_told_by_its_text(value.value)
+    if isinstance(value, tuple | list):
+        return all(map(_is_told_by_its_text, value))
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, JITCallable):
+        return True
+    return is_trusted(value) and not isinstance(value, ModuleType)
 
 
 def _check_plain(kernel: Specialized) -> None:
@@ -189,10 +213,12 @@ def references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any
     if with_defaults:
         parts += filter(None, (*definition.args.defaults, *definition.args.kw_defaults))
     nodes = [node for part in parts for node in ast.walk(part)]
-    own = set(function.signature.parameters)
-    names = (each for each in nodes if isinstance(each, ast.Name))
-    own |= {each.id for each in names if isinstance(each.ctx, ast.Store)}
     scope: Mapping[str, Any] = function.get_capture_scope()
+    names = (each for each in nodes if isinstance(each, ast.Name))
+    assigned = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    # Unlike Python, Triton reads the outer value until the name is assigned: "exp = exp(x)".
+    own = {name for name in assigned if not _suits_a_kernel(scope.get(name))}
+    own.update(function.signature.parameters)
     inner = {each.value for each in nodes if isinstance(each, ast.Attribute)}
     for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute) and node not in inner:
@@ -204,6 +230,10 @@ def references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any
                 for attribute in attributes:
                     value = getattr(value, attribute, None)
                 yield ".".join([name, *attributes]), scope[name], value
+
+
+def _suits_a_kernel(value: Any) -> bool:
+    return isinstance(value, JITCallable) or is_trusted(value)
 
 
 def _functions_in(values: Iterable[Any]) -> Iterator[Any]:
