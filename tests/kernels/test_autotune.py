@@ -146,34 +146,36 @@ def test_the_hook_keeps_no_tuner_alive_and_takes_any_keyword(suite, run):
 
 
 @needs_triton
-def test_a_winner_belongs_to_the_values_and_heuristics_of_its_kernel(pytester):
+def test_a_winner_belongs_to_all_that_decides_its_tuning(pytester):
     pytester.makepyfile(
         sizes="WIDTH = 1",
         script="""
         import sizes, triton, triton.language as tl
-        from pytest_gpushard.kernels.autotune.triton_tuner import _source_digest
+        from pytest_gpushard.kernels.autotune.triton_digests import digests_of
 
         @triton.jit
         def fill(X, N: tl.constexpr): tl.store(X + tl.arange(0, N), sizes.WIDTH)
 
-        def digest(heuristic):
+        def digests(*arguments, heuristic=lambda given: 2, **options):
             kernel = triton.heuristics({"N": heuristic})(fill)
-            return _source_digest(triton.autotune([], [])(kernel))
+            return digests_of(triton.autotune([], [], **options)(kernel), arguments)
 
-        def two(arguments): return 2
-        def four(arguments): return 4
-
-        first, again, other = digest(two), digest(two), digest(four)
+        assert digests() == digests(3, heuristic=lambda given: 2)
+        found = [("", ""), digests(), digests(fill), digests(heuristic=lambda given: 4)]
+        found += digests(restore_value=["X"]), digests(reset_to_zero=["X"])
+        for prune in (lambda configs: configs[1:], lambda configs: configs[2:]):
+            found.append(digests(prune_configs_by={"early_config_prune": prune}))
         sizes.WIDTH = 2
-        assert first == again and len({"", first, other, digest(two)}) == 4
+        found.append(digests())
+        assert len(set(found)) == len(found)
         """,
     )
     assert pytester.runpython("script.py").ret == 0
 
 
-def test_winners_go_with_an_edit_or_with_their_file():
+def test_winners_go_with_an_edit_a_failure_or_their_file():
     old = {
-        "kept": Winners("a", "t.py", {"small": "N: 1", "large": "N: 2"}),
+        "kept": Winners("a", "t.py", {"small": "N: 1", "large": "N: 2", "odd": "N: 1"}),
         "edited": Winners("b", "t.py", {"small": "N: 1"}),
         "not run": Winners("c", "t.py", {"small": "N: 1"}),
         "deleted": Winners("d", "gone.py", {"small": "N: 1"}),
@@ -184,7 +186,12 @@ def test_winners_go_with_an_edit_or_with_their_file():
         Tuning("b", "tuned", "N: 4", "new", "small"),
         Tuning("interpreted", "tuned", "N: 4"),
     )
-    attempts = [Attempt("u.py::test", "passed", attachments=tunings)]
+    odd = TUNINGS.holding(Tuning("a", "tuned", "N: 4", "kept", "odd"))
+    attempts = [
+        Attempt("u.py::test_odd", "failed", attachments=odd),
+        Attempt("u.py::test_odd", "passed", attachments=odd),
+        Attempt("u.py::test", "passed", attachments=tunings),
+    ]
     assert refreshed_winners(old, attempts, TimingTable({"t.py": FileTimings()})) == {
         "kept": Winners("a", "t.py", {"small": "N: 1", "large": "N: 4"}),
         "not run": old["not run"],

@@ -21,9 +21,9 @@ class Tuning(NamedTuple):
     how: How
     config: str
     source: str = ""
-    """A digest of the function, its callees, its configs and Triton. Empty if that is unknown."""
+    """A digest of the function, its callees, configs and hooks, and Triton. Empty if unknown."""
     key: str = ""
-    """A digest of the tuning key and the GPU's model."""
+    """A digest of the tuning key, the functions among the arguments, and the GPU's model."""
     launched: str = ""
     """The compilation that the config led to, if ``compile-ahead`` was on."""
     losers: tuple[str, ...] = ()
@@ -47,7 +47,10 @@ TUNINGS = Attachment("tunings", Tuning)
 def refreshed_winners(
     old: Mapping[str, Winners], attempts: Iterable[Attempt], table: TimingTable
 ) -> dict[str, Winners]:
-    """Return the winners by source digest, with these attempts recorded."""
+    """Return the winners by source digest, with these attempts recorded.
+
+    A choice that a failed test has made is forgotten, since tuning may be why it failed.
+    """
     found = [(a, each) for a in attempts for each in TUNINGS.of(a) if each.source]
     kernels = {each.kernel for _, each in found}
     sources = {each.source for _, each in found}
@@ -57,8 +60,11 @@ def refreshed_winners(
         # A kernel that ran with another source has been edited.
         if each.file in table.files and (source in sources or each.kernel not in kernels)
     }
-    for attempt, each in found:
+    for attempt, each in sorted(found, key=lambda pair: not pair[0].passed):
         if each.how != "first":
             own = winners.get(each.source) or Winners(each.kernel, split_key(attempt.key)[0], {})
-            winners[each.source] = own._replace(configs={**own.configs, each.key: each.config})
-    return winners
+            configs = {**own.configs, each.key: each.config}
+            if not attempt.passed:
+                del configs[each.key]
+            winners[each.source] = own._replace(configs=configs)
+    return {source: each for source, each in winners.items() if each.configs}

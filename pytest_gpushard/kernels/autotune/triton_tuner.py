@@ -5,12 +5,10 @@ hooks run as usual, and Triton's results on disk never get a time that was not m
 Importing this module imports Triton.
 """
 
-import inspect
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
-from types import ModuleType
 from typing import Any, Protocol
 
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -18,6 +16,7 @@ from triton.runtime import Autotuner, driver
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from pytest_gpushard.kernels.autotune import How, Tuning, Winners
+from pytest_gpushard.kernels.autotune.triton_digests import digests_of
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.support.frames import unseen
 
@@ -80,37 +79,46 @@ class TunerHook:
             key = _key_of(tuner, args, kwargs)
             if key not in tuner.cache:
                 how: How = "first" if strategy == "first" else "reused"
-                source = _source_digest(tuner)
-                for config in self._offers(tuner, key, how, source, args, kwargs):
+                tuning = self._tuning(tuner, key, how, args, kwargs)
+                for config in self._offers(tuner, tuning, args, kwargs):
                     try:
                         kernel = self._launch(tuner, key, config, args, kwargs)
                     except _DOES_NOT_LAUNCH:
                         del tuner.cache[key]
                     else:
-                        self._report(tuner, key, how, source, kernel, since)
+                        self._listener.chose(tuning._replace(config=str(config)), kernel, since)
                         return kernel
         # If no offer launched, real tuning finds a config that does, or raises the usual error.
         kernel = self._real(tuner, *args, **kwargs)
         if len(tuner.cache) > known:
-            key = list(tuner.cache)[-1]
-            self._report(tuner, key, "tuned", _source_digest(tuner), kernel, since)
+            with suppress(Exception):  # No surprise in a subclass may fail its test.
+                key, config = list(tuner.cache.items())[-1]
+                tuning = self._tuning(tuner, key, "tuned", args, kwargs)
+                self._listener.chose(tuning._replace(config=str(config)), kernel, since)
         return kernel
+
+    def _tuning(
+        self, tuner: Any, key: Key, how: How, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tuning:
+        """Return the record of a choice, as yet without its config."""
+        try:
+            target = driver.active.get_current_target()
+        except Exception:  # Triton's interpreter needs no driver.
+            target = None
+        source, callees = digests_of(tuner, (*args, *kwargs.values()))
+        return Tuning(
+            _name_of(tuner), how, "", source, digest_of([key, callees, self._gpu, target])
+        )
 
     @unseen
     def _offers(
-        self,
-        tuner: Any,
-        key: Key,
-        how: How,
-        source: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, tuner: Any, tuning: Tuning, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iterator[Any]:
         """Yield the configs to try without timing them, among those that the project allows."""
         winner = None
-        if how == "reused":
-            winners = self._winners.get(source)
-            if not winners or not (winner := winners.configs.get(self._key_digest(key))):
+        if tuning.how == "reused":
+            winners = self._winners.get(tuning.source)
+            if not winners or not (winner := winners.configs.get(tuning.key)):
                 return
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         allowed = list(tuner.prune_configs(kwargs))
@@ -130,19 +138,6 @@ class TunerHook:
         self._shortcuts.append((weakref.ref(tuner), key))
         return self._real(tuner, *args, **kwargs)
 
-    def _report(self, tuner: Any, key: Key, how: How, source: str, kernel: Any, since: int) -> None:
-        with suppress(Exception):  # No surprise in a subclass may fail its test.
-            config = str(tuner.cache[key])
-            tuning = Tuning(_name_of(tuner), how, config, source, self._key_digest(key))
-            self._listener.chose(tuning, kernel, since)
-
-    def _key_digest(self, key: Key) -> str:
-        try:
-            target = driver.active.get_current_target()
-        except Exception:  # Triton's interpreter needs no driver.
-            target = None
-        return digest_of([key, self._gpu, target])
-
 
 def _name_of(tuner: Any) -> str:
     return f"{tuner.base_fn.__module__}.{tuner.base_fn.__qualname__}"
@@ -154,34 +149,3 @@ def _key_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Key
     named = {name: value for name, value in given.items() if name in tuner.arg_names}
     dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
     return (*(named[name] for name in tuner.keys if name in named), *dtypes)
-
-
-def _source_digest(tuner: Any) -> str:
-    """Return a digest of a kernel, all that it names, its configs and Triton, or "" if unknown.
-
-    Triton's own digest holds line numbers, so that an edit above a kernel would cost its winners.
-    """
-    try:
-        from triton.runtime.cache import triton_key
-        from triton.runtime.jit import JITCallable
-
-        from pytest_gpushard.caches.triton_keys import meaning_of
-        from pytest_gpushard.kernels.ahead.triton_recipes import references
-
-        kernel = tuner.fn
-        texts: list[str] = []
-        while not isinstance(kernel, JITCallable):  # Heuristics may lie between.
-            texts += map(inspect.getsource, getattr(kernel, "values", {}).values())
-            kernel = kernel.fn
-        functions, constants = [kernel], set()
-        for function in functions:
-            for path, _, value in references(function, with_defaults=True):
-                meant = value.value if type(value).__name__ == "constexpr" else value
-                if not isinstance(meant, JITCallable | ModuleType):
-                    constants.add(f"{path}={meaning_of(meant)}")
-                elif callable(meant) and all(meant is not each for each in functions):
-                    functions.append(meant)
-        texts += (function.src for function in functions)
-        return digest_of([triton_key(), texts, sorted(constants), list(map(str, tuner.configs))])
-    except Exception:  # As under Triton's interpreter, or in a release that we do not know.
-        return ""
