@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -33,3 +34,19 @@ def propagates_at_first(logger: logging.Logger) -> bool:
     registry = getattr(sys.modules.get("torch._logging._internal"), "log_registry", None)
     artifact = vars(logger).get("artifact_name")
     return not (registry and artifact and registry.is_off_by_default(artifact))
+
+
+def end_compile_pools_quickly() -> None:
+    """Have Inductor kill its compilers' process at exit, where it would wait for that.
+
+    That process first finishes importing torch, and then takes it apart, which takes seconds.
+    """
+    module = sys.modules.get("torch._inductor.async_compile")
+    for pool in getattr(module, "_pool_set", ()):
+        if process := getattr(pool, "process", None):
+            process.wait = partial(_kill, process)
+
+
+def _kill(process: Any, timeout: float | None = None) -> Any:
+    process.kill()
+    return type(process).wait(process, timeout)

@@ -28,6 +28,7 @@ from pytest_gpushard.compat.rerunfailures import (
     rerun_delay,
     rerun_filter,
 )
+from pytest_gpushard.compat.torch import end_compile_pools_quickly
 from pytest_gpushard.compat.xdist import XdistWorker
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import Attempt
@@ -112,6 +113,9 @@ class WorkerLoop(Feature):
         self._session = session
         record_stacks(self._worker.stacks_file)
         count_failures_with(self._run.config, lambda: self._histories.get(self._index, (0, ""))[0])
+
+    def pytest_unconfigure(self) -> None:
+        end_compile_pools_quickly()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         # Fix the key now: xdist may yet append a group to the id.

@@ -132,6 +132,7 @@ OF_TORCH = [
     "torch._dynamo.callback:CompilationCallbackHandler.run_end_callbacks",
     "torch._dynamo.callback:CompilationCallbackHandler.run_start_callbacks",
     "torch._dynamo.utils:cumulative_time_spent_ns.get",
+    "torch._inductor.async_compile:_pool_set",
     "torch._C:_get_default_device",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_len_torch_function_stack",

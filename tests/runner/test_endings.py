@@ -283,3 +283,20 @@ def test_a_message_that_xdist_cannot_read_ends_the_run(suite, gpushard):
     assert "ValueError: unreadable" in output(result)
     assert "KeyError" not in output(result)
     assert gpushard("merge").exit_code == 3
+
+
+def test_a_worker_does_not_wait_for_inductors_compilers(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import atexit, pathlib, subprocess, sys, types
+
+        def test():
+            process = subprocess.Popen(["sleep", "60"])
+            pools = types.SimpleNamespace(_pool_set=[types.SimpleNamespace(process=process)])
+            sys.modules["torch._inductor.async_compile"] = pools
+            atexit.register(lambda: pathlib.Path("status").write_text(str(process.wait(300))))
+        """,
+    )
+    suite.run("--gpushard", "-n1", isolated=True).assert_outcomes(passed=1)
+    assert (suite.path / "status").read_text() == "-9"
