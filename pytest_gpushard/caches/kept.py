@@ -5,6 +5,7 @@ one run only reaches another. A second run at the same time takes the next folde
 
 Access times tell what a run has used, in any of its processes. They are zeroed as it starts, and
 copied to a ledger as it ends, so it does not matter what an archive does to them in between.
+The ledger also has each entry's size, which shows whether an archive has cut or lost a file.
 """
 
 import json
@@ -46,6 +47,8 @@ class Ledger:
     used: dict[str, int] = field(default_factory=dict)
     runs: tuple[FullRun, ...] = ()
     """The newest comes last."""
+    sizes: dict[str, int] | None = None
+    """Each entry's bytes. None if there was no ledger, so that no entry can be checked."""
 
     def add_run(self, now: int, entries: int, *, is_narrowed: bool) -> int:
         """Note a finished run. Return the time before which an entry's last use is too old."""
@@ -78,9 +81,14 @@ class KeptCaches:
             for compiler in COMPILERS:
                 if not any(map(environ.get, compiler.variables)):
                     self._make_place(compiler, environ)
-            for _, _, witness, status in self._trusted_entries(after_a_run=False):
+            entries = list(self._trusted_entries(after_a_run=False))
+            if TRITON.name in self.places:
+                repair_if_moved(self.places[TRITON.name])
+            for _, _, witness, status in entries:
                 with suppress(OSError):  # Another user's file will count as used.
                     os.utime(witness, ns=(0, status.st_mtime_ns))
+            # The repair changes sizes, and this run may be killed.
+            self._write_ledger({name: path for name, path, _, _ in entries})
         except BaseException:
             self._lock.release()
             raise
@@ -105,9 +113,13 @@ class KeptCaches:
             for name in used.keys() - ledger.used.keys():
                 with suppress(OSError):
                     _delete(paths[name])
-            write_text(self._ledger_file, json.dumps(ledger, default=vars))
+            self._write_ledger({name: paths[name] for name in ledger.used})
         finally:
             self._lock.release()
+
+    def _write_ledger(self, paths: Mapping[str, str]) -> None:
+        self._ledger.sizes = {name: _size(path) for name, path in paths.items()}
+        write_text(self._ledger_file, json.dumps(self._ledger, default=vars))
 
     def _make_place(self, compiler: Compiler, environ: Mapping[str, str]) -> None:
         if (build := compiler.build()) is None:
@@ -115,8 +127,6 @@ class KeptCaches:
             return
         place = self.places[compiler.name] = self.folder / compiler.name / build
         place.mkdir(parents=True, exist_ok=True)
-        if compiler is TRITON:
-            repair_if_moved(place)
         self.variables[compiler.variables[0]] = str(place)
         self.variables |= {
             name: on for name, on in compiler.switches.items() if name not in environ
@@ -128,15 +138,20 @@ class KeptCaches:
         """Yield each trusted entry's name, path, witness and its status. Delete the others."""
         start = len(str(self.folder)) + 1
         for compiler in COMPILERS:
-            # What the ledger lacks as a run starts was left by one that was killed.
-            doubts_new = compiler.writes_in_place and not after_a_run
             for build in children(str(self.folder / compiler.name)):
                 for path, witness in compiler.entries(build.path):
-                    is_trusted = path[start:] in self._ledger.used or not doubts_new
+                    is_trusted = after_a_run or self._is_intact(compiler, path[start:], path)
                     if witness and is_trusted and (status := os.stat(witness)).st_size:
                         yield path[start:], path, witness, status
                     else:
                         _delete(path)
+
+    def _is_intact(self, compiler: Compiler, name: str, path: str) -> bool:
+        if (sizes := self._ledger.sizes) is None:
+            return False
+        if name not in sizes:  # A run that was killed has left it.
+            return not compiler.writes_in_place
+        return sizes[name] == _size(path)
 
 
 def _take_folder(root: Path) -> tuple[Path, filelock.BaseFileLock]:
@@ -168,6 +183,13 @@ def _records_reads(file: Path) -> bool:
     os.utime(file, ns=(0, file.stat().st_mtime_ns))
     file.read_bytes()
     return file.stat().st_atime_ns > 0
+
+
+def _size(path: str) -> int:
+    """Return the bytes of a file, or of the files in a folder."""
+    if os.path.isdir(path):
+        return sum(each.stat().st_size for each in children(path) if each.is_file())
+    return os.path.getsize(path)
 
 
 def _delete(path: str) -> None:

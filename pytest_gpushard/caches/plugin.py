@@ -7,6 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,7 +18,7 @@ from pytest_gpushard.caches import CACHING_OFF, OUR_DEFAULTS, empty_caches
 from pytest_gpushard.caches.defaults import give_way_to_assignments, give_way_to_setdefault
 from pytest_gpushard.compat.cupy import watch_nvrtc
 from pytest_gpushard.compat.jax import UNREADABLE_ENTRY, miss_unreadable_entries
-from pytest_gpushard.compat.triton_cache import extend_cache_keys
+from pytest_gpushard.compat.triton_cache import extend_cache_keys, watch_front_end
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.settings import Settings
@@ -178,9 +179,13 @@ class CacheGuard(Feature):
             )
 
     def _guard_triton(self, folder: Path) -> Callable[[], None]:
-        from pytest_gpushard.caches.triton_keys import kept_key
+        from pytest_gpushard.caches.triton_keys import KeptKeys
 
-        return extend_cache_keys(partial(kept_key, folder, self._run.settings.compile_ahead))
+        keys = KeptKeys(folder)
+        with ExitStack() as undo:
+            undo.callback(extend_cache_keys(keys.extend))
+            undo.callback(watch_front_end(keys.compiled))
+            return undo.pop_all().close
 
     def _guard_cupy(self, folder: Path) -> Callable[[], None]:
         from pytest_gpushard.caches.cupy_keys import mark_if_whole

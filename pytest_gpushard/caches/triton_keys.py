@@ -2,12 +2,12 @@
 
 Triton's key covers the source of a kernel and its helpers, and their ``tl.constexpr`` globals. It
 misses ``config.BLOCK``, a global dtype, a helper's default, and which function ``exp`` names.
+Compiling ahead builds its key from the same rules.
 """
 
-import ast
 import hashlib
-import json
-import warnings
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,74 +16,105 @@ from typing import Any
 
 import triton.language as tl
 from triton import knobs
+from triton.backends.amd.compiler import HIPBackend
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler.code_generator import CodeGenerator
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.language.extra.hip import libdevice as hip_libdevice
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITCallable
 
 from pytest_gpushard.caches.compilers import INDUCTOR_KERNEL, WHOLE_KEY
+from pytest_gpushard.caches.kernel_source import may_name_a_file, may_read_anything, outside_paths
 from pytest_gpushard.compat.triton_cache import entry_name
 
 _LANGUAGE = (
     *(tl.core, tl.math, tl.standard, tl.random, tl.tensor, TritonSemantic),
-    *(cuda_libdevice, hip_libdevice),
+    *(cuda_libdevice, hip_libdevice, CodeGenerator, CUDABackend, HIPBackend),
 )
 """What a kernel can reach without naming it: by a method, an operator or Triton's own helpers."""
-_READ_ANYTHING = frozenset({"open", "eval", "exec", "globals", "__import__"})
+
+AHEAD = "-ahead"
+"""Ends the key of a kernel that was compiled ahead, in silence. That key is whole already."""
 
 
-class _UnknownValueError(Exception):
+class UnknownValueError(Exception):
     """A kernel depends on something that no key can describe."""
 
 
-def kept_key(folder: Path, compiles_ahead: bool, key: str, source: Any, is_tritons: bool) -> str:
-    """Return the key for a compilation. If it is whole, mark its entry in ``folder`` as such."""
-    if Path(knobs.cache.dir) != folder:  # The suite has chosen another cache.
-        return key
-    if INDUCTOR_KERNEL.match(source.name):  # Inductor's own processes compile it under this key.
-        return key
-    try:
-        constants = tuple(sorted(source.constants.items(), key=lambda each: each[0]))
-        meaning = _describe((source.fn, tuple(source.signature.items()), constants), [])
-    except Exception:  # Looking at the suite's values can run its code. Triton reports errors.
-        return key
-    # The key of a kernel that was compiled ahead already says what each name means.
-    if is_tritons or not compiles_ahead:
-        if _is_watched_for_warnings():
+class KeptKeys:
+    """Makes the keys for the cache in ``folder``, and marks the entries that may be kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._current = threading.local()  # Triton can compile in several threads.
+
+    def extend(self, key: str, source: Any, options: Any) -> str:
+        """Return a whole key for a compilation, or else Triton's, whose entry is not kept."""
+        self._current.key = None
+        if Path(knobs.cache.dir) != self._folder:  # The suite has chosen another cache.
             return key
-        meaning += language_digest() + _raising_filters()
-        key += f"-kept-{hashlib.sha256(meaning.encode()).hexdigest()}"
-    with suppress(OSError):
-        (entry := folder / entry_name(key)).mkdir(exist_ok=True)
-        (entry / WHOLE_KEY).touch()
-        for group in entry.glob("__grp__*.json"):
-            try:
-                json.loads((entry / group.name.removeprefix("__grp__")).read_bytes())
-            except ValueError:  # Triton would raise this in every later run.
-                group.unlink()
-    return key
+        if INDUCTOR_KERNEL.match(source.name):  # Inductor's own processes use this key.
+            return key
+        try:
+            meaning = _describe_compilation(source, options)
+        except Exception:  # Looking at the suite's values can run its code. Triton reports errors.
+            return key
+        if key.endswith(AHEAD):
+            self._mark(key)
+        else:
+            key += f"-whole-{hashlib.sha256(meaning.encode()).hexdigest()}"
+            self._current.key = key
+        return key
+
+    def compiled(self, was_silent: bool) -> None:
+        """Keep this thread's kernel unless it warned, which it would not do again on a hit."""
+        if (key := vars(self._current).pop("key", None)) and was_silent:
+            self._mark(key)
+
+    def _mark(self, key: str) -> None:
+        with suppress(OSError):
+            (entry := self._folder / entry_name(key)).mkdir(exist_ok=True)
+            (entry / WHOLE_KEY).touch()
 
 
-def _is_watched_for_warnings() -> bool:
-    """Return whether a test records all warnings, as ``pytest.warns`` does. A hit gives none."""
-    catch_alls = [(action, None, Warning, None, 0) for action in ("always", "default")]
-    return any(each in catch_alls for each in warnings.filters[:1])
+def is_compiler_watched() -> bool:
+    """Return whether the test has asked to see or change the compiler's stages."""
+    asked = knobs.compilation
+    hook = getattr(knobs.runtime, "add_stages_inspection_hook", None)
+    prints = getattr(knobs.nvidia, "dump_ptxas_log", False)
+    return bool(hook or prints or asked.override or asked.dump_ir or asked.always_compile)
 
 
-def _raising_filters() -> str:
-    """Describe the filters if one raises errors. A kernel that got past them will do so again."""
-    return ascii(warnings.filters) if any(each[0] == "error" for each in warnings.filters) else ""
+def compiler_digest() -> str:
+    """Return a digest of Triton's switches and functions as they are now.
 
-
-def language_digest() -> str:
-    """Return a digest of Triton's own functions as they are now, since a test may patch one."""
-    meanings = [
-        (name, meaning_of(value))
-        for part in _LANGUAGE
-        for name, value in vars(part).items()
-        if callable(value) and name != "__annotate_func__"
-    ]
+    Raise ``UnknownValueError`` if a project has put in code of its own, which may read anything.
+    """
+    meanings = [(name, repr(value)) for name, value in knobs.compilation.knobs.items()]
+    for part in _LANGUAGE:
+        for name, member in vars(part).items():
+            value = member.fget if isinstance(member, property) else member
+            if callable(value) and name != "__annotate_func__":
+                if not _is_standard(name, value) and not _runs_only_tritons_code(value):
+                    raise UnknownValueError
+                meanings.append((name, meaning_of(value)))
     return hashlib.sha256(str(sorted(meanings)).encode()).hexdigest()
+
+
+def is_trusted(value: Any) -> bool:
+    """Return whether a value or a module comes with Triton, whose own sources the key covers."""
+    if isinstance(value, ModuleType):
+        return is_trusted_module(value.__name__)
+    # A test's wrapper of Triton's function has the test's globals. Triton's wrapper of a project's
+    # function, as from ``core.extern``, has the project's module.
+    homes = (getattr(value, "__globals__", {}).get("__name__"), getattr(value, "__module__", ""))
+    return any(homes) and all(is_trusted_module(str(home)) for home in homes if home)
+
+
+def is_trusted_module(name: str) -> bool:
+    """Return whether a module's functions mean the same wherever Triton's key is the same."""
+    return name.partition(".")[0] in ("triton", "math")
 
 
 def meaning_of(value: Any) -> str:
@@ -99,14 +130,42 @@ def meaning_of(value: Any) -> str:
     if callable(value) and hasattr(value, "__qualname__"):
         # A wrapper that a test has put there takes the function's names, but not its globals.
         home = getattr(value, "__globals__", {}).get("__name__")
-        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__} {_wrapped(value)}"
+        inner = [getattr(each, "__qualname__", "") for each in _captured(value)]
+        return f"{home} {getattr(value, '__module__', '')}.{value.__qualname__} {inner}"
     return repr(value)
 
 
-def _wrapped(function: Any) -> list[str]:
-    """Name the functions that one captures. All of a tensor's methods are the same wrapper."""
-    captured = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
-    return [getattr(each, "__qualname__", "") for each in captured]
+def _captured(function: Any) -> list[Any]:
+    """Return what a function captures. All of a tensor's methods are the same wrapper."""
+    return [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+
+
+def _is_standard(name: str, value: Any) -> bool:
+    """Return whether a name is an import from the standard library."""
+    module = str(getattr(value, "__module__", ""))
+    is_imported = getattr(sys.modules.get(module), name, None) is value
+    return is_imported and module in sys.stdlib_module_names
+
+
+def _runs_only_tritons_code(value: Any) -> bool:
+    if isinstance(value, JITCallable):
+        value = value.fn
+    value = getattr(value, "__func__", value)
+    # The wrapper that ``contextmanager`` makes only runs what it captures.
+    is_wrapper = getattr(value, "__globals__", {}).get("__name__") == "contextlib"
+    inner = (each for each in _captured(value) if callable(each) and each is not value)
+    return (is_wrapper or is_trusted(value)) and all(map(_runs_only_tritons_code, inner))
+
+
+def _describe_compilation(source: Any, options: Any) -> str:
+    """Describe what Triton's key leaves out, or raise ``UnknownValueError``."""
+    # Triton hashes the files of ``extern_libs``, which is no text, but not that of ``ir_override``.
+    texts = (each for each in vars(options).values() if isinstance(each, str))
+    if is_compiler_watched() or any(map(may_name_a_file, texts)):
+        raise UnknownValueError
+    constants = tuple(sorted(source.constants.items(), key=lambda each: each[0]))
+    kernel = (source.fn, tuple(source.signature.items()), constants)
+    return _describe(kernel, []) + compiler_digest()
 
 
 def _describe(value: Any, seen: list[int]) -> str:
@@ -118,44 +177,33 @@ def _describe(value: Any, seen: list[int]) -> str:
     if type(value) in (tuple, list, tl.tuple):
         return f"({', '.join(_describe(each, seen) for each in value)})"
     if isinstance(value, JITCallable):
-        if _is_the_compilers(value.fn):
+        if is_trusted(value.fn):
             return _describe(value.fn, seen)
         if id(value) in seen:
             return f"function {seen.index(id(value))}"
         seen.append(id(value))
-        return f"{value.src!a}{_describe(tuple(_outside_values(value)), seen)}"
+        return f"{meaning_of(value)!a}{_describe(tuple(_outside_values(value)), seen)}"
     # A test may expect what static_print prints, which it does only as the kernel compiles.
-    if value is not tl.static_print and _is_the_compilers(value):
+    if value is not tl.static_print and is_trusted(value) and not isinstance(value, ModuleType):
         if hasattr(value, "__qualname__"):
             return f"{value.__module__}.{value.__qualname__}"
         if isinstance(value, tl.dtype) or hasattr(value, "__dataclass_fields__"):
             return ascii(value)
-    raise _UnknownValueError
+    raise UnknownValueError
 
 
 def _outside_values(function: Any) -> Iterator[tuple[str, Any]]:
     """Yield the function's defaults, and each name that it may look up outside, with its value."""
-    parameters = function.signature.parameters
-    for name, parameter in parameters.items():
+    tree, scope = function.parse(), function.get_capture_scope()
+    if may_read_anything(tree):
+        raise UnknownValueError
+    for name, parameter in function.signature.parameters.items():
         if parameter.default is not parameter.empty:
             yield name, parameter.default
-    scope = function.get_capture_scope()
-    nodes = list(ast.walk(function.parse()))
-    inner = {each.value for each in nodes if isinstance(each, ast.Attribute)}
-    for node in nodes:
-        # A constexpr function is plain Python.
-        if (
-            isinstance(node, ast.Import | ast.ImportFrom)
-            or getattr(node, "id", "") in _READ_ANYTHING
-        ):
-            raise _UnknownValueError
-        if isinstance(node, ast.Name | ast.Attribute) and node not in inner:
-            attributes: list[str] = []
-            while isinstance(node, ast.Attribute):
-                attributes.insert(0, node.attr)
-                node = node.value
-            if isinstance(node, ast.Name) and node.id in scope and node.id not in parameters:
-                yield ".".join([node.id, *attributes]), _look_up(scope[node.id], attributes)
+    for path in outside_paths(tree.body[0], with_defaults=True):
+        name, *attributes = path.split(".")
+        if name in scope:
+            yield path, _look_up(scope[name], attributes)
 
 
 def _look_up(value: Any, attributes: list[str]) -> Any:
@@ -165,14 +213,3 @@ def _look_up(value: Any, attributes: list[str]) -> Any:
         # A branch for another release of Triton may name what this one lacks.
         value = getattr(value, attribute, None)
     return value
-
-
-def _is_the_compilers(value: Any) -> bool:
-    """Return whether a value comes with Triton, whose own sources the key covers."""
-    if isinstance(value, ModuleType):
-        return False
-    # A test's wrapper of Triton's function has the test's globals. Triton's wrapper of a project's
-    # function, as from ``core.extern``, has the project's module.
-    homes = (getattr(value, "__globals__", {}).get("__name__"), getattr(value, "__module__", ""))
-    packages = {str(home).partition(".")[0] for home in homes if home}
-    return bool(packages) and packages <= {"triton", "math"}

@@ -25,7 +25,7 @@ def repair_if_moved(folder: Path) -> None:
             old = json.loads(group.read_bytes())["child_paths"]
             new = {name: str(group.with_name(name)) for name in old}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            continue  # Triton compiles such a kernel again.
+            continue  # A damaged list has no paths to repair.
         if new != old and all(map(os.path.exists, new.values())):
             write_text(group, json.dumps({"child_paths": new}))
     write_text(note, str(folder))

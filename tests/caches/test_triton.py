@@ -13,7 +13,7 @@ pytestmark = needs_triton
 BEFORE = "SIZE, KIND, NAME, DEFAULT = 16, 'int16', 'exp', 11"
 AFTER = "SIZE, KIND, NAME, DEFAULT = 32, 'int8', 'log', 13"
 TESTS = """
-    import pytest, triton, triton.language as tl, values
+    import pathlib, pytest, triton, triton.language as tl, values, warnings
 
     KIND, function = getattr(tl, values.KIND), getattr(tl, values.NAME)
 
@@ -44,8 +44,22 @@ TESTS = """
     def extern(X): tl.store(X, size())
     @triton.jit
     def warns(X): tl.store(X + tl.arange(0, 4), tl.where(tl.arange(0, 4), 1.0, 2.0))
+    @triton.jit
+    def hushed(X): tl.store(X + tl.arange(0, 4), tl.where(tl.arange(0, 4), 1.0, 2.0))
+    @triton.jit
+    def overridden(X): pass
+    @triton.jit
+    def hooked(X): pass
+    @triton.jit
+    def patched(X): tl.store(X, -tl.load(X))
+    @triton.jit
+    def method(X): tl.store(X, tl.load(X).abs())
+    PLAIN = 4
+    @triton.jit
+    def lenient(X): tl.store(X, PLAIN)
 
-    def code(kernel): return kernel[(1,)](triton.MockTensor(tl.float32)).asm["ttir"]
+    def code(kernel, **options):
+        return kernel[(1,)](triton.MockTensor(tl.float32), **options).asm["ttir"]
 
     def test_same(): assert code(same)
     def test_attribute(): assert f"{values.SIZE / 10}00000e+01" in code(attribute)
@@ -55,10 +69,33 @@ TESTS = """
     def test_opaque(): assert f"{values.SIZE / 10}00000e+01" in code(opaque)
     def test_extern(): assert f"{values.SIZE / 10}00000e+01" in code(extern)
     def test_warns():
-        with pytest.warns(UserWarning):
+        with warnings.catch_warnings(record=True) as seen:
             code(warns)
+        assert seen
+    @pytest.mark.filterwarnings("ignore")
+    def test_hushed(): code(hushed)
+    def test_overridden():
+        text = "tt.func public @overridden(%X: !tt.ptr<f32>) { tt.return }"
+        pathlib.Path("own.ttir").write_text(text)
+        code(overridden, ir_override="own.ttir")
+    def test_hooked(monkeypatch):
+        monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", lambda *_: ("", ""))
+        code(hooked)
+    def test_patched(monkeypatch):
+        monkeypatch.setattr(tl.semantic.TritonSemantic, "minus", lambda self, x: x)
+        code(patched)
+    def test_method(monkeypatch):
+        monkeypatch.setattr(tl.tensor, "abs", helper)
+        code(method)
+    def test_lenient(monkeypatch):
+        if values.SIZE == 16:
+            monkeypatch.setenv("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", "1")
+            code(lenient)
+        else:
+            pytest.raises(triton.CompilationError, code, lenient)
 """
-KERNELS = {"same", "attribute", "dtype", "alias", "default", "opaque", "extern", "warns"}
+NEVER_KEPT = {"opaque", "extern", "warns", "hushed", "overridden", "hooked", "patched", "method"}
+KERNELS = {"same", "attribute", "dtype", "alias", "default", "lenient", *NEVER_KEPT}
 
 
 @pytest.fixture
@@ -82,9 +119,19 @@ def compiled_by(suite, *options):
 def test_a_moved_folder_hits_and_no_edit_is_missed(project):
     assert compiled_by(project, "--gpushard-cache-dir=first") == KERNELS
     shutil.move(project.path / "first", project.path / "second")
-    assert compiled_by(project, "--gpushard-cache-dir=second") == {"opaque", "extern", "warns"}
+    assert compiled_by(project, "--gpushard-cache-dir=second") == NEVER_KEPT
     project.write("values.py", AFTER)
     assert compiled_by(project, "--gpushard-cache-dir=second") == KERNELS - {"same"}
+
+
+def test_a_damaged_kernel_is_compiled_again(project):
+    options = ("--gpushard-cache-dir=kept", "-ksame or attribute or dtype or alias or default")
+    kernels = compiled_by(project, *options)
+    damage = {"__grp__attribute.json": '{"child', "dtype.json": "{}", "alias.cubin": "ELF"}
+    for name, text in damage.items():
+        next(project.path.glob(f"kept/**/{name}")).write_text(text)
+    next(project.path.glob("kept/**/default.cubin")).unlink()
+    assert compiled_by(project, *options) == kernels - {"same"}
 
 
 def test_a_kernel_that_was_compiled_ahead_is_kept(project, gpushard, monkeypatch):

@@ -8,17 +8,17 @@ import shlex
 import subprocess
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton.compiler import CompiledKernel, make_backend
+from triton.compiler import CompiledKernel
 from triton.runtime.cache import triton_key
 
+from pytest_gpushard.caches.triton_keys import is_compiler_watched
 from pytest_gpushard.compat.triton import (
     CBuild,
     Request,
@@ -27,6 +27,7 @@ from pytest_gpushard.compat.triton import (
     has_kernel,
     take_over_c_builds,
 )
+from pytest_gpushard.compat.triton_cache import watch_front_end
 from pytest_gpushard.kernels.ahead import Compilation, Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
 from pytest_gpushard.kernels.ahead.triton_recipes import (
@@ -120,7 +121,7 @@ class Watcher:
             self._pin_cache()
         key, ours = request.key(), None
         with suppress(Exception):  # No surprise in a kernel may fail its test.
-            if has_kernel(key) or _is_compiler_watched():
+            if has_kernel(key) or is_compiler_watched():
                 return key
             with suppress(NotCoveredError):
                 ours = ahead_key(request)
@@ -197,6 +198,7 @@ class Builder:
         triton.runtime.driver.set_active(self._driver)
         triton_key()  # It hashes the whole compiler, which no forked process should repeat.
         choose_cache_keys(self._choose_key)
+        watch_front_end(_refuse_unless_silent)
         take_over_c_builds(partial(_build_c, shared))
         self._cuda: Any = None
         with suppress(Exception):  # Without a C compiler, the kernels are still worth having.
@@ -223,8 +225,7 @@ class Builder:
         function.create_binder()  # It chooses ASTSource, which differs for Gluon.
         source = function.ASTSource(function, kernel.signature, kernel.constants, kernel.attributes)
         triton.knobs.compilation.listener = self._listen
-        make_backend(kernel.target).parse_options({})  # This may warn once, about no kernel.
-        with self._claims, _refusing_warnings():
+        with self._claims:
             compiled = triton.compile(source, kernel.target, kernel.options)
         if self._cuda and kernel.target.backend == "cuda":
             with suppress(Exception), building_without_loading():
@@ -236,6 +237,8 @@ class Builder:
         key = request.key()
         if has_kernel(key):
             return key
+        if is_compiler_watched():  # A module that had to be imported may have set a hook.
+            raise NotCoveredError("with the compiler's stages watched")
         ours = ahead_key(request)
         if has_kernel(ours):
             return ours
@@ -282,24 +285,7 @@ def _build_c(shared: Path | None, build: CBuild) -> str:
     return build.run()
 
 
-def _is_compiler_watched() -> bool:
-    """Return whether the test has asked to see or change the compiler's stages."""
-    knobs = triton.knobs.compilation
-    hook = getattr(triton.knobs.runtime, "add_stages_inspection_hook", None)
-    return bool(hook or knobs.override or knobs.dump_ir or knobs.always_compile)
-
-
-@contextmanager
-def _refusing_warnings() -> Iterator[None]:
+def _refuse_unless_silent(was_silent: bool) -> None:
     """Keep a kernel that warns out of the cache. A test may expect that warning, or fail on it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        try:
-            yield
-        except Exception as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, Warning):
-                cause = cause.__cause__
-            if cause:
-                raise NotCoveredError("warning as it compiles") from None
-            raise
+    if not was_silent:
+        raise NotCoveredError("warning as it compiles")

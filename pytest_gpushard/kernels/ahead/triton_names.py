@@ -28,6 +28,8 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
+from pytest_gpushard.caches.kernel_source import paths_in
+from pytest_gpushard.caches.triton_keys import is_trusted, is_trusted_module
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
 from pytest_gpushard.kernels.ahead.triton_source import (
     Definition,
@@ -35,27 +37,14 @@ from pytest_gpushard.kernels.ahead.triton_source import (
     SourceFile,
     loaded,
     names_bound_by,
-    paths_in,
     source_file,
     source_of,
 )
 from pytest_gpushard.support.paths import module_path
 
-_TRUSTED = ("triton", "math")
-
 
 class _NotPlainError(Exception):
     """The source alone does not say what a name means."""
-
-
-def is_trusted(value: Any) -> bool:
-    """Return whether a module or function is part of the compiler, whose version the key covers."""
-    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-    return _is_trusted_module(str(module))
-
-
-def _is_trusted_module(name: str) -> bool:
-    return name.partition(".")[0] in _TRUSTED
 
 
 class Encoder:
@@ -191,7 +180,10 @@ class Linker:
                         closure[variable] = getattr(closure.pop(variable), attribute)
         self._link(module, source, definition.header_paths(), closure)
         function = self._functions[identity] = source.define(module, name, definition, closure)
-        self._link(module, source, definition.body_paths(), closure)
+        # Looking for a local that only some branches assign would import the module in vain.
+        assigned = {name for each in definition.node.body for name in names_bound_by(each)}
+        own = assigned.difference(source.bindings, self._recorded.get(home, ())).union(closure)
+        self._link(module, source, definition.body_paths(), own)
         return function
 
     def _link(
@@ -205,7 +197,7 @@ class Linker:
                 getattr(module, name, None)
 
     def _module(self, name: str) -> ModuleType:
-        if _is_trusted_module(name):
+        if is_trusted_module(name):
             return importlib.import_module(name)
         if name not in self._modules:
             source = source_of(name)
@@ -261,10 +253,10 @@ class Linker:
         match data:
             case {"module": module, "name": name}:
                 # A list must not hand a kernel just any function to call.
-                if _is_trusted_module(module) and is_trusted(getattr(self._module(module), name)):
+                if is_trusted_module(module) and is_trusted(getattr(self._module(module), name)):
                     return getattr(self._module(module), name)
                 raise NotCoveredError("gone")
-            case {"module": module} if _is_trusted_module(module) or module in self._recorded:
+            case {"module": module} if is_trusted_module(module) or module in self._recorded:
                 return self._module(module)
             case {"module": _}:
                 raise NotCoveredError("gone")
@@ -283,7 +275,7 @@ def _imported(statement: Import, name: str, importer: ModuleType) -> tuple[str, 
     if isinstance(statement, ast.ImportFrom):
         relative = "." * statement.level + (statement.module or "")
         return resolve_name(relative, importer.__package__), alias.name
-    if _is_trusted_module(alias.name):
+    if is_trusted_module(alias.name):
         importlib.import_module(alias.name)  # "import a.b" also sets the attribute "b".
     return alias.name if alias.asname else name, ""
 

@@ -4,7 +4,6 @@ Triton has such a format too, but it reads the text "fp32" back as a dtype, name
 files, and passes text on to ``eval``. Ours holds only plain values and the names of functions.
 """
 
-import ast
 import hashlib
 import json
 import re
@@ -20,15 +19,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITCallable
 
-from pytest_gpushard.caches.triton_keys import language_digest, meaning_of
+from pytest_gpushard.caches.kernel_source import may_name_a_file, may_read_anything, outside_paths
+from pytest_gpushard.caches.triton_keys import (
+    AHEAD,
+    UnknownValueError,
+    compiler_digest,
+    is_trusted,
+    meaning_of,
+)
 from pytest_gpushard.compat.triton import Request
 from pytest_gpushard.kernels.ahead import Recipe
 from pytest_gpushard.kernels.ahead.triton_cache import NotCoveredError
-from pytest_gpushard.kernels.ahead.triton_names import Encoder, Linker, is_trusted
+from pytest_gpushard.kernels.ahead.triton_names import Encoder, Linker
 
 _PLAIN_TYPE = re.compile(r"\*?\w+|tensordesc<\w+\[[0-9, ]+\]>")
-_PLAIN_OPTION = re.compile(r"\w*")
-_READ_ANYTHING = frozenset({"open", "eval", "exec", "globals", "__import__"})
 _LEFT_OUT = "reading a value that Triton's cache key leaves out"
 
 DOT_PRECISION = "TRITON_F32_DEFAULT"
@@ -119,8 +123,11 @@ def ahead_key(request: Request) -> str:
     variables = dict(request.variables)
     if not _may_use_dot(bindings):
         variables.pop(DOT_PRECISION, None)
-    function = str([meaning_of(source.fn), bindings, language_digest()])
-    return f"{request.key_with(function, str(sorted(options.items())), variables)}-ahead"
+    try:
+        function = str([meaning_of(source.fn), bindings, compiler_digest()])
+    except UnknownValueError:
+        raise NotCoveredError(_LEFT_OUT) from None
+    return request.key_with(function, str(sorted(options.items())), variables) + AHEAD
 
 
 @lru_cache(maxsize=256)
@@ -146,7 +153,7 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
         if id(function) in seen or (function is not kernel and is_trusted(function.fn)):
             continue
         seen.add(id(function))
-        if any(map(_may_read_anything, ast.walk(function.parse()))):
+        if may_read_anything(function.parse()):
             raise NotCoveredError(_LEFT_OUT)
         user = f"{function.__module__}.{function.__name__}:{function.starting_line_number}"
         if function is not kernel:  # A default keeps the value that its name once had.
@@ -164,12 +171,6 @@ def _bindings(kernel: Any, constants: Iterable[Any]) -> list[str]:
                 raise NotCoveredError(_LEFT_OUT)
             meanings.add(f"{user}:{path}={meaning_of(meant)}")
     return sorted(meanings)
-
-
-def _may_read_anything(node: ast.AST) -> bool:
-    """Return whether a part of a constexpr function, which is plain Python, goes around names."""
-    is_import = isinstance(node, ast.Import | ast.ImportFrom)
-    return is_import or (isinstance(node, ast.Name) and node.id in _READ_ANYTHING)
 
 
 def _is_told_by_its_text(value: Any) -> bool:
@@ -192,7 +193,7 @@ def _check_plain(kernel: Specialized) -> None:
         elif type(kind) is not str or not _PLAIN_TYPE.fullmatch(kind):
             raise NotCoveredError("with an argument that is no plain value")
     options = [*kernel.options.values(), kernel.precision]
-    if not all(_PLAIN_OPTION.fullmatch(str(value)) for value in options):
+    if any(map(may_name_a_file, options)):
         raise NotCoveredError("with an option that names files or flags")
 
 
@@ -208,32 +209,14 @@ def references(function: Any, *, with_defaults: bool) -> Iterator[tuple[str, Any
 
     A kernel's own defaults do not count, since their values are in its specialization.
     """
-    definition = function.parse().body[0]
-    parts = list(definition.body)
-    if with_defaults:
-        parts += filter(None, (*definition.args.defaults, *definition.args.kw_defaults))
-    nodes = [node for part in parts for node in ast.walk(part)]
     scope: Mapping[str, Any] = function.get_capture_scope()
-    names = (each for each in nodes if isinstance(each, ast.Name))
-    assigned = {each.id for each in names if isinstance(each.ctx, ast.Store)}
-    # Unlike Python, Triton reads the outer value until the name is assigned: "exp = exp(x)".
-    own = {name for name in assigned if not _suits_a_kernel(scope.get(name))}
-    own.update(function.signature.parameters)
-    inner = {each.value for each in nodes if isinstance(each, ast.Attribute)}
-    for node in nodes:
-        if isinstance(node, ast.Name | ast.Attribute) and node not in inner:
-            name, *attributes = ast.unparse(node).split(".")
-            # In a default, even a parameter's own name means the outer one.
-            is_outside = name not in own or node.lineno < definition.body[0].lineno
-            if name in scope and is_outside:
-                value = scope[name]
-                for attribute in attributes:
-                    value = getattr(value, attribute, None)
-                yield ".".join([name, *attributes]), scope[name], value
-
-
-def _suits_a_kernel(value: Any) -> bool:
-    return isinstance(value, JITCallable) or is_trusted(value)
+    for path in outside_paths(function.parse().body[0], with_defaults=with_defaults):
+        name, *attributes = path.split(".")
+        if name in scope:
+            value = scope[name]
+            for attribute in attributes:
+                value = getattr(value, attribute, None)
+            yield path, scope[name], value
 
 
 def _functions_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from pytest_gpushard.caches.kernel_source import outside_paths, paths_in
 from pytest_gpushard.support.paths import module_path
 
 _JIT_WORDS = ("jit", "constexpr_function")
@@ -39,10 +40,7 @@ class Definition(NamedTuple):
 
     def body_paths(self) -> list[str]:
         """Return the dotted names that its body reads from outside."""
-        nodes = [each for part in (self.node.args, *self.node.body) for each in ast.walk(part)]
-        own = {each.arg for each in nodes if isinstance(each, ast.arg)}
-        own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        return [path for path in paths_in(*self.node.body) if path.partition(".")[0] not in own]
+        return outside_paths(self.node, with_defaults=False)
 
 
 class SourceFile:
@@ -127,15 +125,6 @@ def loaded(module: str) -> ModuleType:
     """Import as much of a module as works here."""
     source = source_of(module)
     return source.load(module) if source else importlib.import_module(module)
-
-
-def paths_in(*parts: ast.AST) -> list[str]:
-    """Return the names below these nodes, each with all its attributes: ``tl.math.exp``."""
-    nodes = [node for part in parts for node in ast.walk(part)]
-    inner = {each.value for each in nodes if isinstance(each, ast.Attribute)}
-    outer = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and n not in inner)
-    paths = dict.fromkeys(map(ast.unparse, outer))
-    return [path for path in paths if all(map(str.isidentifier, path.split(".")))]
 
 
 def names_bound_by(node: ast.AST) -> Iterator[str]:
