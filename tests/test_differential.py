@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.fakes import FAKE_TORCH, TUNED_KERNEL, needs_triton
+
 CONFTEST = """
 def note(name):
     with open("setups.log", "a") as log:
@@ -248,6 +250,51 @@ def test_compile_ahead(suite, monkeypatch):
     monkeypatch.setenv("GPUSHARD_COMPILE_AHEAD", "1")
     plain, ours = compare(suite)
     assert ours == plain
+
+
+ON_THE_GPU = """
+import pytest, torch
+from tuned_kernel import OutOfResources, launch
+
+@pytest.mark.parametrize("size", [60, 30, 1])
+def test_kernel(size):
+    torch.use(size)
+    total = launch(size)
+    print(total.block, total.is_timed, file=open("launches.log", "a"))
+    assert total.value == size
+def test_wrong_result():
+    value = launch(2).value
+    assert value == 3
+def test_no_config_launches():
+    with pytest.raises(OutOfResources): launch(101)
+"""
+
+
+@needs_triton
+def test_recorded_peaks_and_the_shortcuts_of_autotuning(suite, gpushard, machine):
+    def launches():
+        return set(Path("launches.log").read_text().splitlines())
+
+    def observed(*options):
+        suite.write("launches.log", "")
+        return observe(suite, "--tb=short", *options)[0]
+
+    machine.nvidia(1)
+    suite.write("torch.py", FAKE_TORCH.read_text())
+    shutil.copy(TUNED_KERNEL, suite.path)
+    suite.write("test_gpu.py", ON_THE_GPU)
+    plain = observed("-pno:gpushard")
+    assert observed("--shard=1/1") == plain
+    assert launches() == {"4 True"}
+    gpushard("merge", "--update-timings")
+    assert observed("--gpushard-autotune=first") == plain
+    assert launches() == {"2 False"}
+
+    plain = observed("-pno:gpushard", "-n1")
+    assert observed("--gpushard-autotune=reuse", "-n2") == plain
+    assert launches() == {"4 False"}
+    spans = suite.spans()
+    assert spans["test_kernel[60]"].start > spans["test_kernel[1]"].end
 
 
 def test_failures_first(suite, monkeypatch):

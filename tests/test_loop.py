@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.fakes import needs_triton
 from tests.loop.draws import draw
 from tests.loop.play import TOKEN
 from tests.loop.queue_play import play_for
@@ -54,6 +55,7 @@ def timed_files(game):
     return timings["configs"]["default"]["files"]
 
 
+@needs_triton
 @pytest.mark.parametrize("seed", range(4))
 def test_the_merge_agrees_with_what_really_ran(play, seed):
     assert play(draw(seed)).log()
@@ -357,3 +359,34 @@ def test_a_moved_file_keeps_its_timings_and_its_quarantine_and_is_not_new(play):
     assert logged(game, "call", target="test_1:v0") == ["ok"]
     assert sum(each["timed"] for each in records(game, "plan")) == 3
     assert game.is_green
+
+
+# Memory peaks and autotuning
+
+LARGE_TEST_CRASHES = Scenario(
+    [Function("test_0", gib=60), Function("test_1", parameters="plain", values=FEW, gib=30)],
+    workers=2,
+    options=["--reruns=1"],
+    has_timings=True,
+    faults=[Fault("call", "test_0:v0", ["crash", ""])],
+    autotune="reuse",
+)
+FIRST_CONFIG_AND_A_RESUME = Scenario(
+    TWO_FILES, workers=0, in_ci=True, mishap="resume", autotune="first"
+)
+
+
+@needs_triton
+def test_the_retry_of_a_large_test_has_the_gpu_to_itself_and_the_recorded_winner(play):
+    game = play(LARGE_TEST_CRASHES)
+    assert logged(game, "call", "target")[-2:] == ["test_0:v0"] * 2
+    assert logged(game, "memory", "target", test="test_0:v0") == [60, 60]
+    assert len(logged(game, "launch")) == 5
+    assert game.is_green
+
+
+@needs_triton
+def test_a_resumed_run_still_reports_the_shortcut_behind_its_reused_passes(play):
+    game = play(FIRST_CONFIG_AND_A_RESUME)
+    assert logged(game, "launch", "job") == ["1", "1"]
+    assert game.verdict["groups"][0]["autotuning"] == {"tuned": 0, "reused": 0, "first": 1}

@@ -41,7 +41,7 @@ def draw(seed):
     if chance.random() < 0.45:
         scenario.mishap = chance.choice(chance.choice((MISHAPS, RESUMES)))
     _add_options(chance, scenario)
-    if scenario.has_timings and scenario.mishap != "stale":
+    if scenario.has_history:
         _change_the_tests(chance, scenario)
     if chance.random() < 0.2:
         _add_queue(chance, scenario)
@@ -49,6 +49,7 @@ def draw(seed):
         _plant_polluter(chance, scenario)
     elif chance.random() < 0.35:
         _change_the_world(chance, scenario)
+    _use_the_gpu(chance, scenario)
     return scenario
 
 
@@ -65,6 +66,14 @@ def _add_options(chance, scenario):
         options.append("--gpushard-store=../store")
     if chance.random() < 0.2:
         options += ["--gpushard-compile-ahead", "--gpushard-cache-dir=kept"]
+
+
+def _use_the_gpu(chance, scenario):
+    if chance.random() < 0.3:
+        for function in scenario.functions:
+            function.gib = chance.choice((0, 1, 30, 60))
+    if chance.random() < 0.2:
+        scenario.autotune = chance.choice(("reuse", "reuse", "first"))
 
 
 def _change_the_tests(chance, scenario):

@@ -14,10 +14,14 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from pytest_gpushard.cli import main
+from tests.fakes import FAKE_TORCH, TUNED_KERNEL
+from tests.fakes.gpus import FakeMachine, build_nvml
 from tests.git import git
+from tests.loop.gpu_use import judge_memory, judge_tuning
 from tests.loop.scenario import (
     DEADLY,
     PROCESS_POINTS,
@@ -59,8 +63,14 @@ class Play:
 
     def run(self):
         """Return the complaints, which are none if the product did right."""
-        scenario = self.scenario
         self._write_project()
+        with pytest.MonkeyPatch.context() as patch:
+            if self.scenario.uses_memory:
+                FakeMachine(self.state / "gpu", patch, lambda: build_nvml(self.state)).nvidia(1)
+            return self._play()
+
+    def _play(self):
+        scenario = self.scenario
         if scenario.has_timings or scenario.mishap == "stale":
             self._earlier_round()
         if scenario.new:
@@ -76,6 +86,8 @@ class Play:
             *self._leftovers(),
             *(self._against_green() if self.is_green else self._against_red()),
             *self._against_coverage(),
+            *judge_memory(scenario, self.log(), self.runs.glob("*.jsonl")),
+            *judge_tuning(scenario, self.log(), self.verdict),
             *(self._against_plain_pytest() if self.is_green else ()),
             *self._against_bisect(),
             *self._leaked_secrets(),
@@ -93,6 +105,8 @@ class Play:
         functions = self.scenario.functions
         self._write_tests([each for each in functions if each.name != self.scenario.new])
         shutil.copy(Path(__file__).with_name("witness.py"), self.project / "conftest.py")
+        shutil.copy(FAKE_TORCH, self.project / "torch.py")
+        shutil.copy(TUNED_KERNEL, self.project)
         (self.project / "pytest.ini").write_text("[pytest]\n")
         listed = [
             {"test": each.key, "action": "quarantine"} for each in functions if each.quarantined
@@ -124,6 +138,8 @@ class Play:
         workers = 0 if in_main_process else self.scenario.workers
         facts = {"faults": list(map(asdict, faults)), "workers": workers, "needs": needs}
         facts |= {"world": self.scenario.world, "coverage": self.scenario.coverage}
+        facts["gib"] = {each.name: each.gib for each in self.scenario.functions}
+        facts["autotune"] = self.scenario.autotune
         (self.state / "faults.json").write_text(json.dumps(facts))
 
     def _faults_of_mishap(self):
@@ -172,6 +188,8 @@ class Play:
             arguments.append(f"--gpushard-timeout={TIMEOUT}")
         if scenario.coverage:
             arguments += ["-ppytest_cov", "--cov=measured", "--cov-fail-under=100"]
+        if scenario.autotune:
+            arguments.append(f"--gpushard-autotune={scenario.autotune}")
         if scenario.mishap in RESUMES:
             arguments.append("--gpushard-resume")
         return arguments

@@ -31,6 +31,8 @@ class Function:
     mark: str = ""
     in_class: bool = False
     quarantined: bool = False
+    gib: int = 0
+    """The GPU memory that each of its tests takes."""
 
     @property
     def labels(self):
@@ -79,6 +81,17 @@ class Scenario:
     coverage: str = ""
     """With "full", the run must cover a module that has one line for each test. With "short", that
     module also has a line that no test runs."""
+    autotune: str = ""
+    """With a value for that setting, each test launches an autotuned kernel."""
+
+    @property
+    def uses_memory(self):
+        return any(each.gib for each in self.functions)
+
+    @property
+    def has_history(self):
+        """Whether a merge has recorded an earlier round."""
+        return self.has_timings and self.mishap != "stale"
 
     @property
     def labels(self):

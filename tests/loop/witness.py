@@ -88,6 +88,29 @@ def cover(label):
         getattr(lines, label.replace(":", "_"))()
 
 
+def use_memory(label):
+    """Log how much the living processes of this job then hold together."""
+    if gib := SCENARIO["gib"][label.partition(":")[0]]:
+        import torch
+
+        torch.use(gib)
+        (STATE / f"held-{JOB}-{os.getpid()}-{gib}").touch()
+        held = {}
+        for file in STATE.glob(f"held-{JOB}-*"):
+            pid, size = file.name.split("-")[2:]
+            if Path(f"/proc/{pid}/exe").exists():
+                held[pid] = max(held.get(pid, 0), int(size))
+        log("memory", sum(held.values()), "ok")
+
+
+def launch_kernel():
+    if SCENARIO["autotune"]:
+        from tuned_kernel import launch
+
+        total = launch(1)
+        log("launch", {"block": total.block, "is_timed": total.is_timed}, "ok")
+
+
 def visit(point, target=""):
     kind = fault_at(point, target) if RUNS_TESTS else ""
     if context["is_dead"] and point == "call":
@@ -106,6 +129,8 @@ def visit(point, target=""):
     log(point, target, kind or "ok")
     if point == "call":
         cover(target)
+        use_memory(target)
+        launch_kernel()
     if kind in ("crash", "exit", "kill", "hang") and SCENARIO["workers"] and point != "atexit":
         leave_a_child()
     if kind == "fail":

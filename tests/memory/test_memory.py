@@ -22,28 +22,12 @@ from pytest_gpushard.merge_api import Kept
 from pytest_gpushard.model import Attempt, FileTimings, TimingTable
 from pytest_gpushard.runner.devices import memory_variables
 from pytest_gpushard.support.machine import usable_cores, usable_memory
+from tests.fakes import FAKE_TORCH
 
 GIB = 1 << 30
 FILE = "gpushard-memory.json.gz"
 OLD, NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-TORCH = """
-import os, types
-USED, HELD = dict(current=0, peak=0, allocated=0), dict(current=0)
-
-def use(gib):
-    USED["peak"] = HELD["current"] = max(USED["peak"], gib << 30)
-    USED["allocated"] += gib << 30
-    os.environ["FAKE_NVML_OWN_BYTES"] = str(HELD["current"] + (640 << 20))
-
-cuda = types.SimpleNamespace(
-    is_initialized=lambda: bool(HELD["current"]),
-    device_count=lambda: 1,
-    memory_stats_as_nested_dict=lambda index: {
-        "allocated_bytes": {"all": USED}, "reserved_bytes": {"all": HELD}
-    },
-)
-"""
 TESTS = """
 import pytest
 def test_on_the_host(): pass
@@ -56,7 +40,7 @@ def test_use(gib):
 
 def test_peaks_are_recorded_and_keep_large_tests_apart_in_the_next_run(suite, machine, gpushard):
     machine.nvidia(1)
-    suite.write("torch.py", TORCH)
+    suite.write("torch.py", FAKE_TORCH.read_text())
     suite.write("test_a.py", TESTS)
     suite.run("--shard=1/1", isolated=True).assert_outcomes(passed=5)
     attempts = suite.receipt().attempts
