@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import importlib.metadata
 import os
 import pkgutil
 import uuid
@@ -46,6 +47,32 @@ def _imported_once(_gpus_are_read_only):
     for name in ("multiprocessing", "sqlite_utils"):
         importlib.import_module(name)
     gc.freeze()  # The collector need not visit these modules and our own tests again.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_temporary_folders(tmp_path_factory):
+    """Beside ours, those of our tests' runs would make ours old, for a later run to delete."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path_factory.mktemp("inner")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _shortcuts(request):
+    from tests.fakes.site import shortcuts
+
+    with pytest.MonkeyPatch.context() as patch:
+        is_real = request.path.name.startswith("test_real_gpu")
+        if not is_real and "no_shortcuts" not in request.fixturenames:
+            patch.setenv(shortcuts.VARIABLE, "1")
+            distribution = importlib.metadata.Distribution
+            patch.setattr(distribution, "files", shortcuts.quick_files(distribution.files))
+        yield
+
+
+@pytest.fixture
+def no_shortcuts():
+    """Let the test's processes start and end as a user's do. See ``tests/fakes/site``."""
 
 
 @pytest.fixture(autouse=True)

@@ -174,6 +174,7 @@ def compare(suite, *options, beside=(), more=dict, preload="auto"):
         "--sw",
     ],
 )
+@pytest.mark.usefixtures("no_shortcuts")
 def test_without_workers(suite, options):
     plain, ours = compare(suite, *options.split())
     assert ours == plain
@@ -189,6 +190,7 @@ def test_without_workers(suite, options):
         ("--tx=2*popen --dist=loadfile --max-worker-restart=0", "auto"),
     ],
 )
+@pytest.mark.usefixtures("no_shortcuts")
 def test_with_workers(suite, options, preload):
     plain, ours = compare(suite, *options.split(), preload=preload)
     assert ours.keys() == plain.keys()
@@ -206,6 +208,7 @@ def test_registered(name): assert numpy.isfinite(kernels.OPS[name])
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_second_run_with_all_that_the_first_has_learned(suite, gpushard, monkeypatch, workers):
     """The timings, history, preload list and receipts are all there, and the suite has moved on."""
 

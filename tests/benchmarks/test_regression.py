@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +19,7 @@ from pytest_gpushard.benchmarks.problems import parse_problems
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.model import Measurement
 from pytest_gpushard.settings import Settings
+from tests.schemas import validate
 from tests.suite import together
 
 DATA = Path(__file__).parents[2] / "data"
@@ -36,7 +36,7 @@ def test_kernel(gpu_benchmark):
 
 def valid(path, schema):
     data = json.loads(Path(path).read_text())
-    jsonschema.validate(data, json.loads((DATA / f"schemas/{schema}.schema.json").read_text()))
+    validate(data, json.loads((DATA / f"schemas/{schema}.schema.json").read_text()))
     return data
 
 

@@ -6,7 +6,6 @@ import signal
 import sys
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +23,7 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device, visible_devices
 from pytest_gpushard.settings.loader import load_settings
 from tests.fakes.clocks import ClockedGpus
+from tests.schemas import validate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="clocks are locked on Linux")
 
@@ -67,7 +67,7 @@ def test_no_step_to_choose_is_a_refusal(wanted, steps):
 def test_the_sample_is_what_we_write_and_fits_the_schema():
     written = json.loads(render_record(parse_record(json.dumps(SAMPLE), "sample")))
     assert written == SAMPLE
-    jsonschema.validate(written, json.loads((DATA / "schemas/clock-lock.schema.json").read_text()))
+    validate(written, json.loads((DATA / "schemas/clock-lock.schema.json").read_text()))
 
 
 @given(

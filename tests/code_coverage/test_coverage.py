@@ -6,11 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import jsonschema
 import pytest
 from coverage import CoverageData
 
 from tests.merge.test_merge import DATA
+from tests.schemas import validate
 
 pytest.importorskip("pytest_cov")
 
@@ -52,7 +52,7 @@ def merged(gpushard, *options):
     """Return the exit code, the total and the kinds of the problems."""
     result = gpushard("merge", "--json", *options)
     data = json.loads(result.stdout)
-    jsonschema.validate(data, json.loads((DATA / "schemas/merge.schema.json").read_text()))
+    validate(data, json.loads((DATA / "schemas/merge.schema.json").read_text()))
     (group,) = data["groups"]
     total = group["coverage"] and group["coverage"]["percent"]
     return result.exit_code, total, [each["kind"] for each in group["problems"]]

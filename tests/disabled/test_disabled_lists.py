@@ -7,7 +7,6 @@ from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +28,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.files import read_text
 from tests.fakes.http import FakeServer
+from tests.schemas import validate
 
 DATA = Path(__file__).parents[2] / "data"
 ISSUE = "https://github.com/us/ours/issues/7"
@@ -205,7 +205,7 @@ class TestFormats:
             assert len(parse_list(read_text(path), path.name, pytest.fail)) == 3
         text = read_text(DATA / "samples/disabled.json")
         schema = json.loads(read_text(DATA / "schemas/disabled.schema.json"))
-        jsonschema.validate(json.loads(text), schema)
+        validate(json.loads(text), schema)
         assert formats.render(reversed(parse(text)[0])) == text
 
     @pytest.mark.parametrize(

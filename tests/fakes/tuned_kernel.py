@@ -4,10 +4,8 @@ Nothing is compiled. Of the block sizes, 1 never launches, 2 is the first that d
 """
 
 import triton
-from triton.runtime import Autotuner, cache
+from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources
-
-cache.triton_key = lambda: "a digest"  # The real one takes each process most of a second.
 
 
 class Total:

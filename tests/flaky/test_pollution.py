@@ -6,7 +6,6 @@ import shlex
 from html import unescape
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 from pytest_gpushard.flaky.ranking import rank_flaky
@@ -17,6 +16,7 @@ from pytest_gpushard.merge.reports.terminal import verdict_lines
 from pytest_gpushard.merge.verify import verify
 from pytest_gpushard.model import Attempt, Group, Header, Origin, Receipt
 from pytest_gpushard.support.commands import bisect_command
+from tests.schemas import validate
 
 SCHEMA = Path(__file__).parents[2] / "data/schemas/merge.schema.json"
 PASS = Attempt("a.py::t", "passed")
@@ -110,7 +110,7 @@ def test_a_resumed_job_puts_the_mark_in_every_report(suite, gpushard, monkeypatc
     assert suite.run("--gpushard-resume").ret == 1  # It passes alone, and fails in the replay.
 
     merged = json.loads(gpushard("merge", "--json", "--html=report.html").stdout)
-    jsonschema.validate(merged, json.loads(SCHEMA.read_text()))
+    validate(merged, json.loads(SCHEMA.read_text()))
     (flake,) = merged["groups"][0]["flaky"]
     command = flake["bisect"]
     assert flake["likely_polluted"]

@@ -1,6 +1,6 @@
 """Compile ahead with the real Triton, for a GPU that is not there.
 
-Each process pays over a second to hash the compiler, so every test checks several things.
+Compiling is slow, so every test checks several things.
 """
 
 import gzip
@@ -107,6 +107,7 @@ def listed(suite):
     return json.loads(content)["configs"]["default"]
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_todays_source_is_compiled_with_no_gpu_and_hits_at_another_path(
     project, gpushard, tmp_path, monkeypatch
 ):

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +25,7 @@ from pytest_gpushard.model import (
     TimingTable,
 )
 from pytest_gpushard.settings import Settings
+from tests.schemas import validate
 
 SCHEMA = Path(__file__).parents[2] / "data" / "schemas" / "kernels.schema.json"
 A, B, C = (Recipe("kernels", name, "sm90", "{}") for name in "abc")
@@ -74,7 +74,7 @@ RECIPES = st.builds(Recipe, st.text(), st.text(), st.text(), st.text())
 def test_any_list_is_read_as_it_was_written(tmp_path, tests):
     lists = {"default": KernelList(tests, {each: 0.5 for own in tests.values() for each in own})}
     (tmp_path / FILE_NAME).write_bytes(data := kernel_list.render(lists))
-    jsonschema.validate(json.loads(data), json.loads(SCHEMA.read_text()))
+    validate(json.loads(data), json.loads(SCHEMA.read_text()))
     assert kernel_list.parse(KernelLists().load(Settings(tmp_path, {}))) == lists
 
 

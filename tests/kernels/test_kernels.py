@@ -7,7 +7,6 @@ import os
 import tarfile
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +16,7 @@ from pytest_gpushard.kernels.diff import archives, pair_up
 from pytest_gpushard.kernels.diff.variants import Variant, bare_assembly
 from tests.fakes.artifacts import zipped
 from tests.fakes.github import REPO, Answer, FakeGitHub
+from tests.schemas import validate
 
 DATA = Path(__file__).parents[2] / "data"
 PTX = """\
@@ -142,7 +142,7 @@ def test_json_is_the_sample_and_fits_the_schema(diff):
     result = diff(old, variant(factor=5) | variant("kept") | variant("kept", block=32), "--json")
     data = json.loads(result.stdout)
     assert [each["status"] for each in data["differences"]] == ["changed", "removed", "added"]
-    jsonschema.validate(data, json.loads((DATA / "schemas/kernel-diff.schema.json").read_text()))
+    validate(data, json.loads((DATA / "schemas/kernel-diff.schema.json").read_text()))
     assert data == json.loads((DATA / "samples/kernel-diff.json").read_text())
 
 

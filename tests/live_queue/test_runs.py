@@ -9,11 +9,11 @@ import time
 from collections import Counter
 from xml.etree import ElementTree
 
-import jsonschema
 import pytest
 
 from pytest_gpushard.receipts import read_receipt
 from tests.live_queue.conftest import GATE, SHORT_LEASE
+from tests.schemas import validate
 from tests.suite import wait_for
 from tests.test_docs import ROOT
 
@@ -87,7 +87,7 @@ def test_a_shard_starts_with_its_own_files_and_a_late_one_runs_nothing(shards, s
     records = list(map(json.loads, suite.receipt_paths()[0].read_text().splitlines()))
     assert records[0]["version"] == 2, "an older merge must refuse this receipt"
     for record in records:
-        jsonschema.validate(record, schema)
+        validate(record, schema)
 
     suite.receipt_paths()[0].unlink()
     status, group = shards.verdict()

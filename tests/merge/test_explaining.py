@@ -4,7 +4,6 @@ import itertools
 import json
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +17,7 @@ from pytest_gpushard.model import Attempt, Group, Header, Origin, Receipt
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Addition, open_store
 from pytest_gpushard.store.index import StoredRun
+from tests.schemas import validate
 
 SCHEMA = Path(__file__).parents[2] / "data/schemas/merge.schema.json"
 PASS = Attempt("a.py::t", "passed")
@@ -165,7 +165,7 @@ def test_every_report_explains_a_red_run(suite, gpushard, monkeypatch):
         assert "also fails on trunk since bbbbbbb" in report
 
     data = json.loads(gpushard("merge", "--store=./store", "--json").stdout)
-    jsonschema.validate(data, json.loads(SCHEMA.read_text()))
+    validate(data, json.loads(SCHEMA.read_text()))
     (group,) = data["groups"]
     assert [len(cause["tests"]) for cause in group["causes"]] == [2, 2, 1]
     assert group["precedents"][-1]["commit"] == "b" * 40

@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
-import jsonschema
 import pytest
 
 from pytest_gpushard.model import Header, WorkerRecord
 from pytest_gpushard.receipts import ReceiptWriter, read_receipt
+from tests.schemas import validate
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -19,7 +19,7 @@ DATA = Path(__file__).parents[2] / "data"
 def problems(gpushard, *arguments):
     result = gpushard("merge", "--json", *arguments)
     data = json.loads(result.stdout)
-    jsonschema.validate(data, json.loads((DATA / "schemas/merge.schema.json").read_text()))
+    validate(data, json.loads((DATA / "schemas/merge.schema.json").read_text()))
     found = [*data["problems"], *(each for group in data["groups"] for each in group["problems"])]
     return result.exit_code, {problem["kind"]: problem for problem in found}
 
@@ -255,7 +255,7 @@ def test_each_outcome_is_recorded_as_the_schema_says(suite, monkeypatch, workers
     for path in (*suite.receipt_paths(), DATA / "samples/receipt.jsonl"):
         assert "ghs_secret" not in path.read_text()
         for line in path.read_text().splitlines():
-            jsonschema.validate(json.loads(line), schema)
+            validate(json.loads(line), schema)
 
 
 def test_a_job_of_a_matrix_does_not_hide_its_twins_failure(suite, gpushard, monkeypatch):

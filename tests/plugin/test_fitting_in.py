@@ -155,6 +155,7 @@ def test_a_timeout_mark_replaces_the_setting(suite):
     assert [each.outcome for each in suite.receipt().attempts] == ["passed", "failed"]
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_breakpoint_works_under_a_timeout(suite):
     suite.write("pyproject.toml", "[tool.gpushard]\ntimeout = 1")
     suite.write("test_a.py", "def test():\n size = 6\n breakpoint()\n")

@@ -172,6 +172,7 @@ def test_watching_calls_nothing_that_a_test_has_mocked(suite):
     suite.run("--gpushard").assert_outcomes(passed=4)
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_the_last_finalisers_can_still_use_files(suite):
     suite.write(
         "test_a.py",

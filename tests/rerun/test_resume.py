@@ -5,10 +5,10 @@ import shutil
 import sqlite3
 from contextlib import closing
 
-import jsonschema
 import pytest
 
 from tests.merge.test_merge import DATA, problems
+from tests.schemas import validate
 from tests.suite import wait_for
 
 RESUME = "--gpushard-resume"
@@ -70,7 +70,7 @@ def test_a_chain_runs_less_each_time_and_is_joined(suite, gpushard, monkeypatch)
     assert gpushard("merge", "--fail-on-flaky").exit_code == 1
     schema = json.loads((DATA / "schemas/receipt.schema.json").read_text())
     for line in suite.receipt_paths()[1].read_text().splitlines():
-        jsonschema.validate(json.loads(line), schema)
+        validate(json.loads(line), schema)
 
 
 def test_a_missing_link_fails_the_merge_and_is_not_resumed(suite, gpushard):

@@ -15,6 +15,7 @@ BAD_EXITS = {
 
 
 @pytest.mark.parametrize("statement", BAD_EXITS.values(), ids=BAD_EXITS)
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_crash_as_python_exits_fails_the_merge_and_is_not_resumed(suite, gpushard, statement):
     suite.write("test_a.py", f"{HEAD}def test_a(): {statement}")
     assert suite.run("--shard=1/1", isolated=True).ret != 0

@@ -49,6 +49,7 @@ def test_an_error_after_the_tests_fails_the_merge(suite, gpushard, workers, hook
     "hook",
     ["atexit.register(os.abort)", "def pytest_unconfigure(): os.abort()"],
 )
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_worker_that_crashes_as_it_exits_fails_the_run(suite, gpushard, monkeypatch, hook):
     monkeypatch.setenv("WORKERS", "1")
     suite.files(1, 1)

@@ -193,6 +193,7 @@ def test_a_module_that_starts_cuda_is_left_out(suite, libraries):
     assert len(libraries.imports("patient")) == 1
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_a_forked_worker_has_its_own_state(suite, libraries):
     if not find_spec("numpy"):
         pytest.skip("needs numpy")
@@ -544,6 +545,7 @@ def test_a_worker_that_gives_up_as_its_session_starts_finishes_that_session(suit
     run(suite, "-n1", "--gpushard-preload=heavy").assert_outcomes(passed=1)
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, libraries):
     libraries.write("heavy", "CACHE = []")
     suite.write(
@@ -576,6 +578,7 @@ def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, l
         ("yield from iter([1, 2])", 1, False),
     ],
 )
+@pytest.mark.usefixtures("no_shortcuts")
 def test_the_last_collections_are_spared_unless_a_generator_has_work_left(body, steps, is_spared):
     program = (
         "import atexit, gc, os\n"

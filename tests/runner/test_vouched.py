@@ -15,10 +15,13 @@ from pytest_gpushard.known_libraries import SET_ON_FIRST_USE, VOUCHED
 from pytest_gpushard.runner.preload.libraries import package_of
 
 MISSING = sorted(name for name in set(map(package_of, VOUCHED)) if not find_spec(name))
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or (bool(MISSING) and "REQUIRE_VOUCHED" not in os.environ),
-    reason=f"needs Linux, and {', '.join(MISSING)}",
-)
+pytestmark = [
+    pytest.mark.usefixtures("no_shortcuts"),
+    pytest.mark.skipif(
+        sys.platform != "linux" or (bool(MISSING) and "REQUIRE_VOUCHED" not in os.environ),
+        reason=f"needs Linux, and {', '.join(MISSING)}",
+    ),
+]
 
 PROBE = """
 import contextlib, importlib, json, logging, multiprocessing, os, random, signal, sys, types

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +15,7 @@ from pytest_gpushard.model import MAX_SECONDS, FileTimings, Filters, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.timings import load_table, native
 from pytest_gpushard.timings.native import DurationFilter, rounded
+from tests.schemas import validate
 
 DATA = Path(__file__).parents[2] / "data"
 SAMPLE = DATA / "samples" / "timings.json"
@@ -36,7 +36,7 @@ def ours(**table):
 
 def test_the_sample_fits_the_schema_and_is_as_we_write_it():
     text = SAMPLE.read_text()
-    jsonschema.validate(json.loads(text), SCHEMA)
+    validate(json.loads(text), SCHEMA)
     assert native.render(parse(text)) == text
 
 
@@ -58,7 +58,7 @@ tables = st.builds(
 @given(st.dictionaries(names, tables, max_size=2))
 def test_every_field_survives_writing(configs):
     text = native.render(configs)
-    jsonschema.Draft202012Validator(SCHEMA).validate(json.loads(text))
+    validate(json.loads(text), SCHEMA)
     assert parse(text) == configs
 
 

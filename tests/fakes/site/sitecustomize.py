@@ -6,8 +6,11 @@ import os
 import sys
 
 import read_only_nvml
+import shortcuts
 
 read_only_nvml.install()
+if os.environ.get(shortcuts.VARIABLE):
+    shortcuts.install()
 
 # The interpreter's own file of this name, which ours hides.
 _elsewhere = [each for each in sys.path if each != os.path.dirname(__file__)]
