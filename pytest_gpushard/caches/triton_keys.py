@@ -6,6 +6,7 @@ Compiling ahead builds its key from the same rules.
 """
 
 import hashlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ class KeptKeys:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._never_again = os.urandom(8).hex()
         self._current = threading.local()  # Triton can compile in several threads.
 
     def extend(self, key: str, source: Any, options: Any) -> str:
@@ -54,8 +56,8 @@ class KeptKeys:
         self._current.key = None
         if Path(knobs.cache.dir) != self._folder:  # The suite has chosen another cache.
             return key
-        if INDUCTOR_KERNEL.match(source.name):  # Inductor's own processes use this key.
-            return key
+        if INDUCTOR_KERNEL.match(source.name):  # Inductor's own processes use Triton's key.
+            return key if _is_compiler_as_installed() else key + self._never_again
         try:
             meaning = _describe_compilation(source, options)
         except Exception:  # Looking at the suite's values can run its code. Triton reports errors.
@@ -84,6 +86,14 @@ def is_compiler_watched() -> bool:
     hook = getattr(knobs.runtime, "add_stages_inspection_hook", None)
     prints = getattr(knobs.nvidia, "dump_ptxas_log", False)
     return bool(hook or prints or asked.override or asked.dump_ir or asked.always_compile)
+
+
+def _is_compiler_as_installed() -> bool:
+    try:
+        compiler_digest()
+    except Exception:
+        return False
+    return not is_compiler_watched()
 
 
 def compiler_digest() -> str:
