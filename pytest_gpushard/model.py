@@ -475,6 +475,21 @@ class Attempt(NamedTuple):
         return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
 
 
+FlakeCause = Literal[
+    "seed", "uninitialized-memory", "autotune-config", "nondeterministic", "unknown"
+]
+
+
+class Explanation(NamedTuple):
+    """Says why a test fails with no other test to blame."""
+
+    cause: FlakeCause
+    evidence: tuple[str, ...] = ()
+    """Sentences on what was tried, and how that went."""
+
+
+EXPLANATIONS = Attachment("explanations", Explanation)
+"""What the mode ``stress`` found out about the failure."""
 GROWTH = Attachment("growth", Growth)
 """The memory counters that the test left higher."""
 MEASUREMENTS = Attachment("measurements", Measurement)

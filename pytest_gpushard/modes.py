@@ -23,6 +23,8 @@ class Mode(NamedTuple):
     """It runs each test many times. So it reuses no result, and has a worker to survive a crash."""
     confirms_tests: bool = False
     """Its check may run a test again without recording an attempt."""
+    rotates: bool = False
+    """It checks tests until the time budget is used up, first those that have waited longest."""
 
 
 NORMAL = Mode("normal", "run the tests", gives_timings=True, counts_flakes=True)
@@ -34,8 +36,16 @@ RERUN_DISABLED = Mode(
     selects_tests=True,
     repeats_tests=True,
 )
+STRESS = Mode(
+    "stress",
+    "repeat each with other seeds, dirty memory and every autotune config",
+    repeats_tests=True,
+    confirms_tests=True,
+    rotates=True,
+)
+SANITIZE = Mode("sanitize", "look for bad memory accesses with compute-sanitizer", rotates=True)
 
-MODES = {mode.name: mode for mode in (NORMAL, LEAK_CHECK, RERUN_DISABLED)}
+MODES = {mode.name: mode for mode in (NORMAL, LEAK_CHECK, RERUN_DISABLED, STRESS, SANITIZE)}
 
 
 def mode_named(name: str) -> Mode:

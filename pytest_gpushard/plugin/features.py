@@ -15,7 +15,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.model import CONFIRMING
-from pytest_gpushard.modes import LEAK_CHECK, RERUN_DISABLED
+from pytest_gpushard.modes import LEAK_CHECK, RERUN_DISABLED, SANITIZE, STRESS
 from pytest_gpushard.plugin.fixtures import RUN, START_NOTE
 from pytest_gpushard.plugin.startup import mark_as_outer_run
 from pytest_gpushard.runner.api import Feature, Run, as_usage_error
@@ -47,6 +47,10 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     ),
     "kernels": lambda run: run.settings.compile_ahead,
     "kernels.autotune": lambda run: True,
+    "conditions": lambda run: run.runs_tests,
+    "rotation": lambda run: run.group.mode_rules.rotates and not run.settings.replay,
+    "stress": lambda run: run.group.mode == STRESS.name and not run.settings.replay,
+    "sanitize": lambda run: run.group.mode == SANITIZE.name,
     "memory": lambda run: run.runs_tests and (run.is_distributed or run.devices),
     "flaky": lambda run: True,
     "time_spent": lambda run: True,

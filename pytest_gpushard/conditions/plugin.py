@@ -1,0 +1,1 @@
+"""Record the conditions in which a test failed, restore them, and vary them."""

@@ -1,0 +1,1 @@
+"""Share a nightly mode's time budget out over successive nights."""

@@ -1,0 +1,1 @@
+"""Implement the mode ``sanitize``, which runs the tests under compute-sanitizer."""

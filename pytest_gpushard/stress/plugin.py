@@ -1,0 +1,1 @@
+"""Implement the mode ``stress``, which looks for bugs that a normal run hides."""
