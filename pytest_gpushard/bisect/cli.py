@@ -11,7 +11,7 @@ import click
 
 from pytest_gpushard.bisect.diagnosis import UNFINISHED, Diagnosis, Investigation
 from pytest_gpushard.bisect.failure import find_failure
-from pytest_gpushard.bisect.search import Steps, Tally
+from pytest_gpushard.bisect.search import Steps
 from pytest_gpushard.bisect.trials import trials_for
 from pytest_gpushard.command import (
     Exit,
@@ -26,6 +26,7 @@ from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.format import NotAReceiptError
+from pytest_gpushard.support.chance import Tally
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import listing, one_line, plural
 

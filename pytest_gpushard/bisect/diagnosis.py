@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.bisect.plugin import Request, State, changes
-from pytest_gpushard.bisect.search import Search, Steps, Tally
+from pytest_gpushard.bisect.search import Search, Steps
 from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import devices_in, model_names
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import DEFAULT_CONFIG
 from pytest_gpushard.settings import Settings
+from pytest_gpushard.support.chance import Tally
 from pytest_gpushard.support.ci_env import detect_origin, platform_name
 from pytest_gpushard.support.commands import replay_command
 from pytest_gpushard.support.files import content_digest

@@ -11,11 +11,11 @@ rule out chance. If that check fails, it searches again and repeats each trial m
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.support.chance import Tally, by_chance
 
 Steps = tuple[str, ...]
 Verdict = Literal["polluted", "fails-alone", "flaky-alone", "not-reproduced"]
@@ -26,34 +26,6 @@ _CHANCE = 0.0003
 """A culprit is named only if chance alone would give its failures less often than this."""
 _BATCH = 7
 _MAX_TRIALS = 30
-
-
-@dataclass
-class Tally:
-    """How often the victim has failed after some steps."""
-
-    failures: int = 0
-    trials: int = 0
-
-    @property
-    def rate(self) -> float:
-        """The share of the trials that failed."""
-        return self.failures / max(self.trials, 1)
-
-    @property
-    def likely_rate(self) -> float:
-        """An estimate of the rate that is never 0 or 1."""
-        return (self.failures + 0.5) / (self.trials + 1)
-
-
-def by_chance(more: Tally, fewer: Tally) -> float:
-    """Return how often equal rates would give ``more`` this many failures: Fisher's exact test."""
-    failures, trials = more.failures + fewer.failures, more.trials + fewer.trials
-    ways = sum(
-        math.comb(more.trials, count) * math.comb(fewer.trials, failures - count)
-        for count in range(more.failures, min(more.trials, failures) + 1)
-    )
-    return ways / math.comb(trials, failures)
 
 
 class Search:

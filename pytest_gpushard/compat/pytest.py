@@ -140,18 +140,22 @@ def route_attempts(config: pytest.Config, attempt: Callable[..., list[pytest.Tes
 
 
 @contextmanager
-def unreported(item: pytest.Item) -> Iterator[None]:
-    """Keep from every plugin what a test logs by itself, as subtests do."""
+def unreported(item: pytest.Item) -> Iterator[list[pytest.TestReport]]:
+    """Keep from every plugin the reports that a test logs by itself, as subtests do. Yield them."""
+    kept: list[pytest.TestReport] = []
     manager = item.config.pluginmanager
     call_hook = manager._inner_hookexec
 
-    def quiet(name: str, *args: Any) -> Any:
-        is_news = name in ("pytest_runtest_logreport", "pytest_exception_interact")
-        return [] if is_news else call_hook(name, *args)
+    def quiet(name: str, hooks: Any, arguments: dict[str, Any], *args: Any) -> Any:
+        if name == "pytest_runtest_logreport":
+            kept.append(arguments["report"])
+        elif name != "pytest_exception_interact":
+            return call_hook(name, hooks, arguments, *args)
+        return []
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(manager, "_inner_hookexec", quiet)
-        yield
+        yield kept
 
 
 def is_from_shared_teardown(error: BaseException) -> bool:

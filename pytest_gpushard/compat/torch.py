@@ -50,3 +50,24 @@ def end_compile_pools_quickly() -> None:
 def _kill(process: Any, timeout: float | None = None) -> Any:
     process.kill()
     return type(process).wait(process, timeout)
+
+
+def is_profiling(torch: Any) -> bool:
+    """Return whether torch's profiler is recording."""
+    return bool(torch.autograd._profiler_enabled())
+
+
+def fill_free_blocks(torch: Any, byte: int) -> None:
+    """Fill the GPU memory that torch's allocator holds but no tensor uses."""
+    if torch.cuda.get_allocator_backend() != "native":
+        return
+    # A CUDA graph keeps data in the free blocks of its own pool.
+    segments = [x for x in torch.cuda.memory_snapshot() if not any(x["segment_pool_id"])]
+    for index in {each["device"] for each in segments}:
+        torch.cuda.synchronize(index)
+        blocks = (block for x in segments if x["device"] == index for block in x["blocks"])
+        for block in blocks:
+            if block["state"] == "inactive":
+                place = block["address"], torch.device("cuda", index), block["size"]
+                torch._C._construct_storage_from_data_pointer(*place).fill_(byte)
+        torch.cuda.synchronize(index)

@@ -1,1 +1,276 @@
-"""Record the conditions in which a test failed, restore them, and vary them."""
+"""Record the conditions of each failed attempt, and impose conditions on a try.
+
+Every run has the ``Recorder``. A replay, a trial of bisect and the mode ``stress`` have the
+``Stage`` in its place.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpushard.compat.seeding import route_entropy_of_numpy
+from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, Conditions, Symptom
+from pytest_gpushard.conditions.generators import Generators, States, states_from, with_states
+from pytest_gpushard.conditions.seeds import PresentSeeds, Seeds, seed_from
+from pytest_gpushard.kernels.autotune.plugin import STEERING
+from pytest_gpushard.model import Attempt
+from pytest_gpushard.modes import STRESS
+from pytest_gpushard.runner.api import Feature, Repeats, Run
+
+PLAN = pytest.StashKey[Sequence[Conditions]]()
+"""Set it before the plugin is configured, to try the test once in each of these conditions."""
+STAGE = pytest.StashKey["Stage"]()
+_NONE = Conditions()
+
+
+def where_tests_run(run: Run) -> Iterator[Feature]:
+    """Record the conditions, and impose those that this run is about."""
+    if plan := run.config.stash.get(PLAN, None):
+        yield PlannedStage(run, plan)
+    elif run.settings.replay:
+        from pytest_gpushard.rerun.plugin import replayed_failures
+
+        yield ReplayStage(run, replayed_failures(run))
+    elif run.group.mode == STRESS.name:
+        # Other tests share a session's fixtures, which are slow and may not start twice.
+        stage = run.config.stash[STAGE] = Stage(run, renews_session=False)
+        yield stage
+    else:
+        yield Recorder(run)
+
+
+class _Draws(NamedTuple):
+    """Says what the set-up of a wider fixture has done with random numbers."""
+
+    states: States
+    request: Any
+    is_varied: bool
+
+
+class Recorder(Feature):
+    """Notes the generators' states as a test or a wider fixture begins.
+
+    A test begins with its first function-scoped fixture. So its numbers are the same whether or
+    not it was the one that set the wider fixtures up.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._generators = Generators(run.config.rootpath)
+        self._seeds = PresentSeeds()
+        self._steering = run.config.stash[STEERING]
+        self._starts: list[States] = []
+        """The first states of the test and of the fixtures that are being set up."""
+        self._is_in_test = False
+        self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
+        self._last_words: tuple[object, ...] = ()
+        for library in ("numpy.random", "torch"):
+            run.when_imported(library, partial(self._follow, library))
+        run.events.attempt_ending.listen(self._end_attempt)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, Any, Any]:
+        if fixturedef.scope == "function":
+            self._enter_test()
+            return (yield)
+        outer, shift = self._seeds.now, self._shift_for(fixturedef)
+        self._begin(fixturedef.argname, shift)
+        try:
+            value = yield
+        finally:
+            seeds, used = self._seeds.now, self._end()
+            self._seeds.now = outer
+            if used or seeds.digest:
+                self._fixtures[fixturedef] = _Draws(used, request, bool(shift))
+                fixturedef.addfinalizer(partial(self._fixtures.pop, fixturedef, None))
+        self._generators.adopt(f"fixture {fixturedef.argname}", value)
+        return value
+
+    @pytest.hookimpl(tryfirst=True)  # Before pytest calls the test.
+    def pytest_runtest_call(self) -> None:
+        self._enter_test()
+
+    def _follow(self, library: str) -> None:
+        self._generators.follow(library)
+        if library == "numpy.random":
+            with suppress(KeyError, AttributeError):  # It may be a suite's stand-in.
+                self._run.config.add_cleanup(route_entropy_of_numpy(self._seeds))
+        for start in self._starts:
+            start |= self._generators.read() | start
+
+    def _enter_test(self) -> None:
+        if self._is_in_test:
+            return
+        self._is_in_test = True
+        self._begin("", self._shift_for(None))
+        if self._run.worker:
+            words = self._imposed(), self._starts[-1], self._of_fixtures()
+            if words != self._last_words:
+                self._last_words = words
+                self._run.attach_if_killed(CONDITIONS, partial(with_states, *words))
+
+    def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
+        return 0
+
+    def _imposed(self) -> Conditions:
+        return _NONE
+
+    def _begin(self, fixture: str, shift: int) -> None:
+        self._seeds.now = Seeds()
+        self._starts.append(self._generators.read())
+
+    def _end(self) -> States:
+        return self._generators.used_since(self._starts.pop()) | self._seeds.now.drawn
+
+    def _of_fixtures(self) -> dict[str, States]:
+        names = getattr(self._run.item, "fixturenames", ())
+        return {
+            fixture.argname: draws.states
+            for fixture, draws in self._fixtures.items()
+            if draws.states and fixture.argname in names
+        }
+
+    def _conditions(self) -> Conditions:
+        """Return the conditions of the try that has just ended. Call it once."""
+        imposed = self._imposed()._replace(configs=self._steering.choices())
+        return with_states(imposed, self._end() if self._starts else {}, self._of_fixtures())
+
+    def _reset(self) -> None:
+        self._is_in_test = False
+        self._starts.clear()
+        self._steering.forget()
+
+    def _end_attempt(self, reports: Sequence[pytest.TestReport], *_: float) -> None:
+        run = self._run
+        for report in reports:
+            # A failure in quarantine has been made to look like an xfail.
+            if report.outcome in ("failed", "rerun") or (report.skipped and run.excuse()):
+                if not run.attached(CONDITIONS) and (conditions := self._conditions()) != _NONE:
+                    run.attach(CONDITIONS, conditions)
+                break
+        self._reset()
+
+
+class Stage(Recorder):
+    """Imposes ``wanted`` on the next try. Call ``end_try`` after each."""
+
+    def __init__(self, run: Run, *, renews_session: bool) -> None:
+        from pytest_gpushard.conditions.imposing import Imposer
+
+        super().__init__(run)
+        self.wanted: Conditions | None = None
+        self.measures = False
+        """Whether to measure the error of a failed comparison."""
+        self._renews_session = renews_session
+        self._imposer = Imposer(self._seeds, run.warn)
+        run.config.add_cleanup(self._imposer.close)
+
+    @pytest.hookimpl(tryfirst=True)  # Before pytest sets the fixtures up.
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Begin a try. A wider fixture whose random numbers are not the wanted ones starts anew."""
+        wanted = self.wanted or _NONE
+        if self.wanted:
+            self._imposer.begin(wanted, measures=self.measures)
+            self._steering.steer(wanted.configs, wanted.turn)
+        for fixture, draws in list(self._fixtures.items()):
+            is_used = fixture.argname in getattr(item, "fixturenames", ())
+            if is_used and self._renews(fixture) and self._is_stale(fixture.argname, draws):
+                fixture.finish(draws.request)
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+    def pytest_runtest_call_with_cure(self) -> Generator[None, Any, Any]:
+        with self._imposer.calling():
+            return (yield)
+
+    def end_try(self, reports: Sequence[pytest.TestReport]) -> tuple[Conditions, Symptom]:
+        """Return what the try really ran with, and how it failed."""
+        conditions, seeds = self._conditions(), self._seeds.now.digest
+        failed = next((each for each in reports if each.failed), None)
+        crash = failed and getattr(failed.longrepr, "reprcrash", None)
+        error = crash.message if crash else failed.longreprtext if failed else ""
+        self.wanted, self._seeds.now = None, Seeds()
+        self._reset()
+        return conditions, self._imposer.end(error, seeds)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that takes the generators back to where they are now."""
+        return partial(self._generators.write, self._generators.read())
+
+    def _renews(self, fixture: pytest.FixtureDef[Any]) -> bool:
+        return self._renews_session or fixture.scope in ("class", "module")
+
+    def _is_stale(self, fixture: str, draws: _Draws) -> bool:
+        wanted = self.wanted or _NONE
+        return draws.is_varied or bool(wanted.seed) or fixture in wanted.fixtures
+
+    def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
+        return (self.wanted or _NONE).seed if fixture is None or self._renews(fixture) else 0
+
+    def _imposed(self) -> Conditions:
+        return self._imposer.imposed if self.wanted else _NONE
+
+    def _follow(self, library: str) -> None:
+        self._imposer.follow(library)
+        super()._follow(library)
+
+    def _begin(self, fixture: str, shift: int) -> None:
+        wanted, states = self.wanted or _NONE, {}
+        self._seeds.now = Seeds()
+        try:
+            states = states_from(wanted.fixtures.get(fixture, {}) if fixture else wanted.generators)
+            if states:
+                self._generators.write(states)
+        except Exception as error:
+            self._run.warn(f"the recorded random state does not fit this machine ({error!r}).")
+        if shift:
+            self._generators.seed(partial(seed_from, shift, fixture))
+        self._seeds.now = Seeds(shift, fixture, states)
+        self._starts.append(self._generators.read())
+
+
+class ReplayStage(Stage):
+    """Gives each test that had failed the conditions of that failure."""
+
+    def __init__(self, run: Run, failures: dict[str, Attempt]) -> None:
+        super().__init__(run, renews_session=False)
+        self._recorded = {key: each for key, a in failures.items() for each in CONDITIONS.of(a)}
+        self._ahead = {
+            name: states
+            for each in self._recorded.values()
+            for name, states in each.fixtures.items()
+        }
+
+    def pytest_runtest_logstart(self) -> None:
+        if self._recorded and self._run.item:
+            # An earlier test may be the one that sets up a fixture of the failed test.
+            earlier = Conditions(fixtures=self._ahead)
+            self.wanted = self._recorded.get(self._run.key(self._run.item), earlier)
+
+    def _is_stale(self, fixture: str, draws: _Draws) -> bool:
+        # What earlier tests have done to a fixture may be the very cause of the failure.
+        return draws.is_varied or bool((self.wanted or _NONE).seed)
+
+    def _end_attempt(self, reports: Sequence[pytest.TestReport], *_: float) -> None:
+        self.end_try(reports)
+
+
+class PlannedStage(Stage):
+    """Tries a test once in each of some conditions, and records how each try went."""
+
+    def __init__(self, run: Run, plan: Sequence[Conditions]) -> None:
+        super().__init__(run, renews_session=True)
+        self._plan, self.measures = iter(plan), True
+        run.seams.repeats = lambda item: Repeats(len(plan), has_time=lambda seconds: True)
+
+    def pytest_runtest_logstart(self) -> None:
+        self.wanted = next(self._plan, None)
+
+    def _end_attempt(self, reports: Sequence[pytest.TestReport], *_: float) -> None:
+        conditions, symptom = self.end_try(reports)
+        self._run.attach(CONDITIONS, conditions)
+        self._run.attach(SYMPTOMS, symptom)

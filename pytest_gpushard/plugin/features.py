@@ -142,7 +142,7 @@ def _where_tests_run(run: Run) -> Iterator[Feature]:
     if run.settings.disabled:
         yield AllowedFailures(run)
     features = list(_of_features(run, "where_tests_run"))
-    if run.seams.repeats:  # It would cost time in every test, so it waits for a feature's wish.
+    if run.seams.repeats or run.seams.conduct:  # It would cost time in every test.
         from pytest_gpushard.runner.repeater import Repeater
 
         yield Repeater(run, observer)

@@ -24,7 +24,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import pytest
 
@@ -53,6 +53,7 @@ from pytest_gpushard.support.text import whole_number
 from pytest_gpushard.timings import LoadedTable, load_table
 from pytest_gpushard.work import (
     PARALLEL,
+    REGRESSION,
     CollectedTest,
     FixtureStep,
     GpuMemory,
@@ -75,6 +76,8 @@ _LISTING_OPTIONS = (
     *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
     *("help", "version", "markers", "cacheshow"),
 )
+LAST_WORDS = "last-words"
+"""The file beside a worker's stacks in which ``Run.attach_if_killed`` leaves its value."""
 _WORKER_CONFIG = pytest.StashKey["WorkerConfig"]()
 
 
@@ -206,6 +209,10 @@ class Repeats(NamedTuple):
     """Every try must pass. The first that fails is the last, and pytest hears only of the last."""
 
 
+Conduct = Callable[[pytest.Item, Callable[[], list[pytest.TestReport]]], list[pytest.TestReport]]
+"""It takes a test and a function that tries it unreported, and returns the reports that count."""
+
+
 @dataclass
 class Seams:
     """The lists to which a feature adds a function, to change what the runner does."""
@@ -244,6 +251,11 @@ class Seams:
     """It says how a test is repeated, or gives None. It is asked several times for each test::
 
         run.seams.repeats = lambda item: Repeats(5, has_time=lambda seconds: sum(seconds) < 60)
+    """
+    conduct: Conduct | None = None
+    """It tries each test as often as it likes, which makes one attempt. That gets no retries::
+
+        run.seams.conduct = lambda item, try_once: [try_once(), try_once()][-1]
     """
     lacks_coverage: Callable[[Receipt], str] | None = None
     """It says why the merge will lack the coverage of an earlier receipt, or gives "". Without it,
@@ -414,6 +426,25 @@ class Run:
         for name, data in attachment.holding(*values).items():
             self.draft.attachments.setdefault(name, []).extend(data)
 
+    def attach_if_killed(self, attachment: Attachment[T], make: Callable[[], T]) -> None:
+        """Have the controller attach ``make()`` if this worker dies before the next such call.
+
+        ``make`` is pickled, so that the slow part of the work is done only after a death.
+        """
+        if self.worker:
+            import pickle
+
+            data = pickle.dumps((attachment.name, make))
+            self._last_words.seek(0)  # Whatever follows a pickle is ignored.
+            self._last_words.write(data)
+
+    @cached_property
+    def _last_words(self) -> BinaryIO:
+        assert self.worker
+        file = self.worker.stacks_file.with_name(LAST_WORDS).open("wb", buffering=0)
+        self.config.add_cleanup(file.close)
+        return file
+
     def attached(self, attachment: Attachment[T]) -> tuple[T, ...]:
         """Return the values that the attempt under way has so far."""
         return attachment.of(Attempt("", "passed", attachments=self.draft.attachments))
@@ -474,6 +505,11 @@ class Run:
         if phase != PARALLEL and item.get_closest_marker("skip"):
             return PARALLEL
         return phase
+
+    def is_timed(self, item: pytest.Item) -> bool:
+        """Return whether a test measures speed, so that nothing may slow its kernels down."""
+        is_benchmark = "gpu_benchmark" in getattr(item, "fixturenames", ())
+        return is_benchmark or self.phase_of(item) == REGRESSION
 
     def excuse(self) -> str | None:
         """Return why the attempt under way cannot fail the job, or None if it can."""

@@ -23,8 +23,9 @@ from pytest_gpushard.compat.xdist import (
     session_status,
     worker_specs,
 )
+from pytest_gpushard.decode import encode
 from pytest_gpushard.model import WorkerRecord
-from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
+from pytest_gpushard.runner.api import LAST_WORDS, Feature, Run, WorkerConfig
 from pytest_gpushard.runner.core import protocol
 from pytest_gpushard.runner.core.balance import allocate
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
@@ -73,7 +74,16 @@ class _Connection:
         description = self.process.describe_exit()
         # A suite may leave through os._exit, with the status of its pytest.
         is_clean = self.process.status in (0, session_status(self.node) or 0)
-        return protocol.ProcessEnd(description, is_clean, self.process.stacks())
+        stacks = self.process.stacks()
+        return protocol.ProcessEnd(description, is_clean, stacks, self._last_words())
+
+    def _last_words(self) -> dict[str, Any]:
+        """Return the attachments that the worker has left for the case of its death."""
+        try:
+            name, make = pickle.loads(self.process.stacks_file.with_name(LAST_WORDS).read_bytes())
+            return {name: encode((make(),))}
+        except Exception:  # It ran no test, or died as it wrote them.
+            return {}
 
 
 class Pool(Feature):

@@ -1,5 +1,6 @@
-"""Run a test several times in a row, as ``Seams.repeats`` asks."""
+"""Run a test several times in a row, as ``Seams.repeats`` or ``Seams.conduct`` asks."""
 
+import warnings
 from collections.abc import Generator
 from typing import Any
 
@@ -12,8 +13,9 @@ from pytest_gpushard.compat.pytest import (
     own_modules,
     run_once,
     shared_inputs,
+    unreported,
 )
-from pytest_gpushard.runner.api import Feature, Repeats, Run
+from pytest_gpushard.runner.api import Conduct, Feature, Repeats, Run, forget_last_error
 from pytest_gpushard.runner.attempts import AttemptObserver
 from pytest_gpushard.runner.review import is_allowed_failure
 from pytest_gpushard.support.snapshot import Snapshot
@@ -89,13 +91,16 @@ class Repeater(Feature):
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        if (repeats := self._run.repeats_of(item)) is None:
+        repeats, conduct = self._run.repeats_of(item), self._run.seams.conduct
+        if not repeats and not conduct:
             return None
         seconds: list[float] = []
         properties = len(item.user_properties)
         self._state = state = _SharedState(item, self._wider_fixtures)
         try:
-            while self._try(item, nextitem, repeats, seconds, state):
+            if conduct and not repeats:
+                self._hand_over(item, nextitem, conduct, state)
+            while repeats and self._try(item, nextitem, repeats, seconds, state):
                 del item.user_properties[properties:]
                 self._restart_timer(item)
         finally:
@@ -146,7 +151,7 @@ class Repeater(Feature):
         state: _SharedState,
     ) -> bool:
         """Run the test once, and add its time to ``seconds``. Return whether to run it again."""
-        run, started = self._run, walltime.now()
+        started = walltime.now()
         is_last = len(seconds) + 1 >= repeats.tries
         self._has_logged_failure = self._is_in_test = False
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
@@ -156,13 +161,8 @@ class Repeater(Feature):
         seconds.append(walltime.now() - started)
         has_time = repeats.has_time(seconds)
         goes_on = has_time and not is_last and not self._must_end(item, repeats, reports)
-        # If no try follows after all, tear down the fixtures that were kept for it.
         if not goes_on and not is_last:
-            state.end()
-            if failure := finish_teardown(item, nextitem):
-                if not run.is_poisoned:
-                    run.draft.cause, run.draft.may_be_allowed = "teardown", False
-                reports = [*reports, failure] if reports[-1].failed else [*reports[:-1], failure]
+            reports = self._finish(item, nextitem, state, reports)
         if goes_on and repeats.is_strict:
             self._observer.add_unlogged(reports)
         else:
@@ -172,6 +172,47 @@ class Repeater(Feature):
                 item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return goes_on
+
+    def _hand_over(
+        self, item: pytest.Item, nextitem: pytest.Item | None, conduct: Conduct, state: _SharedState
+    ) -> None:
+        """Let a feature try the test, and log the reports that it returns."""
+        run, properties = self._run, len(item.user_properties)
+        has_run = False
+
+        def try_once() -> list[pytest.TestReport]:
+            nonlocal has_run
+            del item.user_properties[properties:]
+            self._is_in_test, run.is_confirming = False, has_run
+            self._restart_timer(item)
+            run.events.progressed()
+            state.begin_try(is_last=False)
+            # Only the first try's warnings are shown.
+            with warnings.catch_warnings(record=has_run), unreported(item) as subtests:
+                setup, *others = run_once(item, item.parent, log=False)
+            has_run, run.is_confirming = True, False
+            forget_last_error()
+            return [setup, *subtests, *others]
+
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for report in self._finish(item, nextitem, state, conduct(item, try_once)):
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def _finish(
+        self,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        state: _SharedState,
+        reports: list[pytest.TestReport],
+    ) -> list[pytest.TestReport]:
+        """Tear down the fixtures that were kept for a further try, and add a failure of that."""
+        state.end()
+        if (failure := finish_teardown(item, nextitem)) is None:
+            return reports
+        if not self._run.is_poisoned:
+            self._run.draft.cause, self._run.draft.may_be_allowed = "teardown", False
+        return [*reports, failure] if reports[-1].failed else [*reports[:-1], failure]
 
     def _must_end(
         self, item: pytest.Item, repeats: Repeats, reports: list[pytest.TestReport]

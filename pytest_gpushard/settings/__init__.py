@@ -225,7 +225,7 @@ class Settings(SettingsBase):
         kinds.count,
         50,
         "N",
-        "In the mode rerun-disabled-tests, run each disabled test up to this many times.",
+        "Run each test up to this many times, in the modes rerun-disabled-tests and stress.",
     )
     repeat_new = Setting(
         kinds.count,

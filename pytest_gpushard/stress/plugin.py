@@ -1,1 +1,212 @@
-"""Implement the mode ``stress``, which looks for bugs that a normal run hides."""
+"""Try each test in many conditions, and diagnose the first failure.
+
+All tries of a test make one attempt. Its reports are those of the failure, or of the first try.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+
+from pytest_gpushard import walltime
+from pytest_gpushard.conditions import CONDITIONS, DIRT, Conditions, Symptom
+from pytest_gpushard.conditions.causes import CauseSearch, Result, StoppedError, Try
+from pytest_gpushard.conditions.plugin import STAGE
+from pytest_gpushard.conditions.seeds import seed_from
+from pytest_gpushard.model import EXPLANATIONS, Attempt, Explanation
+from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.stress import STRESSED, Note, Stressed
+from pytest_gpushard.stress.report import findings
+
+Reports = list[pytest.TestReport]
+
+_FILLS = tuple(DIRT)
+_CONTROLS = 3
+"""A test cannot be repeated if it fails this often in the conditions in which it first passed."""
+_FIXED_SEEDS = 20
+"""A test compares with fixed values if it fails under this many other seeds in a row."""
+_GRACE_SECONDS = 60.0
+"""A diagnosis may take this long even after the budget is used up."""
+
+
+def in_main_process(run: Run) -> Iterator[Feature]:
+    """List the findings."""
+    if run.runs_tests:
+        yield StressSummary(run)
+
+
+def where_tests_run(run: Run) -> list[Feature]:
+    """Take over how each test is tried."""
+    if run.runs_tests:
+        run.seams.conduct = partial(_conduct, run)
+    return []
+
+
+def _conduct(run: Run, item: pytest.Item, try_once: Callable[[], Reports]) -> Reports:
+    if item.get_closest_marker("skip"):
+        return try_once()
+    if run.is_timed(item):
+        run.attach(STRESSED, Stressed(1, "timed"))
+        return try_once()
+    return _Stressing(run, item, try_once).reports()
+
+
+class _Tried(NamedTuple):
+    reports: Reports
+    conditions: Conditions
+    symptom: Symptom
+
+    @property
+    def failed(self) -> bool:
+        return any(each.failed for each in self.reports)
+
+    @property
+    def result(self) -> Result:
+        if self.failed:
+            return "failed"
+        own = (each for each in self.reports if not hasattr(each, "context"))  # No subtests.
+        return "other" if any(x.skipped or hasattr(x, "wasxfail") for x in own) else "passed"
+
+
+class _Stressing:
+    """The tries of one test."""
+
+    def __init__(self, run: Run, item: pytest.Item, try_once: Callable[[], Reports]) -> None:
+        self._run, self._try_once = run, try_once
+        self._stage = run.config.stash[STAGE]
+        self._seed_for = partial(seed_from, run.started, run.key(item))
+        self._deadline = run.started + run.settings.time_budget
+        self._wanted_tries = run.settings.repeats
+        self._tries = 1
+        self._note: Note = ""
+        self._explanation: Explanation | None = None
+
+    def reports(self) -> Reports:
+        """Stress the test, and return the reports that count."""
+        # The first try has the suite's own seeds and the autotuner's own winners.
+        verdict = first = self._try(Conditions(fill=_FILLS[0]))
+        rewind = self._stage.bookmark()
+        if first.result == "passed":
+            verdict = self._first_failure(first.conditions) or first
+        if verdict.failed and self._run.draft.cause != "oom":  # That one is tried again, alone.
+            self._report(verdict, self._explanation or self._diagnose(verdict))
+        rewind()  # Later tests draw what they would after one run.
+        self._run.attach(STRESSED, Stressed(self._tries, self._note))
+        return verdict.reports
+
+    def _first_failure(self, plain: Conditions) -> _Tried | None:
+        while self._tries < self._wanted_tries:
+            if walltime.now() >= self._deadline:
+                self._note = self._note or "cut-short"
+                break
+            number = self._tries
+            wanted = Conditions(seed=self._seed_for(number))
+            if self._note == "fixed-values":
+                wanted = plain._replace(configs=())
+            tried = self._try(wanted._replace(turn=number, fill=_FILLS[number % len(_FILLS)]))
+            # A test that cannot bear other seeds, or a second run, fails its second try.
+            if tried.failed and number == 1 and wanted.seed and not self._is_over():
+                if blamed := self._control(plain, tried):
+                    self._tries += 1
+                    return blamed
+                if self._note == "not-repeatable":
+                    break
+                continue
+            self._tries += 1
+            if tried.failed:
+                return tried
+        return None
+
+    def _control(self, plain: Conditions, failure: _Tried) -> _Tried | None:
+        """Return the failure that shows a bug, or else note why the test has failed."""
+        again = self._until_it_passes([plain] * _CONTROLS)
+        if again.failed:
+            if self._is_over():
+                return again
+            # It may yet be a race that is lost once all is compiled, or a buffer that tuning zeroed.
+            if (explanation := self._diagnose(again)).cause != "unknown" or self._is_over():
+                self._explanation = explanation
+                return again
+            self._note = "not-repeatable"
+            return None
+        seeds = [plain._replace(seed=self._seed_for(-n)) for n in range(_FIXED_SEEDS)]
+        other = self._until_it_passes(seeds)
+        if self._is_over():
+            return other
+        if not other.failed:
+            return failure
+        self._note = "fixed-values"
+        return None
+
+    def _until_it_passes(self, plan: Sequence[Conditions]) -> _Tried:
+        """Return the first try that does not fail, or else the last."""
+        for wanted in plan:
+            if not (tried := self._try(wanted)).failed or self._is_over():
+                break
+        return tried
+
+    def _diagnose(self, failure: _Tried) -> Explanation:
+        deadline = max(self._deadline, walltime.now() + _GRACE_SECONDS)
+
+        def run_tries(plan: Sequence[Conditions]) -> list[Try]:
+            tries = []
+            for wanted in plan:
+                self._check(deadline)
+                tried = self._try(wanted, measures=True)
+                self._check(deadline)
+                tries.append(Try(tried.result, tried.conditions, tried.symptom))
+            return tries
+
+        return CauseSearch(run_tries).explain(failure.conditions)
+
+    def _check(self, deadline: float) -> None:
+        """Raise ``StoppedError`` if the diagnosis cannot go on."""
+        if self._run.is_poisoned:
+            raise StoppedError("the GPU context is dead. `gpushard bisect` can go on from here")
+        if self._run.draft.cause == "oom":
+            self._run.draft.cause = ""  # That does not excuse the failure in hand.
+            raise StoppedError("the GPU ran out of memory")
+        if walltime.now() > deadline:
+            raise StoppedError("the time budget was used up")
+
+    def _is_over(self) -> bool:
+        return self._run.is_poisoned or self._run.draft.cause == "oom"
+
+    def _try(self, wanted: Conditions, *, measures: bool = False) -> _Tried:
+        stage = self._stage
+        stage.wanted, stage.measures = wanted, measures
+        reports: Reports = []
+        try:
+            reports = self._try_once()
+        finally:
+            conditions, symptom = stage.end_try(reports)
+        # Every config gets its turn, even if that takes more tries.
+        turns = (len(each.others) + 1 for each in conditions.configs)
+        self._wanted_tries = max([self._wanted_tries, *turns])
+        return _Tried(reports, conditions, symptom)
+
+    def _report(self, failure: _Tried, explanation: Explanation) -> None:
+        self._run.attach(CONDITIONS, failure.conditions)
+        self._run.attach(EXPLANATIONS, explanation)
+        lines = [f"This was try {self._tries}. Cause: {explanation.cause}.", *explanation.evidence]
+        report = next(each for each in failure.reports if each.failed)
+        report.sections.append(("gpushard stress", "\n".join(lines)))
+
+
+class StressSummary(Feature):
+    """Lists the causes and the notes at the end of the run."""
+
+    def __init__(self, run: Run) -> None:
+        self._finals: list[Attempt] = []
+        run.events.notable_attempt.listen(self._note)
+
+    def _note(self, attempt: Attempt) -> None:
+        if attempt.final:
+            self._finals.append(attempt)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if lines := list(findings(self._finals)):
+            terminalreporter.section("stress")
+            for line in lines:
+                terminalreporter.write_line(line)

@@ -9,11 +9,12 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import model_names
 from pytest_gpushard.kernels.ahead import COMPILATIONS
 from pytest_gpushard.kernels.autotune import TUNINGS, Tuning, Winners
+from pytest_gpushard.kernels.autotune.steering import Steering
 from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.support.text import listing
-from pytest_gpushard.work import REGRESSION
 
 _WINNERS = SharedKey[Mapping[str, Winners]]("winners")
+STEERING = pytest.StashKey[Steering]()
 
 
 def in_main_process(run: Run) -> list[Feature]:
@@ -31,6 +32,7 @@ def in_main_process(run: Run) -> list[Feature]:
 
 def where_tests_run(run: Run) -> list[Feature]:
     """Wait for Triton, so that other suites pay nothing."""
+    run.config.stash[STEERING] = Steering()
     run.when_imported("triton", lambda: _follow_triton(run))
     return []
 
@@ -51,16 +53,16 @@ class Autotuning(Feature):
 
         self._run = run
         self._setting = run.settings.autotune
-        self._hook = TunerHook(self, run.shared[_WINNERS], model_names(run.devices))
-        run.config.add_cleanup(self._hook.stop)
+        self._steering = run.config.stash[STEERING]
+        hook = TunerHook(self, self._steering, run.shared[_WINNERS], model_names(run.devices))
+        run.config.add_cleanup(hook.stop)
 
     def strategy(self) -> str:
         """Return the setting, unless the test measures speed, which only real tuning gives."""
         run, item = self._run, self._run.item
         if self._setting == "full" or item is None:
             return self._setting
-        is_timed = "gpu_benchmark" in getattr(item, "fixturenames", ())
-        return "full" if is_timed or run.phase_of(item) == REGRESSION else self._setting
+        return "full" if run.is_timed(item) else self._setting
 
     def compilations(self) -> int:
         """Return how many compilations the test has recorded so far."""
@@ -74,13 +76,10 @@ class Autotuning(Feature):
         losers = tuple(name for name in names[since:] if name and name != launched)
         self._run.attach(TUNINGS, tuning._replace(launched=launched, losers=losers))
 
-    def pytest_runtest_logstart(self) -> None:
-        self._hook.used.clear()
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # After the hooks that may fail the test.
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.failed and (lines := dict.fromkeys(list(self._hook.used.values()))):
+        if report.failed and (lines := self._steering.lines()):
             text = "\n".join(listing(lines, limit=20, indent=""))
             report.sections.append((f"autotune configs ({self.strategy()})", text))
         return report

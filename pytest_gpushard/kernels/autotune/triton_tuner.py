@@ -6,7 +6,8 @@ Importing this module imports Triton.
 """
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from triton.runtime import Autotuner, driver
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from pytest_gpushard.kernels.autotune import How, Tuning, Winners
+from pytest_gpushard.kernels.autotune.steering import Steering, name_of
 from pytest_gpushard.kernels.autotune.triton_digests import digests_of
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.support.frames import unseen
@@ -39,12 +41,26 @@ class Listener(Protocol):
         """Hear of a choice, and its kernel. The compilations from ``since`` on were made for it."""
 
 
+class _SteeredTable(UserDict[Key, Any]):
+    """Stands in for a tuner's table during one launch. Winners are stored as usual."""
+
+    def __init__(self, table: dict[Key, Any], choose: Callable[[Key, Any], Any]) -> None:
+        self.data, self._choose = table, choose
+        self.asked: Key | None = None
+
+    def __getitem__(self, key: Key) -> Any:
+        config = self._choose(key, self.data[key])
+        self.asked = key
+        return config
+
+
 class TunerHook:
     """Wraps ``Autotuner.run`` until ``stop``. ``gpu`` is the model of the run's GPUs."""
 
-    def __init__(self, listener: Listener, winners: Mapping[str, Winners], gpu: str) -> None:
-        self.used: dict[tuple[int, int], str] = {}
-        """A line for each config that a kernel has run with. Clear it between tests."""
+    def __init__(
+        self, listener: Listener, steering: Steering, winners: Mapping[str, Winners], gpu: str
+    ) -> None:
+        self._steering = steering
         self._listener, self._winners, self._gpu = listener, winners, gpu
         self._shortcuts: list[tuple[weakref.ref[Any], Key]] = []
         self._real = Autotuner.run
@@ -55,10 +71,7 @@ class TunerHook:
             try:
                 return self._run(tuner, args, kwargs)
             finally:
-                config = getattr(tuner, "best_config", None)
-                if config and (id(tuner), id(config)) not in self.used:
-                    with suppress(Exception):  # Text keeps nothing of the test's alive.
-                        self.used[id(tuner), id(config)] = f"{_name_of(tuner)}: {config}"
+                steering.note(tuner)
 
         Autotuner.run = run
 
@@ -89,7 +102,7 @@ class TunerHook:
                         self._listener.chose(tuning._replace(config=str(config)), kernel, since)
                         return kernel
         # If no offer launched, real tuning finds a config that does, or raises the usual error.
-        kernel = self._real(tuner, *args, **kwargs)
+        kernel = self._steered(tuner, args, kwargs)
         if len(tuner.cache) > known:
             with suppress(Exception):  # No surprise in a subclass may fail its test.
                 key, config = list(tuner.cache.items())[-1]
@@ -106,9 +119,7 @@ class TunerHook:
         except Exception:  # Triton's interpreter needs no driver.
             target = None
         source, callees = digests_of(tuner, (*args, *kwargs.values()))
-        return Tuning(
-            _name_of(tuner), how, "", source, digest_of([key, callees, self._gpu, target])
-        )
+        return Tuning(name_of(tuner), how, "", source, digest_of([key, callees, self._gpu, target]))
 
     @unseen
     def _offers(
@@ -136,11 +147,27 @@ class TunerHook:
         tuner.cache[key] = config
         tuner.bench_time, tuner.configs_timings = 0.0, {config: [0.0] * 3}
         self._shortcuts.append((weakref.ref(tuner), key))
-        return self._real(tuner, *args, **kwargs)
+        return self._steered(tuner, args, kwargs)
 
+    @unseen
+    def _steered(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Let the tuner tune as it would, and launch the config that steering asks for."""
+        steering, own = self._steering, tuner.cache
+        if not steering.is_on:
+            return self._real(tuner, *args, **kwargs)
 
-def _name_of(tuner: Any) -> str:
-    return f"{tuner.base_fn.__module__}.{tuner.base_fn.__qualname__}"
+        def choose(key: Key, winner: Any) -> Any:
+            return steering.config_for(tuner, key, winner, lambda: tuner.prune_configs(kwargs))
+
+        table = tuner.cache = _SteeredTable(own, choose)
+        try:
+            return self._real(tuner, *args, **kwargs)
+        except _DOES_NOT_LAUNCH:
+            if table.asked is None or not steering.fall_back(tuner, table.asked, own[table.asked]):
+                raise
+        finally:
+            tuner.cache = own
+        return self._steered(tuner, args, kwargs)
 
 
 def _key_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Key:

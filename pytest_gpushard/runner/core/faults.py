@@ -86,6 +86,7 @@ def observe_death(worker: Worker, end: ProcessEnd, now: float, *, is_allowed: bo
     if cause != "teardown":
         # Quarantine covers a test's own code, and no fixture that others share.
         findings["excused"] = is_allowed and not worker.in_shared_fixture
+        findings["attachments"] = end.attachments
         findings["repeat"] = worker.last_test.retry.must_always_pass
     outcome: Outcome = "error" if cause == "teardown" else "failed"
     started, elapsed = round(worker.since, 3), round(now - worker.since, 3)

@@ -6,7 +6,7 @@ collected items.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_gpushard.model import Reads
 from pytest_gpushard.work import FixtureStep, Launch, Manifest, Observation, Phase, Stop
@@ -215,6 +215,8 @@ class ProcessEnd(NamedTuple):
     is_clean: bool = False
     """It exited with 0, or with the status of its own pytest session."""
     stacks: str = ""
+    attachments: Mapping[str, Any] = {}
+    """What the worker has left for the attempt in which it dies."""
 
 
 class Crashed(NamedTuple):

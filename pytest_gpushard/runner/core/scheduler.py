@@ -203,7 +203,8 @@ class Scheduler:
         assert started
         reruns_used = self._retries.reruns_used[test]
         decision: RetryDecision | None = "settled" if seen.is_last else "retrying"
-        if self._config.allows_retries:
+        # Running out of memory beside other tests is no result of a repeat either.
+        if self._config.allows_retries or (seen.cause == "oom" and has_failed_report):
             if seen.is_last and not self.dispatcher.is_stopping:
                 decision = self._retries.decide(
                     worker, test, seen, has_failed_report=has_failed_report

@@ -1,0 +1,239 @@
+"""Find the random generators of Python, NumPy and torch, and read and write their states.
+
+A state is read before every test, so it is plain data that is quick to compare and to pickle. Only
+that of a failure becomes text. Recording imports none of the libraries.
+"""
+
+import base64
+import ctypes
+import importlib
+import json
+import random
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from pytest_gpushard.conditions import Conditions
+
+States = dict[str, Any]
+
+_ACCELERATORS = ("cuda", "xpu")
+_OFFSET_BYTES = 8
+"""The state of a GPU's generator ends with the count of what it has drawn."""
+_MAX_STATE_BYTES = 1 << 20
+_MAX_OWN = 20
+"""This many of a project's own generators are followed."""
+
+
+class _Generator(Protocol):
+    def read(self) -> Any: ...
+    def write(self, state: Any) -> None: ...
+    def seed(self, seed: int) -> None: ...
+
+
+class _Python:
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def read(self) -> Any:
+        return self._generator.getstate()
+
+    def write(self, state: Any) -> None:
+        version, words, spare = state
+        self._generator.setstate((version, tuple(words), spare))
+
+    def seed(self, seed: int) -> None:
+        self._generator.seed(seed)
+
+
+class _NumPy:
+    """Takes a ``Generator``, a ``RandomState``, or the module that stands for the global one."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._bits = getattr(generator, "bit_generator", None)
+        if isinstance(generator, ModuleType):  # There the name is that of a submodule.
+            self._bits = None
+
+    def read(self) -> Any:
+        return _with_bytes(self._state())
+
+    def write(self, state: Any) -> None:
+        state = _with_arrays(state, self._state())
+        if self._bits:
+            self._bits.state = state
+        else:
+            self._generator.set_state(state)
+
+    def seed(self, seed: int) -> None:
+        if self._bits:
+            self._bits.state = type(self._bits)(seed).state
+        else:
+            self._generator.seed(seed)
+
+    def _state(self) -> Any:
+        return self._bits.state if self._bits else self._generator.get_state(legacy=False)
+
+
+def _with_bytes(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _with_bytes(value) for name, value in state.items()}
+    return state.tobytes() if getattr(state, "ndim", 0) else state
+
+
+def _with_arrays(state: Any, model: Any) -> Any:
+    """Undo ``_with_bytes``, with the types of another state of the same generator."""
+    if isinstance(model, dict):
+        return {name: _with_arrays(state[name], value) for name, value in model.items()}
+    if getattr(model, "ndim", 0):
+        return sys.modules["numpy"].frombuffer(_as_bytes(state), model.dtype).copy()
+    return state
+
+
+class _Torch:
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def read(self) -> Any:
+        state = self._generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+
+    def write(self, state: Any) -> None:
+        torch = sys.modules["torch"]
+        self._generator.set_state(torch.frombuffer(_as_bytes(state), dtype=torch.uint8))
+
+    def seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
+
+def _as_bytes(value: bytes | str) -> bytearray:
+    return bytearray.fromhex(value) if isinstance(value, str) else bytearray(value)
+
+
+class Generators:
+    """The global generators, and those in the globals of the modules under ``root``."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = str(root)
+        self._kinds: dict[type, Callable[[Any], _Generator]] = {random.Random: _Python}
+        self._global: dict[str, _Generator] = {"random": _Python(random)}
+        self._own: dict[str, _Generator] = {}
+        self._accelerators: dict[str, ModuleType] = {}
+        self._seen_modules: set[str] = set()
+        self._module_count = 0
+
+    def follow(self, library: str) -> None:
+        """Add the generators of ``numpy.random`` or ``torch``, which has been imported."""
+        module = sys.modules[library]
+        with suppress(AttributeError):  # It may be a suite's stand-in.
+            if library == "torch":
+                self._kinds[module.Generator] = _Torch
+                self._global[library] = _Torch(module.default_generator)
+                self._accelerators = {
+                    name: getattr(module, name) for name in _ACCELERATORS if hasattr(module, name)
+                }
+            else:
+                self._kinds |= {module.Generator: _NumPy, module.RandomState: _NumPy}
+                self._global[library] = _NumPy(module)
+
+    def adopt(self, name: str, value: object) -> None:
+        """Follow a value of the suite, if it is a generator."""
+        kind = self._kinds.get(type(value))
+        if kind and (name in self._own or len(self._own) < _MAX_OWN):
+            self._own[name] = kind(value)
+
+    def read(self) -> States:
+        """Return the state of each generator."""
+        if len(sys.modules) != self._module_count:
+            self._look_through_modules()
+        states = {}
+        for name, generator in self._all():
+            try:  # Quicker than suppress.
+                states[name] = generator.read()
+            except Exception:  # Recording must never fail a test.
+                continue
+        return states
+
+    def used_since(self, start: States) -> States:
+        """Return the first state of each generator that has drawn since ``start`` was read."""
+        used = {}
+        for name, now in self.read().items():
+            first = start.get(name, now)
+            if name not in start and name.startswith(_ACCELERATORS):  # The GPU has started since.
+                first = now[:-_OFFSET_BYTES] + bytes(_OFFSET_BYTES)
+            if first != now:
+                used[name] = first
+        return used
+
+    def write(self, states: States) -> None:
+        """Put generators into these states. A library or a GPU that is needed is started first."""
+        for name in states:
+            accelerator = name.partition(":")[0]
+            if name in ("numpy.random", "torch"):
+                importlib.import_module(name)
+            elif accelerator in _ACCELERATORS:
+                module = getattr(importlib.import_module("torch"), accelerator)
+                if module.is_available():
+                    module.init()
+        self._look_through_modules()
+        for name, generator in self._all():
+            if name in states:
+                generator.write(states[name])
+
+    def seed(self, seed_for: Callable[[str], int]) -> None:
+        """Give each generator the seed for its name."""
+        self._look_through_modules()
+        for name, generator in self._all():
+            generator.seed(seed_for(name))
+
+    def _all(self) -> Iterator[tuple[str, _Generator]]:
+        yield from self._global.items()
+        yield from self._own.items()
+        for name, module in self._accelerators.items():
+            for index, generator in enumerate(getattr(module, "default_generators", ())):
+                yield f"{name}:{index}", _Torch(generator)
+
+    def _look_through_modules(self) -> None:
+        modules = dict(sys.modules)
+        self._module_count = len(modules)
+        for name in sorted(modules.keys() - self._seen_modules):
+            self._seen_modules.add(name)
+            if type(module := modules[name]) is not ModuleType:
+                continue
+            file = str(vars(module).get("__file__"))
+            if not file.startswith(self._root) or "site-packages" in file:
+                continue
+            for attribute, value in list(vars(module).items()):
+                self.adopt(f"{name}:{attribute}", value)
+                if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                    for inner, held in vars(value).items():
+                        self.adopt(f"{name}:{attribute}.{inner}", held)
+
+
+def with_states(
+    conditions: Conditions, of_test: States, of_fixtures: Mapping[str, States]
+) -> Conditions:
+    """Return the conditions with these states, as text."""
+    fixtures = {name: _as_texts(states) for name, states in of_fixtures.items()}
+    return conditions._replace(generators=_as_texts(of_test), fixtures=fixtures)
+
+
+def _as_texts(states: States) -> dict[str, str]:
+    return {
+        name: base64.b64encode(
+            zlib.compress(json.dumps(state, default=bytes.hex).encode())
+        ).decode()
+        for name, state in states.items()
+    }
+
+
+def states_from(texts: Mapping[str, str]) -> States:
+    """Return the states that ``with_states`` has turned into text."""
+    return {
+        name: json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _MAX_STATE_BYTES))
+        for name, text in texts.items()
+    }
