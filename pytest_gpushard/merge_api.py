@@ -51,6 +51,9 @@ class Results(Protocol):
     def new_leaks(self) -> Collection[str]:
         """The tests that leaked for the first time. Only ``summary`` and ``data`` are told."""
 
+    def lists_all_tests_of(self, file: str) -> bool:
+        """Return whether a test of this file that has no verdict here no longer exists."""
+
 
 class Kept(NamedTuple):
     """Holds the JSON that earlier merges have kept."""

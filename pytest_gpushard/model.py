@@ -415,6 +415,11 @@ class Attempt(NamedTuple):
         return MEASUREMENTS.of(self)
 
     @property
+    def unchecked(self) -> str:
+        """Return why a nightly mode has not checked the test, or "". It then counts as skipped."""
+        return "".join(UNCHECKED.of(self)[:1]) if self.outcome == "skipped" else ""
+
+    @property
     def failed(self) -> bool:
         """Return whether the attempt ended in a failure or an error."""
         return self.outcome in ("failed", "error")
@@ -494,6 +499,8 @@ GROWTH = Attachment("growth", Growth)
 """The memory counters that the test left higher."""
 MEASUREMENTS = Attachment("measurements", Measurement)
 """What ``gpu_benchmark`` measured."""
+UNCHECKED = Attachment("not_checked", str)
+"""Why a nightly mode has not checked the test."""
 
 
 @dataclass(frozen=True, slots=True)

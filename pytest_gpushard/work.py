@@ -108,7 +108,7 @@ class Manifest(NamedTuple):
     scopes: Mapping[int, str] = {}
     """By index in ``keys``, a name for the parameters of a test's shared fixtures."""
     priorities: Mapping[str, int] = {}
-    """By file, its priority where that is not 0. ``keys`` are already in that order."""
+    """By file or by key, the priority where that is not 0. ``keys`` are already in that order."""
     owners: Sequence[int] = ()
     """With a queue, ``keys`` are all shards' tests, and this is the planned shard of each."""
     needs: Mapping[int, Needs] = {}
@@ -125,6 +125,11 @@ class Manifest(NamedTuple):
     def others_have_tests(self) -> bool:
         """Return whether collection left any file or test to another shard."""
         return any(file.status == "foreign" or file.others for file in self.files)
+
+
+def priority_of(key: str, priorities: Mapping[str, int]) -> int:
+    """Return a test's own priority, or else that of its file."""
+    return priorities.get(key) or priorities.get(split_key(key)[0], 0)
 
 
 class CollectedTest(NamedTuple):

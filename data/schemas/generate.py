@@ -25,6 +25,7 @@ from pytest_gpushard.kernels.ahead import kernel_list
 from pytest_gpushard.memory import peaks
 from pytest_gpushard.merge import features  # noqa: F401 (They declare their attachments.)
 from pytest_gpushard.receipts import format as receipts
+from pytest_gpushard.rotation import turns
 from pytest_gpushard.timings import native as timings
 
 Schema = dict[str, Any]
@@ -56,6 +57,7 @@ def render() -> dict[str, str]:
         "kernels": ("A kernel list", versioned(kernel_list, schema_of(kernel_list._Document))),
         "memory": ("A list of memory peaks", versioned(peaks, schema_of(peaks._Document))),
         "receipt": ("One line of a receipt", {"oneOf": lines}),
+        "rotation": ("A list of checked tests", versioned(turns, schema_of(turns._Document))),
         "timings": ("A timings file", versioned(timings, with_keys(tables, {}))),
     }
     head = {

@@ -213,8 +213,9 @@ def _newly_skipped(verdict: GroupVerdict, table: TimingTable) -> dict[str, str]:
 
 
 def _skips(verdict: GroupVerdict) -> list[Attempt]:
-    """Return the skips that no disabled list asked for."""
-    return [each for each in verdict.finals if each.outcome == "skipped" and not each.listed]
+    """Return the skips that neither a disabled list nor a nightly mode has made."""
+    skips = (each for each in verdict.finals if each.outcome == "skipped")
+    return [each for each in skips if not (each.listed or each.unchecked)]
 
 
 def _count_run(verdict: GroupVerdict) -> int:

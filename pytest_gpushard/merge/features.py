@@ -5,6 +5,13 @@ from pytest_gpushard.kernels.autotune.report import AutotuneReport
 from pytest_gpushard.leaks.verdict import LeakReport
 from pytest_gpushard.memory.peaks import MemoryReport
 from pytest_gpushard.merge_api import MergeFeature
+from pytest_gpushard.rotation.turns import RotationReport
 
-FEATURES: list[MergeFeature] = [CompileReport(), AutotuneReport(), LeakReport(), MemoryReport()]
+FEATURES: list[MergeFeature] = [
+    RotationReport(),
+    CompileReport(),
+    AutotuneReport(),
+    LeakReport(),
+    MemoryReport(),
+]
 ARTIFACTS = [feature.artifact for feature in FEATURES if feature.artifact]

@@ -22,7 +22,7 @@ from pytest_gpushard.support.text import plural, without_escapes
 from pytest_gpushard.time_spent.report import TimeSpent
 
 _KINDS_WHERE_ALL_TESTS_RAN = (
-    *("exit-status", "teardown-error", "flaky", "cut-group"),
+    *("exit-status", "teardown-error", "flaky", "cut-group", "none-checked"),
     *("low-coverage", "unknown-coverage"),
 )
 
@@ -238,6 +238,12 @@ class GroupVerdict:
     def is_whole_suite(self) -> bool:
         """Return whether no selection narrowed the run, so that an absent test is a missing one."""
         return not (self.selected_by or self.group.partial or self.group.mode_rules.selects_tests)
+
+    def lists_all_tests_of(self, file: str) -> bool:
+        """Return whether a test of this file that has no verdict here no longer exists."""
+        selection = self.group.selection
+        is_unfiltered = self.is_whole_suite and not selection.filters.describe()
+        return is_unfiltered and self.is_complete and selection.covers(file)
 
     @property
     def gives_timings(self) -> bool:

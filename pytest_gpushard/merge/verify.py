@@ -16,6 +16,7 @@ Here: did every shard finish, and really run its tests?
     teardown-error *       A shared fixture failed to tear down.
     exit-status *          pytest exited with an error, though no test failed.
     no-tests *             No test was selected.
+    none-checked *         A nightly mode had tests to check, and checked none.
     lost-gpu               A shard had no GPU, though it should have.
     cut-group *            A test was skipped because its dependency ran in another process.
     flaky *                With fail-on-flaky: a test both failed and passed.
@@ -80,6 +81,7 @@ from pytest_gpushard.merge.verdict import GroupVerdict, Problem, Status, Verdict
 from pytest_gpushard.model import DEFAULT_CONFIG, UNLISTED_GPU, Attempt, Group, Receipt, Shard
 from pytest_gpushard.receipts.format import without_copies
 from pytest_gpushard.receipts.reuse import failure_outside_tests, missing_links
+from pytest_gpushard.rotation import Tally
 from pytest_gpushard.support.text import plural
 from pytest_gpushard.support.ties import DEPENDS_ON
 
@@ -201,6 +203,9 @@ def _verify_group(
     if needs_tests and not found_any and not verdict.problems:
         message, fix = "no test was selected.", "Check the paths, the filters and skipped files."
         verdict = verdict.with_problems(Problem("no-tests", message, fix, status=Status.FAILED))
+    if group.mode_rules.rotates and not verdict.problems and Tally.of(table.finals).is_in_vain:
+        message, fix = "no test was checked.", "Read the reasons above, or raise the time budget."
+        verdict = verdict.with_problems(Problem("none-checked", message, fix, status=Status.FAILED))
     verdict = verdict.with_problems(*failed_starts(notes, group, finished))
     return replace(verdict, unproved=list(_unproved(verdict, diff.unmatched)))
 

@@ -40,7 +40,10 @@ FEATURES: dict[str, Callable[[Run], object]] = {
     ),
     "code_coverage": lambda run: run.measures_coverage,
     "disabled": lambda run: run.settings.disabled or run.group.mode == RERUN_DISABLED.name,
-    "ordering": lambda run: run.settings.order == "failures-first" and not run.settings.replay,
+    "ordering": lambda run: (
+        run.settings.order == "failures-first"
+        and not (run.settings.replay or run.group.mode_rules.rotates)
+    ),
     "leaks": lambda run: run.group.mode == LEAK_CHECK.name,
     "caches": lambda run: (
         run.settings.cache != "keep" or run.settings.keep_cache or run.settings.cache_dir

@@ -240,6 +240,12 @@ class Seams:
 
         run.seams.priorities.append(lambda file: 1 if "smoke" in file else 0)
     """
+    test_priorities: Callable[[pytest.Item], int] | None = None
+    """It scores single tests, and takes the place of ``priorities``. Tests that must run together
+    share their highest score::
+
+        run.seams.test_priorities = lambda item: 1 if "smoke" in item.keywords else 0
+    """
     repeats: Callable[[pytest.Item], Repeats | None] | None = None
     """It says how a test is repeated, or gives None. It is asked several times for each test::
 

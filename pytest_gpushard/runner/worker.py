@@ -385,7 +385,7 @@ def must_keep_order(
     Otherwise the controller is free to start with the longest tests.
     """
     option = run.config.getoption
-    if run.settings.replay:
+    if run.settings.replay or run.seams.test_priorities:
         return True
     if run.seams.priorities or option("failedfirst", False) or option("newfirst", False):
         return True

@@ -238,7 +238,7 @@ class Settings(SettingsBase):
         3600.0,
         "SECONDS",
         "Stop repeating tests after this time: in the mode rerun-disabled-tests, for repeat-new, "
-        "and in `gpushard bisect`.",
+        "and in `gpushard bisect`. The modes stress and sanitize start no test after it.",
     )
     regression = Setting(
         kinds.texts,

@@ -54,6 +54,8 @@ def _result(verdict: Verdict) -> str:
         # A mode that selects its tests has a group of its own, and never claims the whole suite.
         if any(not (g.is_whole_suite or g.group.mode_rules.selects_tests) for g in counted):
             return f"passed: {plural(ran, 'test')} of a partial run; the others are not proved"
+        if unchecked := sum(bool(each.unchecked) for group in counted for each in group.finals):
+            return f"passed: {plural(ran - unchecked, 'test')}; {unchecked:,} more not checked"
         return f"passed: {plural(ran, 'test')} ran{_how_often(groups)}"
     if verdict.status is Status.INCOMPLETE:
         return "incomplete: the receipts do not show that every test ran once"

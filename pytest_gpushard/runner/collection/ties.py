@@ -14,7 +14,7 @@ import pytest
 from pytest_gpushard.keys import Globs, class_of, function_of, join_key, scopes_around
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.support.ties import DEPENDS_ON, connected
-from pytest_gpushard.work import CollectedTest, ties_of
+from pytest_gpushard.work import CollectedTest, priority_of, ties_of
 
 BINDING_MARKS = ("xdist_group", "dependency")
 """The marks that can bind a test to tests of other files, so that every shard must see it."""
@@ -153,26 +153,31 @@ def _marked(items: Sequence[pytest.Item], name: str) -> list[pytest.Item]:
 
 
 def sort_by_priority(run: Run, items: list[pytest.Item], bound: BoundTests) -> dict[str, int]:
-    """Sort the items within each phase, and return the priorities of the files that have one.
+    """Sort the items within each phase, and return the priorities that are not 0.
 
     The sort is stable, so tests of equal priority keep the order that pytest and other plugins
     gave them. No test passes one with pytest-order's mark, which may refer to any other test.
     """
-    if not run.seams.priorities or not (priorities := _priorities(run, items, bound)):
+    if not (priorities := _priorities(run, items, bound)):
         return {}
     ranks = {}
     stretch = 0
     for item in items:
         is_fixed = item.get_closest_marker("order") is not None
         stretch += is_fixed  # A marked test is a stretch of its own.
-        ranks[item] = (run.phase_of(item), stretch, -priorities.get(run.locate(item)[0], 0))
+        ranks[item] = (run.phase_of(item), stretch, -priority_of(run.key(item), priorities))
         stretch += is_fixed
     items.sort(key=ranks.__getitem__)
     return priorities
 
 
 def _priorities(run: Run, items: Sequence[pytest.Item], bound: BoundTests) -> dict[str, int]:
-    """Score each file. Files that a group joins share their highest score, and so their order."""
+    """Score each test or file. Those that are bound share their highest score, and keep order."""
+    if score_of := run.seams.test_priorities:
+        units = ((unit, max(map(score_of, unit))) for unit in bound.units(items, lambda _: False))
+        return {run.key(item): highest for unit, highest in units if highest for item in unit}
+    if not run.seams.priorities:
+        return {}
     groups: dict[str, set[Hashable]] = {}
     for item in items:
         groups.setdefault(run.locate(item)[0], set()).update(bound.groups.get(item, ()))

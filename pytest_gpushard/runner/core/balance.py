@@ -15,7 +15,16 @@ from pytest_gpushard.model import TimingTable
 from pytest_gpushard.support.longest_first import longest_first
 from pytest_gpushard.support.ties import connected
 from pytest_gpushard.timings.estimates import Estimator
-from pytest_gpushard.work import Launch, Manifest, Needs, Observation, SetupSeconds, Unit, ties_of
+from pytest_gpushard.work import (
+    Launch,
+    Manifest,
+    Needs,
+    Observation,
+    SetupSeconds,
+    Unit,
+    priority_of,
+    ties_of,
+)
 
 _GOOD_ENOUGH = 1.01
 _CUTS_PER_WORKER = 8
@@ -98,7 +107,7 @@ def make_units(
             tuple(tests),
             _scope_of(manifest, tests[0]),
             sum(seconds[test] for test in tests),
-            manifest.priorities.get(split_key(manifest.keys[tests[0]])[0], 0),
+            priority_of(manifest.keys[tests[0]], manifest.priorities),
             manifest.round_of(tests[0]).needs,
         )
         for tests in connected(ties)
@@ -171,9 +180,9 @@ def assign(units: Sequence[Unit], workers: int, setup: SetupSeconds) -> list[lis
     def deal(pieces: list[_Piece]) -> list[list[_Piece]]:
         return longest_first(pieces, workers, attrgetter("seconds"), attrgetter("priority"))
 
-    by_scope: dict[str, list[Unit]] = {}
+    by_scope: dict[tuple[str, int], list[Unit]] = {}
     for unit in units:
-        by_scope.setdefault(unit.scope, []).append(unit)
+        by_scope.setdefault((unit.scope, unit.priority), []).append(unit)
     pieces = [piece(each) for each in by_scope.values()]
     share = sum(each.seconds for each in pieces) / workers
     ideal = max(share, *(setup(unit.scope) + unit.seconds for unit in units))
