@@ -25,6 +25,8 @@ class Mode(NamedTuple):
     """Its check may run a test again without recording an attempt."""
     rotates: bool = False
     """It checks tests until the time budget is used up, first those that have waited longest."""
+    wraps_workers: bool = False
+    """Its checker is a program around each worker, so no test may run in the main process."""
 
 
 NORMAL = Mode("normal", "run the tests", gives_timings=True, counts_flakes=True)
@@ -43,7 +45,12 @@ STRESS = Mode(
     confirms_tests=True,
     rotates=True,
 )
-SANITIZE = Mode("sanitize", "look for bad memory accesses with compute-sanitizer", rotates=True)
+SANITIZE = Mode(
+    "sanitize",
+    "look for bad memory accesses with compute-sanitizer",
+    rotates=True,
+    wraps_workers=True,
+)
 
 MODES = {mode.name: mode for mode in (NORMAL, LEAK_CHECK, RERUN_DISABLED, STRESS, SANITIZE)}
 

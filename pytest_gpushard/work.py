@@ -250,6 +250,11 @@ class Observation(NamedTuple):
         """Return what made a failure special, or ""."""
         return self.findings.get("cause", "")
 
+    @property
+    def attachments(self) -> Mapping[str, Any]:
+        """Return what the features have attached."""
+        return self.findings.get("attachments", {})
+
 
 def make_attempt(
     seen: Observation,

@@ -90,14 +90,17 @@ def _prepare_controller(config: pytest.Config, settings: Settings) -> None:
 def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> None:
     """Add ``-n`` where the settings need it, to the arguments, which pytest-cov reads early."""
     # Only a test in another process can be killed at its timeout, or crash without ending the run.
-    needs_recovery = settings.timeout or mode_named(settings.mode).repeats_tests
+    mode = mode_named(settings.mode)
+    needs_recovery = settings.timeout or mode.repeats_tests
+    # A test in this process could block a queue's heartbeat, or escape the mode's checker.
+    needs_worker = (settings.queue_url or mode.wraps_workers) and runs_tests(known)
     is_open = known.numprocesses is None and not known.tx
     if settings.replay:
         if CONFIRMING in os.environ:  # It has the -n of the process that it repeats.
             return
-        known.numprocesses = 0
-    elif settings.queue_url and runs_tests(known) and not known.numprocesses and not known.tx:
-        known.numprocesses = 1  # Even for -n 0: a test in this process could block the heartbeat.
+        known.numprocesses = 1 if needs_worker else 0
+    elif needs_worker and not known.numprocesses and not known.tx:
+        known.numprocesses = 1  # Even for -n 0.
     elif needs_recovery and is_open and not any(vars(known).get(name) for name in _IN_PROCESS):
         known.numprocesses = 1
     else:

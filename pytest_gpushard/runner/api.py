@@ -133,6 +133,8 @@ class Events:
         """The running test has made progress, so its timeout starts again."""
         self.poisoned: Event[[]] = Event()
         """The running test has left this process unable to use its GPU."""
+        self.worn_out: Event[[]] = Event()
+        """A fresh worker should take this one's place, once the running test has ended."""
         self.attempt_ending: Event[[Sequence[pytest.TestReport], float, float]] = Event()
         """One run of a test has these reports, start and end. A listener can still ``attach``."""
         self.observed: Event[[Observation, Attempt]] = Event()
@@ -250,6 +252,12 @@ class Seams:
     """It says how a test is repeated, or gives None. It is asked several times for each test::
 
         run.seams.repeats = lambda item: Repeats(5, has_time=lambda seconds: sum(seconds) < 60)
+    """
+    verdict: Callable[[str, str, Observation], Observation] | None = None
+    """In the controller, it has the last word on each attempt, given its worker and its key. It may
+    make the attempt a failure or a skip, and pytest then hears only of that::
+
+        run.seams.verdict = lambda worker, key, seen: seen._replace(outcome="skipped")
     """
     lacks_coverage: Callable[[Receipt], str] | None = None
     """It says why the merge will lack the coverage of an earlier receipt, or gives "". Without it,

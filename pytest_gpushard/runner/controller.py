@@ -256,13 +256,20 @@ class ReportForwarder:
         run, manifest = self._run, self._manifest
         worker, test, started, seen = action.worker, action.test, action.started, action.seen
         if action.reports is None:
-            reports = [_report_death(started, seen)]
+            reports = [_report_of(started, seen)]
             # No worker has lived to make this text fit to be stored.
             details = failures.storable(seen.findings["details"], failures.MAX_DETAILS)
             seen.findings["details"] = details
         else:
             reports = [self._load(started, packed) for packed in action.reports]
         decision = action.decision or self._ask_plugins(action, reports)
+        key, values = manifest.keys[test], manifest.values.get(test, ())
+        if run.seams.verdict and decision != "late":
+            seen = run.seams.verdict(worker, key, seen)
+            if _says(seen) != _says(action.seen):
+                seen.findings["details"] = failures.storable(_says(seen)[1], failures.MAX_DETAILS)
+                if decision == "settled":
+                    reports = [_report_of(started, seen)]
         if decision in ("retry-fresh", "retry-alone"):
             # As pytest-rerunfailures does, log only the failures of an attempt that is retried.
             reports = [report for report in reports if str(report.outcome) in ("failed", "rerun")]
@@ -278,7 +285,6 @@ class ReportForwarder:
         if decision != "late":
             self._hook.pytest_runtest_logfinish(nodeid=started.nodeid, location=started.location)
             number = self._attempts[test] = self._attempts[test] + 1
-        key, values = manifest.keys[test], manifest.values.get(test, ())
         run.record(
             make_attempt(seen, key, worker, run.phase, number, decision == "settled", values)
         )
@@ -315,14 +321,20 @@ class _RetryRequest:
         self.is_made = True
 
 
-def _report_death(started: Started, seen: Observation) -> pytest.TestReport:
-    """Return the report that a dead worker never sent."""
+def _says(seen: Observation) -> tuple[str, str]:
+    return seen.outcome, seen.findings.get("details", "")
+
+
+def _report_of(started: Started, seen: Observation) -> pytest.TestReport:
+    """Return a report that no worker has sent, since it died or a feature has overruled it."""
+    file, line, _ = started.location
+    skip = (file, (line or 0) + 1, seen.findings.get("message", ""))
     return pytest.TestReport(
         started.nodeid,
         started.location,
         {},
-        "failed",
-        seen.findings["details"],
+        "failed" if seen.failed else "skipped",
+        seen.findings["details"] if seen.failed else skip,
         "teardown" if seen.cause == "teardown" else "call",
         duration=seen.elapsed,
     )

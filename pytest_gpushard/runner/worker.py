@@ -108,6 +108,7 @@ class WorkerLoop(Feature):
         run.events.progressed.listen(self._restart_timeout)
         run.events.in_shared_fixture.listen(lambda step: self._send(InSharedFixture(step)))
         run.events.poisoned.listen(self._retire)
+        run.events.worn_out.listen(self._retire)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
