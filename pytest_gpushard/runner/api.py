@@ -136,6 +136,8 @@ class Events:
         """The running test has made progress, so its timeout starts again."""
         self.poisoned: Event[[]] = Event()
         """The running test has left this process unable to use its GPU."""
+        self.worn_out: Event[[]] = Event()
+        """A fresh worker should take this one's place, once the running test has ended."""
         self.attempt_ending: Event[[Sequence[pytest.TestReport], float, float]] = Event()
         """One run of a test has these reports, start and end. A listener can still ``attach``."""
         self.observed: Event[[Observation, Attempt]] = Event()
@@ -247,6 +249,12 @@ class Seams:
 
         run.seams.priorities.append(lambda file: 1 if "smoke" in file else 0)
     """
+    test_priorities: Callable[[pytest.Item], int] | None = None
+    """It scores single tests, and takes the place of ``priorities``. Tests that must run together
+    share their highest score::
+
+        run.seams.test_priorities = lambda item: 1 if "smoke" in item.keywords else 0
+    """
     repeats: Callable[[pytest.Item], Repeats | None] | None = None
     """It says how a test is repeated, or gives None. It is asked several times for each test::
 
@@ -256,6 +264,12 @@ class Seams:
     """It tries each test as often as it likes, which makes one attempt. That gets no retries::
 
         run.seams.conduct = lambda item, try_once: [try_once(), try_once()][-1]
+    """
+    verdict: Callable[[str, str, Observation], Observation] | None = None
+    """In the controller, it has the last word on each attempt, given its worker and its key. It may
+    make the attempt a failure or a skip, and pytest then hears only of that::
+
+        run.seams.verdict = lambda worker, key, seen: seen._replace(outcome="skipped")
     """
     lacks_coverage: Callable[[Receipt], str] | None = None
     """It says why the merge will lack the coverage of an earlier receipt, or gives "". Without it,

@@ -108,6 +108,7 @@ class WorkerLoop(Feature):
         run.events.progressed.listen(self._restart_timeout)
         run.events.in_shared_fixture.listen(lambda step: self._send(InSharedFixture(step)))
         run.events.poisoned.listen(self._retire)
+        run.events.worn_out.listen(self._retire)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
@@ -385,7 +386,7 @@ def must_keep_order(
     Otherwise the controller is free to start with the longest tests.
     """
     option = run.config.getoption
-    if run.settings.replay:
+    if run.settings.replay or run.seams.test_priorities:
         return True
     if run.seams.priorities or option("failedfirst", False) or option("newfirst", False):
         return True
