@@ -68,7 +68,7 @@ class CauseSearch:
         self._tried: list[str] = []
 
     def explain(self, recorded: Conditions, *, is_thorough: bool = True) -> Explanation:
-        """Return the cause. Unless ``is_thorough``, give up if the failure does not show at once."""
+        """Return the cause. Unless ``is_thorough``, give up if no failure shows at once."""
         try:
             found = self._explain(recorded, is_thorough=is_thorough)
         except StoppedError as reason:
@@ -90,9 +90,7 @@ class CauseSearch:
             if each.result == "failed":
                 self._tried = ["It passed in the recorded conditions, and failed in others."]
                 return self._from(_pinned(wanted, each))
-        self._tried.append(
-            f"It passed with {_RARE} other seeds, and with any other autotune config."
-        )
+        self._tried.append(f"It passed {_RARE} tries with other seeds and configs.")
         return None
 
     def _from(self, pinned: Conditions) -> Explanation | None:
@@ -194,7 +192,7 @@ class CauseSearch:
         with_nan, with_zeros = ({each.symptom.error for each in side} for side in sides)
         if len(with_nan) == len(with_zeros) == 1 and with_nan != with_zeros and "" not in with_nan:
             evidence = (
-                "It fails in one way when free and new memory holds NaN, and in another with zeros.",
+                "Its error is one when free and new memory holds NaN, and another with zeros.",
                 "Look for a part of a torch.empty that nothing writes.",
             )
             return Explanation("uninitialized-memory", evidence)

@@ -24,18 +24,15 @@ class DirtyMemory:
         self.byte: int | None = None
         self._torch = torch
         self._library = torch.library.Library("aten", "IMPL")
-        if not hasattr(
-            torch.library, "get_kernel"
-        ):  # An old torch gets only its free blocks filled.
+        if not hasattr(torch.library, "get_kernel"):  # Then only free blocks are filled.
             return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each operator that is replaced.
             for device in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):
                 for name in _ALLOCATORS:
                     real = torch.library.get_kernel(f"aten::{name}", device)
-                    self._library.impl(
-                        name, partial(self._allocate, real), device, with_keyset=True
-                    )
+                    ours = partial(self._allocate, real)
+                    self._library.impl(name, ours, device, with_keyset=True)
 
     def start(self, byte: int) -> None:
         """Fill the free blocks now, and each new tensor from now on."""

@@ -223,12 +223,8 @@ def with_states(
 
 
 def _as_texts(states: States) -> dict[str, str]:
-    return {
-        name: base64.b64encode(
-            zlib.compress(json.dumps(state, default=bytes.hex).encode())
-        ).decode()
-        for name, state in states.items()
-    }
+    data = {name: json.dumps(state, default=bytes.hex).encode() for name, state in states.items()}
+    return {name: base64.b64encode(zlib.compress(each)).decode() for name, each in data.items()}
 
 
 def states_from(texts: Mapping[str, str]) -> States:

@@ -239,17 +239,13 @@ class ReplayStage(Stage):
     def __init__(self, run: Run, failures: dict[str, Attempt]) -> None:
         super().__init__(run, renews_session=False)
         self._recorded = {key: each for key, a in failures.items() for each in CONDITIONS.of(a)}
-        self._ahead = {
-            name: states
-            for each in self._recorded.values()
-            for name, states in each.fixtures.items()
-        }
+        # An earlier test may be the one that sets up a fixture of the failed test.
+        fixtures = (pair for each in self._recorded.values() for pair in each.fixtures.items())
+        self._of_others = Conditions(fixtures=dict(fixtures))
 
     def pytest_runtest_logstart(self) -> None:
         if self._recorded and self._run.item:
-            # An earlier test may be the one that sets up a fixture of the failed test.
-            earlier = Conditions(fixtures=self._ahead)
-            self.wanted = self._recorded.get(self._run.key(self._run.item), earlier)
+            self.wanted = self._recorded.get(self._run.key(self._run.item), self._of_others)
 
     def _is_stale(self, fixture: str, draws: _Draws) -> bool:
         # What earlier tests have done to a fixture may be the very cause of the failure.

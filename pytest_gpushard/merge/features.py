@@ -6,9 +6,11 @@ from pytest_gpushard.leaks.verdict import LeakReport
 from pytest_gpushard.memory.peaks import MemoryReport
 from pytest_gpushard.merge_api import MergeFeature
 from pytest_gpushard.rotation.turns import RotationReport
+from pytest_gpushard.stress.report import StressReport
 
 FEATURES: list[MergeFeature] = [
     RotationReport(),
+    StressReport(),
     CompileReport(),
     AutotuneReport(),
     LeakReport(),

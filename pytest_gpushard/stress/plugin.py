@@ -124,7 +124,7 @@ class _Stressing:
         if again.failed:
             if self._is_over():
                 return again
-            # It may yet be a race that is lost once all is compiled, or a buffer that tuning zeroed.
+            # It may yet be a race that compiling has hidden, or a buffer that tuning zeroed.
             if (explanation := self._diagnose(again)).cause != "unknown" or self._is_over():
                 self._explanation = explanation
                 return again
