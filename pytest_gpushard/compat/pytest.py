@@ -210,10 +210,19 @@ def restore_subtest_parameters(report: pytest.TestReport, data: dict[str, Any]) 
 
 def count_unittest_subtest(item: pytest.Item) -> None:
     """Count a failed unittest subtest. pytest counts only its own, and retries use that count."""
-    key = getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None)
-    if key and hasattr(item, "execution_count") and hasattr(item, "addSubTest"):
-        counts, test = item.config.stash[key], getattr(item, "id", item.nodeid)
-        counts[test] = max(counts[test], 1)
+    if hasattr(item, "execution_count") and hasattr(item, "addSubTest"):
+        _recount_subtests(item, lambda count: max(count, 1))
+
+
+def forget_failed_subtests(item: pytest.Item, *, keep: int = 0) -> None:
+    """Keep pytest from failing a test for the subtests of its earlier tries."""
+    _recount_subtests(item, lambda count: min(count, keep))
+
+
+def _recount_subtests(item: pytest.Item, change: Callable[[int], int]) -> None:
+    if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
+        counts, test = item.config.stash.get(key, {}), getattr(item, "id", item.nodeid)
+        counts[test] = change(counts.get(test, 0))
 
 
 def plugin_modules(config: pytest.Config) -> list[str]:

@@ -10,6 +10,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import (
     base_temp,
     finish_teardown,
+    forget_failed_subtests,
     own_modules,
     run_once,
     shared_inputs,
@@ -155,6 +156,7 @@ class Repeater(Feature):
         is_last = len(seconds) + 1 >= repeats.tries
         self._has_logged_failure = self._is_in_test = False
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        forget_failed_subtests(item)
         state.begin_try(is_last=is_last)
         # Between tries, keep the fixtures of the class, module and session set up.
         reports = run_once(item, nextitem if is_last else item.parent, log=False)
@@ -195,7 +197,9 @@ class Repeater(Feature):
             return [setup, *subtests, *others]
 
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in self._finish(item, nextitem, state, conduct(item, try_once)):
+        reports = self._finish(item, nextitem, state, conduct(item, try_once))
+        forget_failed_subtests(item, keep=sum(x.failed and hasattr(x, "context") for x in reports))
+        for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
