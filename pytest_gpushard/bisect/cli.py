@@ -11,6 +11,7 @@ import click
 
 from pytest_gpushard.bisect.diagnosis import UNFINISHED, Diagnosis, Investigation
 from pytest_gpushard.bisect.failure import find_failure
+from pytest_gpushard.bisect.plugin import FILE
 from pytest_gpushard.bisect.search import Steps, Tally
 from pytest_gpushard.bisect.trials import trials_for
 from pytest_gpushard.command import (
@@ -154,8 +155,13 @@ def _lines(found: Diagnosis) -> Iterator[str]:
             yield f"The cause seems to be among these {_describe(found.suspects)}:"
             yield from listing(found.suspects)
         yield "To give it more time, raise --time-budget."
+    if found.leftovers:
+        yield "It passes alone once these files are as before the run. Undo them to check a fix:"
+        yield from listing(found.leftovers)
     if found.command:
         if found.hash_seed is not None:
             yield f"The trials had PYTHONHASHSEED={found.hash_seed}, which orders their sets."
+        if any(name.startswith(FILE) for name in found.changed):
+            yield "The command below changes those files in your checkout. Restore them afterwards."
         yield "Reproduce it with:"
         yield f"  {found.command}"

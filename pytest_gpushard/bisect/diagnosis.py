@@ -6,9 +6,11 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pytest_gpushard.bisect.failure import Failure
-from pytest_gpushard.bisect.plugin import Request, State, changes
+from pytest_gpushard.bisect.leftovers import without_leftovers
+from pytest_gpushard.bisect.plugin import FILE, Request, State, changes
 from pytest_gpushard.bisect.search import Search, Steps, Tally
 from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
 from pytest_gpushard.errors import GpushardError
@@ -46,6 +48,8 @@ class Diagnosis:
     command: str = ""
     hash_seed: int | None = None
     """The ``PYTHONHASHSEED`` of all trials."""
+    leftovers: Sequence[str] = ()
+    """Files that a run has changed in the checkout, so that the test now fails alone."""
 
 
 class Investigation:
@@ -64,6 +68,7 @@ class Investigation:
         self._trials = trials
         self._on_trials = on_trials
         self._victim = failure.attempt.key
+        self._width = width
         self._search = Search(self._victim, failure.steps, self._try, width)
         file = split_key(self._victim)[0]
         recorded = failure.receipt.sources.get(file)
@@ -81,6 +86,8 @@ class Investigation:
         )
         try:
             found.verdict = search.verdict()
+            if found.verdict == "fails-alone":
+                search = self._search_without_leftovers(found) or search
             if found.verdict == "not-reproduced":
                 found.differences = list(self._differences())
             elif found.verdict == "polluted":
@@ -96,6 +103,35 @@ class Investigation:
             found.suspects = () if found.polluters else search.suspects or ()
         found.trials, found.hash_seed = self._trials.count, self._trials.hash_seed
         return found
+
+    def _search_without_leftovers(self, found: Diagnosis) -> Search | None:
+        """Search again if the test fails alone only because a run has left files in the checkout.
+
+        Return that search if it finds polluters. Later trials then lack the leftovers too.
+        """
+        checkout, usual = self._trials.checkout, self._trials.checkout.snapshot
+        clean = without_leftovers(checkout, self._failure.receipt, self._settings.root)
+        names = sorted(name for name, _ in clean.changes())
+        checkout.snapshot = Path(clean.path)
+        if names and self._passes_alone():
+            self._states.clear()
+            search = Search(self._victim, self._failure.steps, self._try, self._width)
+            if search.verdict() == "polluted":
+                assert search.suspects
+                changed = changes(self._states[()], self._states[search.suspects])
+                found.leftovers = [name for name in names if FILE + name in changed]
+                found.verdict, found.alone = "polluted", search.alone
+                found.after_all = search.tallies[self._failure.steps]
+                return search
+            if not search.alone.failures:
+                found.leftovers = names
+        checkout.snapshot = usual
+        return None
+
+    def _passes_alone(self) -> bool:
+        self._on_trials([()])
+        (result,) = self._trials.run([self._request(())])
+        return result.attempt is not None and result.attempt.passed
 
     def _try(self, batch: Sequence[Steps]) -> list[bool]:
         self._on_trials(batch)

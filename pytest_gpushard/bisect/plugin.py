@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
+from pytest_gpushard.bisect.checkout import Copy
+from pytest_gpushard.bisect.inside import move_into, moved
 from pytest_gpushard.compat.python import run_exit_handlers
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
@@ -18,9 +20,12 @@ from pytest_gpushard.runner.preload.watch import ImportWatch
 from pytest_gpushard.support.paths import FileKeys
 from pytest_gpushard.support.secrets import Secrets, masked_words
 
-REQUEST, NOTES, LOG = "request.json", "notes.json", "log"
+REQUEST, COPY, NOTES, LOG = "request.json", "copy.json", "notes.json", "log"
 """The files in a trial's folder, beside its receipt."""
 _UNSET = "unset"
+FILE = "the file "
+"""Starts the name of a file in a state."""
+_FILE_BEFORE = {"created": "missing", "edited": "as it was", "deleted": "present"}
 _TORCH_SWITCHES = (
     *("get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_num_threads"),
     *("is_grad_enabled", "is_inference_mode_enabled", "is_anomaly_enabled", "is_autocast_enabled"),
@@ -57,9 +62,13 @@ def run_trial(folder_name: str) -> NoReturn:
     log = os.open(folder / LOG, os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    copy = Copy(**json.loads((folder / COPY).read_text()))
+    move_into(copy)
     sys.path.append(os.getcwd())  # The recorded run may have been `python -m pytest`.
     request = Request(**json.loads((folder / REQUEST).read_text()))
-    status = pytest.main(list(request.arguments), [_Trial(request, folder)])
+    status = pytest.main(
+        [moved(copy, each) for each in request.arguments], [_Trial(request, folder, copy)]
+    )
     # Taking torch apart would last longer than the trial.
     expect_abrupt_exit()
     run_exit_handlers()
@@ -67,8 +76,9 @@ def run_trial(folder_name: str) -> NoReturn:
 
 
 class _Trial:
-    def __init__(self, request: Request, folder: Path) -> None:
+    def __init__(self, request: Request, folder: Path, copy: Copy) -> None:
         self._request = request
+        self._copy = copy
         self._folder = folder
         self._secrets = Secrets(os.environ)
         self._keys: dict[pytest.Item, str] = {}
@@ -95,7 +105,10 @@ class _Trial:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         if self._keys.get(item) != self._request.victim:
             return (yield)
-        began = present_state()
+        # Each trial has another copy, and the user knows only the original.
+        copy = self._copy
+        began = {k: value.replace(copy.path, copy.original) for k, value in present_state().items()}
+        began |= {FILE + self._secrets.mask(name): how for name, how in copy.changes()}
         self._write_notes(item, began)
         try:
             return (yield)
@@ -132,7 +145,11 @@ def changes(clean: Sequence[State], polluted: Sequence[State]) -> dict[str, tupl
     found = {}
     for name in sorted({name for state in (*clean, *polluted) for name in state}):
         before, after = ({state.get(name, _UNSET) for state in each} for each in (clean, polluted))
-        is_known = name.startswith("$") or _UNSET not in before | after  # Or torch was not loaded.
+        # A switch of torch is unset only because torch was not loaded.
+        is_known = name.startswith(("$", FILE)) or _UNSET not in before | after
         if len(before) == 1 and after and before.isdisjoint(after) and is_known:
-            found[name] = (min(before), min(after))
+            old, new = min(before), min(after)
+            if name.startswith(FILE) and old == _UNSET:
+                old = _FILE_BEFORE[new]
+            found[name] = (old, new)
     return found

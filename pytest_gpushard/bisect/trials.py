@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpushard import walltime
+from pytest_gpushard.bisect.checkout import Checkout, Copy
 from pytest_gpushard.bisect.failure import Failure
-from pytest_gpushard.bisect.plugin import LOG, NOTES, REQUEST, Notes, Request, run_trial
+from pytest_gpushard.bisect.plugin import COPY, LOG, NOTES, REQUEST, Notes, Request, run_trial
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Cause
 from pytest_gpushard.receipts import find_receipts, read_receipt
@@ -78,7 +79,8 @@ class Trials:
             self._environment["PYTHONHASHSEED"] = str(failure.hash_seed)
         self.hash_seed = launcher.hash_seed_in(self._environment)
         self._folder = folder
-        self._root = settings.root
+        self._root = settings.root.resolve()
+        self.checkout = Checkout(self._root, folder, [*failure.files, *failure.receipt.sources])
         self._deadline = walltime.now() + settings.time_budget
         slowest = max((each.elapsed for each in failure.before), default=0.0)
         attempt = failure.attempt
@@ -98,6 +100,7 @@ class Trials:
             for place, trial in list(running.items()):
                 if not trial.has_ended(self._patience, self._victims_patience):
                     continue
+                self.checkout.give_back(trial.copy)
                 if refusal := trial.process.refusal():
                     self._launcher.refuse(refusal)
                     running[place] = self._start(requests[place])
@@ -119,18 +122,21 @@ class Trials:
             arguments=(*request.arguments, *_ONE_PLAIN_PROCESS, *own_folders)
         )
         (folder / REQUEST).write_text(json.dumps(request._asdict()))
+        copy = self.checkout.take()
+        (folder / COPY).write_text(json.dumps(copy._asdict()))
         statement = f"from {run_trial.__module__} import run_trial; run_trial({str(folder)!a})"
         command = [sys.executable, "-u", "-c", statement]
         process = self._launcher.start(command, self._environment, may_fork=True, may_wait=True)
         process.popen.stdin.close()
         process.popen.stdout.close()
-        return _Trial(request.victim, folder, process)
+        return _Trial(request.victim, folder, copy, process)
 
 
 class _Trial:
     """A trial under way. Its receipt grows with each test, so it has hung when that stops."""
 
-    def __init__(self, victim: str, folder: Path, process: WorkerProcess) -> None:
+    def __init__(self, victim: str, folder: Path, copy: Copy, process: WorkerProcess) -> None:
+        self.copy = copy
         self.process = process
         self._victim = victim
         self._folder = folder
@@ -173,6 +179,7 @@ class _Trial:
         log = ""
         with suppress(OSError):
             log = (self._folder / LOG).read_bytes()[-2000:].decode(errors="replace")
+        log = log.replace(self.copy.path, self.copy.original)
         shutil.rmtree(self._folder, ignore_errors=True)
         return Result(attempt, notes, log)
 

@@ -13,7 +13,7 @@ from pytest_gpushard.support.frames import unseen
 
 Listener = Callable[[str, tuple[Any, ...]], None]
 
-_listeners: dict[str, Listener] = {}
+_listeners: dict[str, list[Listener]] = {}
 
 
 def listen(events: Iterable[str], listener: Listener) -> None:
@@ -23,9 +23,11 @@ def listen(events: Iterable[str], listener: Listener) -> None:
     @unseen  # Or torch.compile would count it among the frames that it compiles.
     def pass_on(event: str, arguments: tuple[Any, ...]) -> None:
         if event in listeners:
-            listeners[event](event, arguments)
+            for each in listeners[event]:
+                each(event, arguments)
 
     if not listeners:
         sys.addaudithook(pass_on)
         atexit.register(listeners.clear)
-    listeners.update(dict.fromkeys(events, listener))
+    for event in events:
+        listeners.setdefault(event, []).append(listener)

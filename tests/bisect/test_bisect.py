@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from pytest_gpushard.bisect import search
+from pytest_gpushard.bisect import checkout, search
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.model import Attempt, Header, Receipt
 from tests.suite import is_running, wait_for
@@ -38,10 +38,10 @@ def bisect(gpushard, *options):
 def test_trials_have_the_hash_seed_of_the_failed_worker(suite, gpushard, monkeypatch, given):
     suite.write(
         "test_z.py",
-        """
+        f"""
         from pathlib import Path
         def test_victim():
-            unlucky, now = Path("unlucky"), str(hash("text"))
+            unlucky, now = Path({str(suite.path / "unlucky")!r}), str(hash("text"))
             if not unlucky.exists(): unlucky.write_text(now)
             assert now != unlucky.read_text()
         """,
@@ -92,8 +92,11 @@ def test_two_polluters_the_same_failure_and_what_they_left(suite, gpushard, monk
             "It failed 0 of * trials alone, and * trials after that.",
             "Left changed:",
             "  $PRECISION: unset -> low",
+            "  the file ran.log: as it was -> edited",
+            "  the file spans.log: as it was -> edited",
             "  torch.get_default_dtype(): float32 -> half",
             "The trials had PYTHONHASHSEED=*, which orders their sets.",
+            "The command below changes those files in your checkout. Restore them afterwards.",
             "Reproduce it with:",
         ],
         consecutive=True,
@@ -143,12 +146,13 @@ def test_a_failure_that_does_not_come_again_lists_the_differences(suite, gpushar
 def test_an_interrupt_or_the_time_budget_tells_what_is_known(suite, gpushard):
     suite.write(
         "test_1.py",
-        """
+        f"""
         import os, pathlib, state, sys, time
         def test_pollutes():
             state.SEEN.add(1)
             if "test_0" not in sys.modules:
-                pathlib.Path("waiting").write_text(str(os.getpid()))
+                pathlib.Path("left").touch()
+                pathlib.Path({str(suite.path / "waiting")!r}).write_text(str(os.getpid()))
                 time.sleep(60)
         """,
     )
@@ -164,6 +168,65 @@ def test_an_interrupt_or_the_time_budget_tells_what_is_known(suite, gpushard):
     assert (process.returncode, found["verdict"], found["polluters"]) == (3, "unfinished", [])
     assert "test_1.py::test_pollutes" in found["suspects"]
     assert not is_running(int(waiting.read_text()))
+    assert not (suite.path / "left").exists()
+
+
+def test_a_polluter_of_files_is_found_and_the_checkout_stays(suite, gpushard, monkeypatch):
+    monkeypatch.setattr(checkout, "_MAX_FOLDER_ENTRIES", 2)
+    before = {f"data/{name}": "old" for name in "abc"} | {"gone": "old", "src/lib/table": "old"}
+    for name, text in before.items():
+        suite.write(name, text)
+    # This is how setuptools installs a package as editable.
+    package = suite.write("src/lib/__init__.py", "")
+    suite.conftest(
+        f"""
+        import importlib.util, sys
+        class Finder:
+            def find_spec(name, path=None, target=None):
+                if name == "lib":
+                    return importlib.util.spec_from_file_location(name, {str(package)!r})
+        sys.meta_path.append(Finder)
+        """
+    )
+    suite.write(
+        "test_1.py",
+        """
+        import lib, os, pathlib
+        def test_tunes():
+            os.system("mkdir cache && touch cache/best && rm gone")
+            pathlib.Path("data/a").write_text("new")
+            pathlib.Path(lib.__file__).with_name("table").write_text("new")
+        """,
+    )
+    suite.write(
+        "test_z.py",
+        """
+        from pathlib import Path
+        def test_victim():
+            assert Path("gone").exists() and Path("src/lib/table").read_text() == "old"
+            assert not Path("cache").exists()
+        """,
+    )
+    for arguments in (["init", "-q"], ["add", "gone", "src"]):
+        subprocess.run(["git", *arguments], cwd=suite.path, check=True)
+    suite.run("--gpushard", "test_1.py", "test_z.py")  # Its leftovers make the victim fail alone.
+    suite.write("data/a", "the user's edit")
+
+    def contents():
+        files = (each for each in suite.path.rglob("*") if each.is_file())
+        return {each: each.read_bytes() for each in files if ".gpushard" not in each.parts}
+
+    left = contents()
+    found = bisect(gpushard, "-n2")
+    assert found["polluters"] == ["test_1.py::test_tunes"]
+    assert {"cache", "cache/best", "gone", "src/lib/table"} <= set(found["leftovers"])
+    assert {name: how for name, (_, how) in found["changed"].items()}.items() >= {
+        "the file cache/best": "created",
+        "the file data/a": "edited",
+        "the file gone": "deleted",
+        "the file src/lib/table": "edited",
+    }.items()
+    assert contents() == left
 
 
 def test_a_test_that_did_not_fail_or_is_gone_is_a_usage_error(suite, gpushard, monkeypatch):
