@@ -476,16 +476,20 @@ class Attempt(NamedTuple):
 
 
 FlakeCause = Literal[
-    "seed", "uninitialized-memory", "autotune-config", "nondeterministic", "unknown"
+    "seed", "uninitialized-memory", "autotune-config", "nondeterministic", "polluted", "unknown"
 ]
 
 
 class Explanation(NamedTuple):
-    """Says why a test fails with no other test to blame."""
+    """Says why a test fails. Only with the cause ``polluted`` is another test to blame."""
 
     cause: FlakeCause
     evidence: tuple[str, ...] = ()
     """Sentences on what was tried, and how that went."""
+
+    def describe(self) -> str:
+        """Return the cause and its evidence as one text."""
+        return " ".join([f"{self.cause}.", *self.evidence])
 
 
 EXPLANATIONS = Attachment("explanations", Explanation)

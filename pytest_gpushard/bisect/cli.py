@@ -22,11 +22,14 @@ from pytest_gpushard.command import (
     settings_from,
     warn,
 )
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.ranking import wilson_interval
+from pytest_gpushard.history import record_explanation
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.model import Receipt
+from pytest_gpushard.model import Explanation, Receipt
 from pytest_gpushard.receipts import find_receipts, read_receipt
 from pytest_gpushard.receipts.format import NotAReceiptError
+from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import listing, one_line, plural
 
@@ -65,12 +68,23 @@ def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **f
             found = Investigation(failure, settings, trials, width, _Progress()).diagnose()
     finally:
         signal.signal(signal.SIGTERM, usual_handler)
+    if found.polluters:
+        steps = " and ".join(map(_step, found.polluters))
+        _remember(found.test, Explanation("polluted", (f"It fails after {steps}.",)), settings)
     if as_json:
         echo_json(asdict(found) | {"rate": found.alone.rate})
     else:
         for line in _lines(found):
             click.echo(one_line(line))
     raise SystemExit(Exit.INCOMPLETE if found.verdict == UNFINISHED else Exit.OK)
+
+
+def _remember(test: str, explanation: Explanation, settings: Settings) -> None:
+    """Keep the cause for triage. A history that cannot be used must not cost the verdict."""
+    try:
+        record_explanation(settings.history_path, test, explanation)
+    except GpushardError as error:
+        warn(f"the cause was not recorded: {error}")
 
 
 def _read(paths: Sequence[Path]) -> Iterator[Receipt]:
@@ -103,10 +117,14 @@ class _Progress:
         steps = batch[0]
         doing = f"after {_describe(steps)}" if steps else "alone"
         if len(steps) == 1:
-            doing = f"after {'' if split_key(steps[0])[1] else 'the import of '}{steps[0]}"
+            doing = f"after {_step(steps[0])}"
         if doing != self._last:
             _say(f"  trial {self._trials + 1}: {doing}")
         self._last, self._trials = doing, self._trials + len(batch)
+
+
+def _step(step: str) -> str:
+    return step if split_key(step)[1] else f"the import of {step}"
 
 
 def _describe(steps: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import DEFAULT_CONFIG
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin, platform_name
-from pytest_gpushard.support.commands import replay_command
+from pytest_gpushard.support.commands import reproduction
 from pytest_gpushard.support.files import content_digest
 from pytest_gpushard.support.secrets import MASK
 from pytest_gpushard.support.text import plural
@@ -95,7 +95,7 @@ class Investigation:
                 found.polluters = polluters = search.suspects
                 found.after_polluters = search.tallies[polluters]
                 found.changed = changes(self._states[()], self._states[polluters])
-                found.command = replay_command(self._failure.receipt, self._victim)
+                found.command = reproduction(self._failure.receipt, self._failure.attempt).command
                 found.command = self._checked_command(polluters) or found.command
             else:
                 found.command = shlex.join(["pytest", *self._short_arguments(())])

@@ -17,7 +17,7 @@ from pytest_gpushard.disabled.issues import Issue, Tracker
 from pytest_gpushard.disabled.triage import Disable, ListState, Review, widened
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.keys import split_key
-from pytest_gpushard.support.commands import bisect_command
+from pytest_gpushard.support.commands import bisect_command, replay_command
 from pytest_gpushard.support.files import read_text
 from pytest_gpushard.support.secrets import masked_words
 
@@ -26,7 +26,9 @@ _SIGNATURE = "Opened by `gpushard disabled triage`. Close this issue to enable w
 _MAX_TITLE = 256
 _MAX_BODY = 65_536
 _MAX_EVIDENCE = 20_000
-_RECEIPTS = "Before you bisect, download the receipt of a job that failed into `.gpushard/runs`."
+_RECEIPTS = (
+    "First download the receipt of a job that failed into `.gpushard/runs`. `RECEIPT` is its path."
+)
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,7 @@ def aggregate_draft(file: str, entries: Sequence[Entry], flaky: Mapping[str, Dis
 
 
 def _diagnosis_text(proposals: Iterable[Disable]) -> str:
-    """Return a code block with each flaky test's evidence, rate, first error and bisect command.
+    """Return a code block with each flaky test's evidence, rate, first error, cause and commands.
 
     Each line starts with a dash or a label, so none is mistaken for a ``Platforms:`` line or a
     fence. Secrets in an error are masked, since an issue may be public.
@@ -242,10 +244,16 @@ def _diagnosis_text(proposals: Iterable[Disable]) -> str:
         lines += [
             f"- {each.key}: {each.evidence}",
             f"  Rate: {rate:.1%} ({each.failures:,} of {each.attempts:,} attempts failed)",
-            f"  First error: {' '.join(masked_words(each.first_error.split(' '), os.environ))}",
+            f"  First error: {_masked(each.first_error)}",
+            *[f"  Cause: {_masked(each.cause)}"] * bool(each.cause),
+            f"  Reproduce it: {replay_command('RECEIPT', each.key)}",
             f"  Find the cause: {bisect_command(each.key)}",
         ]
     return f"{_fenced(map(_printable, lines))}\n\n{_RECEIPTS}"
+
+
+def _masked(text: str) -> str:
+    return " ".join(masked_words(text.split(" "), os.environ))
 
 
 def _evidence_text(sentences: Mapping[str, str]) -> str:

@@ -442,10 +442,19 @@ def _evidence(settings: Settings, since: float) -> Evidence:
 
 
 def _show(proposals: Proposals, apply: bool) -> None:
-    rows = [("disable", each.key, each.evidence) for each in proposals.disable]
-    rows += [("enable", each.test, each.evidence) for each in proposals.enable]
-    for verb, test, evidence in rows:
+    rows = [("disable", each.key, each.evidence, each.cause) for each in proposals.disable]
+    rows += [("enable", each.test, each.evidence, "") for each in proposals.enable]
+    for verb, test, evidence, cause in rows:
         click.echo(f"{verb} {one_line(test)}\n  {one_line(evidence)}")
+        if cause:
+            click.echo(one_line(f"  Cause: {cause}"))
+    for victim in proposals.bisect:
+        click.echo(f"bisect {one_line(victim.key)}\n  {one_line(victim.evidence)}")
+        if victim.cause:
+            advice = f"Cause: {victim.cause} Fix the polluter. This test stays enabled."
+        else:
+            advice = f"Likely polluted, so it stays enabled. Find the polluter: {victim.command}"
+        click.echo(one_line(f"  {advice}"))
     for each in proposals.waiting:
         click.echo(f"waiting {one_line(each.test)}\n  {one_line(each.evidence)}")
         click.echo(one_line(f"  To be {each.decision}d, it needs {' and '.join(each.waits_for)}."))

@@ -12,11 +12,19 @@ from pytest_gpushard import walltime
 from pytest_gpushard.disabled.entries import ALL_DEVICE_TYPES, Entry, Matcher, folded
 from pytest_gpushard.disabled.lists import has_expired
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.history.failures import Failures, count_passes, flaky_failures, read_jobs
+from pytest_gpushard.history.failures import (
+    by_config_and_test,
+    count_passes,
+    flaky_failures,
+    is_likely_polluted,
+    read_jobs,
+)
 from pytest_gpushard.history.schema import MAY_BE_FLAKE, PASSED, SKIPPED, StoredText, unpack_text
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.model import Explanation
 from pytest_gpushard.modes import NORMAL
+from pytest_gpushard.support.commands import bisect_command
 
 HOUR = 3600.0
 DAY = 24 * HOUR
@@ -38,6 +46,7 @@ class Tally(NamedTuple):
 
     failures: int = 0
     passes: int = 0
+    likely_polluted: bool = False
 
 
 class ListedRun(NamedTuple):
@@ -64,6 +73,16 @@ class Evidence:
     """How many tests the normal runs of each config had."""
     tallies: Mapping[tuple[str, str], Tally] = field(default_factory=dict)
     """By key and config, the flaky tests' attempts in the whole history."""
+    explanations: Mapping[str, Explanation] = field(default_factory=dict)
+    """The latest known cause of each test that has one."""
+
+    def is_polluted(self, flake: Sighting) -> bool:
+        """Return whether another test is likely to blame for a flake."""
+        return self.tallies.get((flake.key, flake.config), Tally()).likely_polluted
+
+    def cause_of(self, key: str) -> str:
+        """Return a test's cause with its evidence, or "" if nothing is known."""
+        return self.explanations[key].describe() if key in self.explanations else ""
 
 
 @dataclass(frozen=True)
@@ -120,6 +139,19 @@ class Disable:
     failures: int = 0
     """With ``attempts``, the test's failure rate on these configs in the whole history."""
     attempts: int = 0
+    cause: str = ""
+    """The latest known cause, with its evidence."""
+
+
+@dataclass(frozen=True)
+class Bisect:
+    """This proposal leaves a likely polluted test enabled, since another test needs the fix."""
+
+    key: str
+    evidence: str
+    command: str
+    cause: str = ""
+    """Names the polluter, if a search has found it."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +181,7 @@ class Proposals:
     refusal: str = ""
     """Why ``disable`` must not be applied, or empty if it may be."""
     waiting: tuple[Waiting, ...] = ()
+    bisect: tuple[Bisect, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -218,9 +251,16 @@ def gather(history: History, *, since: float) -> Evidence:
             suites.setdefault(job.config, set()).update(test for test, _ in rows)
             skipped.update(keys[test] for test, is_skipped in rows if is_skipped)
     sizes = {unpack_text(config): len(tests) for config, tests in suites.items()}
-    return Evidence(
-        sightings, listed_runs, last_listed, skipped, sizes, _tallies(history, keys, flaky)
-    )
+    explanations = history.explanations()
+    tallies = {
+        (keys[test], config): Tally(
+            sum(each.failures for each in failures),
+            count_passes(database, failures[0].job.config, test),
+            is_likely_polluted(failures, explanations.get(keys[test])),
+        )
+        for (config, test), failures in by_config_and_test(flaky).items()
+    }
+    return Evidence(sightings, listed_runs, last_listed, skipped, sizes, tallies, explanations)
 
 
 def review(evidence: Evidence, state: ListState, thresholds: Thresholds, now: float) -> Review:
@@ -257,6 +297,7 @@ def propose(
         enable=tuple(each for each in findings if isinstance(each, Enable)),
         refusal=_refusal(disable, evidence.suite_sizes, thresholds),
         waiting=tuple(each for each in findings if isinstance(each, Waiting)),
+        bisect=tuple(each for each in findings if isinstance(each, Bisect)),
     )
 
 
@@ -270,34 +311,20 @@ def widened(entry: Entry, new: Entry) -> Entry:
     return replace(entry, platforms=tuple(sorted({*entry.platforms, *new.platforms})))
 
 
-def _tallies(
-    history: History, keys: Mapping[int, str], flaky: Sequence[Failures]
-) -> dict[tuple[str, str], Tally]:
-    failures: Counter[tuple[StoredText, int]] = Counter()
-    for each in flaky:
-        failures[each.job.config, each.test] += each.failures
-    return {
-        (keys[test], unpack_text(config)): Tally(
-            count, count_passes(history.database, config, test)
-        )
-        for (config, test), count in failures.items()
-    }
-
-
 def _to_disable(
     evidence: Evidence, listed: Callable[[str], Listed | None], thresholds: Thresholds, now: float
-) -> Iterator[Disable | Waiting]:
-    flakes: dict[str, list[Sighting]] = defaultdict(list)
+) -> Iterator[Disable | Waiting | Bisect]:
+    flakes: dict[tuple[str, bool], list[Sighting]] = defaultdict(list)
     for each in evidence.sightings:
         # Ignore flakes from before the test was last on a list: they were already acted on.
         if each.started > evidence.last_listed.get(each.key, -math.inf) and not listed(each.key):
-            flakes[each.key].append(each)
+            flakes[each.key, evidence.is_polluted(each)].append(each)
     needed = max(thresholds.jobs, 1)
     window = _count(thresholds.lookback_hours, "hour")
-    for key, every in sorted(flakes.items()):
+    for (key, is_polluted), every in sorted(flakes.items()):
         jobs = [each for each in every if each.started >= now - thresholds.lookback_hours * HOUR]
         if not jobs:
-            if len(every) >= needed:
+            if len(every) >= needed and not is_polluted:
                 sentence = f"Flaky in {_count(len(every), 'job')}, but not in the last {window}."
                 lack = f"{_count(needed, 'flaky job')} within {window}"
                 yield Waiting(key, "disable", sentence, (lack,))
@@ -316,13 +343,16 @@ def _to_disable(
             lacks.append(f"{_count(needed - len(jobs), 'more flaky job')} within {window}")
         if branches and thresholds.default_branches and not default:
             lacks.append(f"a flaky job on {' or '.join(thresholds.default_branches)}")
-        if lacks:
+        cause = evidence.cause_of(key)
+        if is_polluted:
+            yield Bisect(key, sentence, bisect_command(key), cause)
+        elif lacks:
             yield Waiting(key, "disable", sentence, tuple(lacks))
         else:
             tallies = [evidence.tallies.get((key, config), Tally()) for config in configs]
             failures = sum(each.failures for each in tallies)
             attempts = failures + sum(each.passes for each in tallies)
-            yield Disable(key, configs, sentence, jobs[0].message, failures, attempts)
+            yield Disable(key, configs, sentence, jobs[0].message, failures, attempts, cause)
 
 
 def _to_enable(

@@ -19,6 +19,7 @@ from pytest_gpushard.flaky.ranking import (
 )
 from pytest_gpushard.history import History
 from pytest_gpushard.history.packing import open_full_history
+from pytest_gpushard.model import Explanation
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.commands import bisect_command
 from pytest_gpushard.support.text import one_line, plural
@@ -72,15 +73,26 @@ def _show_test(
     with _history(settings) as history:
         key = find_test(test, history.keys_by_id().values(), settings.root)
         results = recent_results(history, config, [key])[key]
+        explanation = history.explanations().get(key)
     if config is not None and not results:
         raise GpushardError(
             f"{key} has not passed or failed on the config {config!r}. "
             "Leave out --config to see the others."
         )
     if as_json:
-        echo_json(results_data(key, results, top))
+        echo_json(results_data(key, results, top) | _cause_data(explanation))
     else:
-        click.echo("\n".join(results_lines(key, results, top)))
+        name, *tables = results_lines(key, results, top)
+        click.echo("\n".join([name, *_cause_lines(explanation, ""), *tables]))
+
+
+def _cause_lines(explanation: Explanation | None, indent: str) -> Iterator[str]:
+    if explanation:
+        yield one_line(f"{indent}cause: {explanation.describe()}")
+
+
+def _cause_data(explanation: Explanation | None) -> dict[str, object]:
+    return explanation._asdict() if explanation else {"cause": None, "evidence": []}
 
 
 def _lines(config: str, tests: Sequence[FlakyTest], top: int) -> Iterator[str]:
@@ -97,7 +109,8 @@ def _lines(config: str, tests: Sequence[FlakyTest], top: int) -> Iterator[str]:
             f"{test.rate:>8.1%} {interval:>16} {failed:>13} "
             f"{_minutes_lost([test]):>8.1f}  {one_line(test.key)}"
         )
-        if test.likely_polluted:
+        yield from _cause_lines(test.explanation, " " * 11)
+        if test.likely_polluted and not test.explanation:
             yield one_line(f"{'':>11}likely polluted: {bisect_command(test.key)}")
     if len(tests) > top:
         yield f"  and {len(tests) - top:,} more; raise --top to see them"
@@ -120,6 +133,7 @@ def _data(tests: Sequence[FlakyTest], top: int) -> dict[str, object]:
                 "message": test.message,
                 "likely_polluted": test.likely_polluted,
                 "bisect": bisect_command(test.key) if test.likely_polluted else None,
+                **_cause_data(test.explanation),
             }
             for test in tests[:top]
         ],

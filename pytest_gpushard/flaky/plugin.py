@@ -9,15 +9,18 @@ import pytest
 from pytest_gpushard.compat.pytest import JunitState
 from pytest_gpushard.flaky.detection import Flake, find_flakes, flake_line
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Attempt, FileRecord, Filters, Group
+from pytest_gpushard.model import Attempt, FileRecord, Filters, Group, Receipt
+from pytest_gpushard.receipts import receipts_at_hand
 from pytest_gpushard.runner.api import Feature, Repeats, Run
-from pytest_gpushard.support.text import listing, plural
+from pytest_gpushard.support.commands import reproduction
+from pytest_gpushard.support.text import listing, one_line, plural
 from pytest_gpushard.work import Manifest
 
 if TYPE_CHECKING:
     from pytest_gpushard.timings import LoadedTable
 
 _RERUNFAILURES_FLAKY_STATUS = 7
+_MOST_COMMANDS = 3
 _LARGE_SHARE = 0.25
 _MANY = 100
 """Up to this many new tests are believable in any suite, if few old ones are gone."""
@@ -30,6 +33,8 @@ def in_main_process(run: Run) -> Iterator[Feature]:
         yield FlakySummary(run)
         if run.config.getoption("xmlpath", None):
             yield OneCasePerTest(run)
+    if run.runs_tests and not run.settings.replay:
+        yield HowToReproduce(run)
     if run.is_distributed:
         yield from where_tests_run(run)
 
@@ -38,6 +43,35 @@ def where_tests_run(run: Run) -> Iterator[Feature]:
     """Repeat the new tests."""
     if run.settings.repeat_new > 1 and not run.settings.replay:
         yield NewTests(run)
+
+
+class HowToReproduce(Feature):
+    """This feature prints the commands that reproduce the first failures."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._id = ""
+        self._failures: dict[str, Attempt] = {}
+        run.events.began.listen(self._note_beginning)
+        run.events.notable_attempt.listen(self._note)
+
+    def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
+        self._id = now.header.id
+
+    def _note(self, attempt: Attempt) -> None:
+        if attempt.fails_the_job and len(self._failures) < _MOST_COMMANDS:
+            self._failures.setdefault(attempt.key, attempt)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._failures or terminalreporter.config.getoption("tbstyle") == "no":
+            return
+        for receipt in receipts_at_hand(self._run.settings.runs_dir, lambda h: h.id == self._id):
+            terminalreporter.section("to reproduce")
+            for attempt in self._failures.values():
+                commands = reproduction(receipt, attempt)
+                terminalreporter.write_line(one_line(commands.command))
+                if commands.in_order:
+                    terminalreporter.write_line(one_line(f"  or alone: {commands.alone}"))
 
 
 class FlakySummary(Feature):

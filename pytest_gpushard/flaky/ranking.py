@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,8 +13,10 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.history.failures import (
     Failures,
     Job,
+    by_config_and_test,
     count_passes,
     flaky_failures,
+    is_likely_polluted,
     number_list,
     read_jobs,
 )
@@ -22,12 +24,12 @@ from pytest_gpushard.history.schema import (
     FAILED,
     MAY_BE_FLAKE,
     PASSED,
-    StoredText,
     unpack_seconds,
     unpack_text,
 )
 from pytest_gpushard.history.store import History
 from pytest_gpushard.keys import split_key
+from pytest_gpushard.model import Explanation
 from pytest_gpushard.modes import mode_named
 from pytest_gpushard.support.paths import key_from_argument
 from pytest_gpushard.support.text import one_line, plural
@@ -56,6 +58,7 @@ class FlakyTest:
     message: str
     likely_polluted: bool
     """Whether it failed only after other tests, and passed in a fresh process on the same code."""
+    explanation: Explanation | None = None
 
     @property
     def attempts(self) -> int:
@@ -87,22 +90,23 @@ class JobResult(NamedTuple):
 def rank_flaky(history: History, config: str | None = None) -> dict[str, list[FlakyTest]]:
     """Return each config's flaky tests, highest rate first. ``config`` selects just one."""
     jobs = read_jobs(history.database, config)
-    found: dict[tuple[StoredText, int], list[Failures]] = defaultdict(list)
-    for each in flaky_failures(history.database, jobs):
-        found[each.job.config, each.test].append(each)
+    found = by_config_and_test(flaky_failures(history.database, jobs))
+    explanations = history.explanations()
     configs = sorted({unpack_text(job.config) for job in jobs})
     ranking: dict[str, list[FlakyTest]] = {name: [] for name in configs}
     for (name, _), failures in found.items():
-        ranking[unpack_text(name)].append(_sum_up(history, failures))
+        ranking[name].append(_sum_up(history, failures, explanations))
     for tests in ranking.values():
         tests.sort(key=lambda each: (-each.rate, -each.seconds_lost, each.key))
     return ranking
 
 
-def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
+def _sum_up(
+    history: History, failures: list[Failures], explanations: Mapping[str, Explanation]
+) -> FlakyTest:
     last = failures[-1]
     (key,) = history.database.execute("SELECT key FROM tests WHERE id = ?", [last.test]).fetchone()
-    needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
+    explanation = explanations.get(unpack_text(key))
     # Only normal runs lose time to a flake: a nightly repeat runs whether it fails or not.
     lost = sum(
         each.microseconds
@@ -117,7 +121,8 @@ def _sum_up(history: History, failures: list[Failures]) -> FlakyTest:
         seconds_lost=unpack_seconds(lost),
         last_seen=last.job.started,
         message=unpack_text(last.message),
-        likely_polluted=needs_other_tests and not any(each.in_fresh for each in failures),
+        likely_polluted=is_likely_polluted(failures, explanation),
+        explanation=explanation,
     )
 
 

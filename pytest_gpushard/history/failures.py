@@ -1,7 +1,7 @@
 """Read failures from the history, and tell flaky tests from broken ones."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_gpushard.history.schema import (
@@ -10,7 +10,9 @@ from pytest_gpushard.history.schema import (
     PASSED,
     StoredText,
     pack_text,
+    unpack_text,
 )
+from pytest_gpushard.model import Explanation
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -80,6 +82,25 @@ def flaky_failures(database: "Database", jobs: list[Job]) -> list[Failures]:
             if each.test in passed
         )
     return sorted(flaky, key=lambda each: each.job.started)
+
+
+def is_likely_polluted(failures: Sequence[Failures], explanation: Explanation | None) -> bool:
+    """Return whether other tests seem to cause one test's failures on one config.
+
+    A test that fails at random can look so by chance. So what a search has found comes first.
+    """
+    if explanation:
+        return explanation.cause == "polluted"
+    needs_other_tests = any(each.in_used and each.passed_fresh for each in failures)
+    return needs_other_tests and not any(each.in_fresh for each in failures)
+
+
+def by_config_and_test(failures: Iterable[Failures]) -> dict[tuple[str, int], list[Failures]]:
+    """Return the failures in groups, each in its given order."""
+    found = defaultdict(list)
+    for each in failures:
+        found[unpack_text(each.job.config), each.test].append(each)
+    return found
 
 
 def count_passes(database: "Database", config: StoredText, test: int) -> int:

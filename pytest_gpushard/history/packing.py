@@ -19,10 +19,20 @@ from pytest_gpushard.history.store import (
     MAX_MESSAGE,
     FindMoves,
     History,
+    explanations_in,
     following_moves,
     open_history,
 )
-from pytest_gpushard.model import GROWTH, Attempt, Closing, Header, ListedTest, Receipt, is_possible
+from pytest_gpushard.model import (
+    EXPLANATIONS,
+    GROWTH,
+    Attempt,
+    Closing,
+    Header,
+    ListedTest,
+    Receipt,
+    is_possible,
+)
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.store.index import StoredRun
@@ -121,14 +131,23 @@ def _pack(receipt: Receipt) -> _Packed:
         by_worker.setdefault(attempt.worker, []).append(attempt)
     attempts = [attempt for each in by_worker.values() for attempt in each]
     plain, others, secrets = Attempt("", "passed"), {}, Secrets(os.environ)
+    explanations = explanations_in(receipt)
+
+    def public(text: str) -> str:
+        words = secrets.mask(text)[: 2 * MAX_MESSAGE].split(" ")
+        return " ".join(masked_words(words, os.environ))[:MAX_MESSAGE]
+
     for position, attempt in enumerate(attempts):
-        if not attempt.is_plain_pass or attempt.excused or attempt.growth:
+        found = explanations.pop(attempt.key, None)
+        if not attempt.is_plain_pass or attempt.excused or attempt.growth or found:
             fields = {name: getattr(attempt, name) for name in _FIELDS}
             fields = {name: v for name, v in fields.items() if v != getattr(plain, name)}
             fields |= GROWTH.holding(*attempt.growth)  # The history has a table of leaks.
             if attempt.failed:
-                words = secrets.mask(attempt.message)[: 2 * MAX_MESSAGE].split(" ")
-                fields["message"] = " ".join(masked_words(words, os.environ))[:MAX_MESSAGE]
+                fields["message"] = public(attempt.message)
+            if found:
+                evidence = tuple(map(public, found.evidence))
+                fields |= EXPLANATIONS.holding(found._replace(evidence=evidence))
             others[str(position)] = fields
     closing: Any = receipt.closing and receipt.closing._replace(message="")._asdict()
     return _Packed(

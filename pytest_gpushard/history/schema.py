@@ -105,6 +105,14 @@ MIGRATIONS: list[tuple[str, ...]] = [
         WHERE mode IN ('normal', 'rerun-disabled-tests') AND outcome = 3 GROUP BY config, test
         ON CONFLICT (config, test) DO UPDATE SET count = count + excluded.count""",
     ),
+    (
+        """CREATE TABLE explanations (
+            test INTEGER PRIMARY KEY REFERENCES tests (id),
+            found REAL NOT NULL,
+            cause TEXT NOT NULL,
+            evidence TEXT NOT NULL -- JSON
+        )""",
+    ),
 ]
 """Step N takes a file from version N to N + 1. Append steps, and never edit a released one."""
 

@@ -1,4 +1,4 @@
-"""Add receipts to the history, prune it, and read durations, failed tries and leaks from it."""
+"""Add receipts to the history, prune it, and read durations, failed tries, leaks and causes."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from pytest_gpushard import walltime
 from pytest_gpushard.history.schema import (
     COUNTS_FLAKES,
     FAILED,
@@ -26,7 +27,7 @@ from pytest_gpushard.history.schema import (
     unpack_text,
 )
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import Header, Receipt
+from pytest_gpushard.model import EXPLANATIONS, Explanation, Header, Receipt
 from pytest_gpushard.modes import RERUN_DISABLED
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ _BOUNDARY = re.compile(r"/|::|\[|$")
 _NEWEST_FIRST = "ORDER BY started DESC, header_id DESC"
 _Series = tuple[StoredText, StoredText]
 """A config and a mode. Each pair keeps its own runs."""
+_NOT_ITS_ORDER = Explanation("unknown", ("It passed in a replay of the order that it failed in.",))
 FindMoves = Callable[[Iterable[str]], Mapping[str, str]]
 """Takes paths, and gives the new path of each that has moved."""
 
@@ -70,6 +72,24 @@ def open_history(path: Path) -> Iterator["History"]:
     """Open or create the history at ``path``. Other processes wait until the block ends."""
     with connect(path) as database:
         yield History(database)
+
+
+def record_explanation(path: Path, key: str, explanation: Explanation) -> None:
+    """Keep a test's cause, found just now, in the history at ``path`` if there is one."""
+    if path.is_file():
+        with open_history(path) as history, transaction(history.database):
+            history.explain(key, explanation, walltime.now())
+
+
+def explanations_in(receipt: Receipt) -> dict[str, Explanation]:
+    """Return what a receipt knows of its tests' causes, by key."""
+    attached = {
+        attempt.key: each
+        for attempt in receipt.attempts
+        if attempt.attachments
+        for each in EXPLANATIONS.of(attempt)
+    }
+    return dict.fromkeys(receipt.replayed, _NOT_ITS_ORDER) | attached
 
 
 class History:
@@ -103,6 +123,8 @@ class History:
                 row = self._insert_header(receipt)
                 self._insert_attempts(row, receipt, tests)
                 self._insert_leaks(row, receipt, tests)
+                for key, explanation in explanations_in(receipt).items():
+                    self.explain(key, explanation, _start_of(receipt.header))
             if replaced:
                 self._delete_orphans()
         return added + replaced
@@ -153,6 +175,27 @@ class History:
             [pack_text(header.group.config), header.started],
         )
         return {unpack_text(key) for (key,) in rows}
+
+    def explain(self, key: str, explanation: Explanation, found: float) -> None:
+        """Keep a test's cause, unless a later one is kept. ``unknown`` replaces no known cause."""
+        self.database.execute("INSERT OR IGNORE INTO tests (key) VALUES (?)", [pack_text(key)])
+        self.database.execute(
+            "INSERT INTO explanations SELECT id, ?, ?, ? FROM tests WHERE key = ? "
+            "ON CONFLICT (test) DO UPDATE "
+            "SET found = excluded.found, cause = excluded.cause, evidence = excluded.evidence "
+            "WHERE (excluded.cause != 'unknown', excluded.found) >= (cause != 'unknown', found)",
+            [found, explanation.cause, json.dumps(explanation.evidence), pack_text(key)],
+        )
+
+    def explanations(self) -> dict[str, Explanation]:
+        """Return the latest known cause of each test that has one, by key."""
+        rows = self.database.execute(
+            "SELECT key, cause, evidence FROM explanations JOIN tests ON id = test"
+        )
+        return {
+            unpack_text(key): Explanation(cause, tuple(json.loads(evidence)))
+            for key, cause, evidence in rows
+        }
 
     def attempt_counts(self) -> dict[str, int]:
         """Return how many attempts each stored receipt has, by its id."""
@@ -289,6 +332,11 @@ class History:
     def _delete_orphans(self) -> None:
         self.database.execute("DELETE FROM passes WHERE count = 0")
         self.database.execute("DELETE FROM tests WHERE id NOT IN (SELECT test FROM attempts)")
+        # A cause that is older than every kept run has probably been fixed.
+        self.database.execute(
+            "DELETE FROM explanations WHERE test NOT IN (SELECT id FROM tests) "
+            "OR found < (SELECT min(started) FROM receipts)"
+        )
 
 
 @contextmanager
@@ -314,9 +362,10 @@ def following_moves(history: History, find_moves: FindMoves) -> Iterator[None]:
                     execute("UPDATE tests SET key = ? WHERE id = ?", [pack_text(new_key), test])
                 else:
                     execute("INSERT INTO joined VALUES (?, ?)", [test, ids[new_key]])
-        for table in ("attempts", "leaks"):
+        for table in ("attempts", "leaks", "explanations"):
+            conflicts = "OR IGNORE" if table == "explanations" else ""  # The new path's is newer.
             execute(
-                f"UPDATE {table} SET test = (SELECT new FROM joined WHERE old = test) "
+                f"UPDATE {conflicts} {table} SET test = (SELECT new FROM joined WHERE old = test) "
                 "WHERE test IN (SELECT old FROM joined)"
             )
         execute(

@@ -9,7 +9,7 @@ import pytest
 from pytest_gpushard import skip_assertion_rewriting
 from pytest_gpushard.caches import OUR_DEFAULTS
 from pytest_gpushard.model import CONFIRMING
-from pytest_gpushard.modes import mode_named
+from pytest_gpushard.modes import SANITIZE, mode_named
 from pytest_gpushard.plugin.fixtures import START_NOTE
 from pytest_gpushard.plugin.options import end_of_options
 from pytest_gpushard.plugin.startup import OUTER_RUN
@@ -95,7 +95,7 @@ def _choose_workers(known: Namespace, args: list[str], settings: Settings) -> No
     if settings.replay:
         if CONFIRMING in os.environ:  # It has the -n of the process that it repeats.
             return
-        known.numprocesses = 0
+        known.numprocesses = int(settings.mode == SANITIZE.name)  # The sanitizer wraps a worker.
     elif settings.queue_url and runs_tests(known) and not known.numprocesses and not known.tx:
         known.numprocesses = 1  # Even for -n 0: a test in this process could block the heartbeat.
     elif needs_recovery and is_open and not any(vars(known).get(name) for name in _IN_PROCESS):

@@ -15,7 +15,7 @@ import pytest
 
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import normalize_key
-from pytest_gpushard.model import Activity, Attempt, Receipt, Shard
+from pytest_gpushard.model import CONFIRMING, Activity, Attempt, Receipt, Shard
 from pytest_gpushard.receipts import find_receipts, read_receipt, receipts_at_hand
 from pytest_gpushard.receipts.command_line import command_words, sort_options, with_options
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
@@ -50,13 +50,14 @@ def where_tests_run(run: Run) -> Iterator[Feature]:
 
 
 class Replay(Feature):
-    """Keeps only the tests that one recorded worker ran, and runs them in the same order."""
+    """Keeps only the recorded tests that were asked for, and runs them in the same order."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         settings = run.settings
         receipt = _receipt(run.config, settings)
-        keys = worker_sequence(receipt, settings.replay_worker, settings.replay_until)
+        # Consecutive attempts of one test are retries, so list that test once.
+        keys = [key for key, _ in groupby(each.key for each in _replayed_attempts(run))]
         self._positions = {key: position for position, key in enumerate(keys)}
         self._last = keys[-1]
         # An import can cause the failure, so import exactly the files that the shard imported.
@@ -103,6 +104,16 @@ class Replay(Feature):
         return (yield)
 
 
+def replayed_failures(run: Run) -> dict[str, Attempt]:
+    """Return the failed attempt that this run replays for each test, by key.
+
+    A replay that confirms a pass has none, since it asks only whether the order was to blame.
+    """
+    if not run.settings.replay or CONFIRMING in os.environ:
+        return {}
+    return _failures_among(_replayed_attempts(run))
+
+
 def recorded_flags(config: pytest.Config, settings: Settings) -> dict[str, Any]:
     """Return the settings that give this run the recorded config and mode, without sharding."""
     group = _receipt(config, settings).header.group
@@ -122,8 +133,29 @@ def recorded_paths(config: pytest.Config, settings: Settings) -> list[str]:
     return paths
 
 
-def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> list[str]:
-    """Return the keys of the tests that one worker ran, in order.
+def _replayed_attempts(run: Run) -> list[Attempt]:
+    """Return the attempts of the tests that the arguments name, or else those of one worker."""
+    settings, named = run.settings, run.group.selection.filters.node_ids
+    receipt = _receipt(run.config, settings)
+    if not named or settings.replay_worker or settings.replay_until:
+        return _worker_sequence(receipt, settings.replay_worker, settings.replay_until)
+    prefixes = tuple(name + rest for name in named for rest in ("[", "::"))
+    attempts = [a for a in receipt.attempts if a.key in named or a.key.startswith(prefixes)]
+    if not attempts:
+        raise GpushardError(f"{receipt.source} has no attempt of {named[0]}. Check the test's id.")
+    return attempts
+
+
+def _failures_among(attempts: Iterable[Attempt]) -> dict[str, Attempt]:
+    """Return each test's first failure. One that its neighbours caused is the last resort."""
+    failures: dict[str, Attempt] = {}
+    for each in sorted((a for a in attempts if a.failed), key=lambda a: a.is_victim):
+        failures.setdefault(each.key, each)
+    return failures
+
+
+def _worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> list[Attempt]:
+    """Return the attempts of one worker, in order.
 
     The list ends at the test ``until``. Without it, the list ends at the first failure, or at the
     worker's last test if none failed.
@@ -144,15 +176,14 @@ def worker_sequence(receipt: Receipt, worker: str | None, until: str | None) -> 
         tries = [each for each in attempts if each.key == normalize_key(until)]
         if not tries:
             raise GpushardError(f"{receipt.source} has no attempt of {until}. Check the test's id.")
-        last = next((each for each in tries if each.failed), tries[0])
+        last = _failures_among(tries).get(tries[0].key, tries[0])
         attempts = [a for a in attempts[: attempts.index(last) + 1] if a.worker == last.worker]
     elif worker is None and len(workers) > 1:
         raise GpushardError(
             f"no test failed in {receipt.source}. Name one with --gpushard-replay-until, or one "
             f"of {', '.join(workers)} with --gpushard-replay-worker."
         )
-    # Consecutive attempts of one test are retries, so list that test once.
-    return [key for key, _ in groupby(attempt.key for attempt in attempts)]
+    return attempts
 
 
 def _receipt(config: pytest.Config, settings: Settings) -> Receipt:

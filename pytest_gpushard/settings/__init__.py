@@ -330,7 +330,8 @@ class Settings(SettingsBase):
         None,
         "RECEIPT",
         "Run the tests of one worker in this receipt again, in the same order, up to the test "
-        "that failed. A receipt is the file that a run writes in .gpushard/runs.",
+        "that failed. With a test's id, run only that test. A receipt is the file that a run "
+        "writes in .gpushard/runs.",
     )
     replay_until = Setting(
         kinds.text, None, "TEST", "End a replay (--gpushard-replay) with this test."

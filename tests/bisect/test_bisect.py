@@ -111,8 +111,13 @@ def test_a_file_that_makes_the_victim_crash_as_it_is_imported(suite, gpushard):
     suite.write("test_z.py", "import os, state\ndef test_victim(): state.SEEN and os._exit(9)")
     # With no worker, the receipt just ends.
     assert suite.run("--gpushard", isolated=True).ret == 9
+    gpushard("merge")
     found = bisect(gpushard, "-n2")
     assert (found["verdict"], found["polluters"]) == ("polluted", ["test_1.py"])
+    assert (
+        "cause: polluted. It fails after the import of test_1.py."
+        in gpushard("flaky", VICTIM).stdout
+    )
     assert found["command"].startswith(f"pytest test_1.py {VICTIM} --deselect=test_1.py:: -n0")
 
 

@@ -95,10 +95,11 @@ def test_the_whole_life_of_a_flaky_test_at_the_default_thresholds(project, hub):
     assert hub.writes == []
 
     assert "Opened" in project.triage("--apply")
-    rate, error, command = hub.issues[1]["body"].split("```")[1].splitlines()[2:]
+    rate, error, replay, command = hub.issues[1]["body"].split("```")[1].splitlines()[2:]
     assert rate == "  Rate: 50.0% (3 of 6 attempts failed)"
     assert error.startswith("  First error: ")
     assert "1 > 1" in error
+    assert replay.endswith(f"pytest --gpushard-replay=RECEIPT '--gpushard-replay-until={test}'")
     assert command == f"  Find the cause: gpushard bisect '{test}'"
     assert "Nothing to disable" in project.triage("--apply")
     assert project.sync() == {test: []}

@@ -88,7 +88,7 @@ def test_a_failure_that_passed_in_another_run_has_the_command_below_it():
     verdict = verify(MARKED["another run"])
     command = "gpushard bisect a.py::t r.jsonl"
     assert f"(shard 1)\n    likely polluted: {command}\n" in "\n".join(verdict_lines(verdict))
-    assert f"```\n**Likely polluted:** `{command}`" in "".join(summary_blocks(verdict))
+    assert f"\n**Likely polluted:** `{command}`" in "".join(summary_blocks(verdict))
 
 
 def test_a_resumed_job_puts_the_mark_in_every_report(suite, gpushard, monkeypatch):

@@ -153,8 +153,9 @@ def test_every_report_explains_a_red_run(suite, gpushard, monkeypatch):
         "    new: passed on trunk at bbbbbbb\n"
         "    test_a.py::test_a (shard 1)\n"
         "    test_a.py::test_b (shard 1)\n"
-        "  FAILED test_a.py::test_old - assert False"
+        "    reproduce the first: pytest --gpushard-replay="
     ) in result.output
+    assert "\n  FAILED test_a.py::test_old - assert False" in result.output
     summary, page = ((suite.path / name).read_text() for name in ("summary.md", "report.html"))
     assert summary.count(renamed) == 1
     assert page.count('<div class="cause">') == 2

@@ -28,7 +28,7 @@ def test_summary_and_annotations_keep_text_as_text(suite, gpushard, monkeypatch)
         line for line in gpushard("merge").output.splitlines() if line.startswith("::")
     ]
     assert annotation.startswith(f"::error file={suite.path.name}/sub/test_a.py,line=5,title=")
-    assert annotation.endswith("@everyone%2C $(id)]::ValueError: 100%25")
+    assert "@everyone%2C $(id)]::ValueError: 100%25%0AReproduce it with: pytest " in annotation
 
     summary = (suite.path / "summary.md").read_text().splitlines()
     assert summary[0] == "## gpushard failed: 1 of 1 test failed"

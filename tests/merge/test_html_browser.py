@@ -189,10 +189,11 @@ def test_a_real_run_shows_each_error_whole_plain_and_once(browser, suite, gpusha
     assert browser.texts("#flaky .reason") == ["AssertionError: Not equal to tolerance"]
     browser.tap("#flaky summary")
     assert "x: array([1.5])" in browser.texts("#flaky mark")[0]
-    alone, as_it_ran = browser.texts("#flaky .command code")
+    (alone,) = browser.texts("#flaky .command code")  # Nothing ran before it.
     assert "test_a.py::test_flaky" in alone
-    assert "--gpushard-replay-until=test_a.py::test_flaky" in as_it_ran
-    assert f"download {suite.receipt_paths()[0].name}" in browser.texts("#flaky .hint")[0]
+    page = (suite.path / "out" / "report.html").read_text(encoding="utf-8")
+    assert "--gpushard-replay-until=test_a.py::test_broken" in page
+    assert f"download {suite.receipt_paths()[0].name}" in page
 
 
 def test_the_colour_codes_of_an_old_receipt_are_left_out(browser, show):
@@ -207,10 +208,11 @@ def test_the_colour_codes_of_an_old_receipt_are_left_out(browser, show):
 
 
 def test_a_flake_of_an_earlier_job_is_replayed_from_that_receipt(browser, show):
-    first = replace(receipt_of([Attempt("t.py::a", "failed")]), source="first.jsonl")
+    attempts = [Attempt("t.py::b", "passed"), Attempt("t.py::a", "failed")]
+    first = replace(receipt_of(attempts), source="first.jsonl")
     show(first, receipt_of([Attempt("t.py::a", "passed", 9)], Header("b", 9.0)))
     browser.tap("#flaky summary")
-    assert "--gpushard-replay=first.jsonl" in browser.texts("#flaky .command code")[1]
+    assert "--gpushard-replay=first.jsonl" in browser.texts("#flaky .command code")[0]
 
 
 @EITHER_SCREEN

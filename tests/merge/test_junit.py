@@ -118,7 +118,8 @@ def test_any_text_stays_text(report, text):
     ((case,),) = report([receipt([], [attempt._replace(final=False), attempt], config=text)])
     expected = text.translate({0: "#x00", 0x1B: "#x1B", 0xD800: "#xD800", 0xFFFF: "#xFFFF"})
     assert case.get("name") == f"t[{expected}]"
-    assert case[0].get("message") == (case[0].text or "") == expected
+    assert case[0].get("message") == expected
+    assert case[0].text.startswith(f"{expected}\n\nReproduce it with: pytest ")
     assert case[1].get("message") == case[1].findtext("stackTrace") == expected
 
 

@@ -95,6 +95,7 @@ def test_a_history_that_left_out_unexpected_passes_gets_them_back(tmp_path):
         history.add([job(A, B_FAILS._replace(final=False), B._replace(outcome="xpassed"))])
     with closing(sqlite3.connect(path)) as old, old:
         old.execute("DELETE FROM passes WHERE test = (SELECT id FROM tests WHERE key = ?)", [B.key])
+        old.execute("DROP TABLE explanations")
         old.execute("PRAGMA user_version = 3")
     with open_history(path) as history:
         (flaky,) = rank_flaky(history)["default"]

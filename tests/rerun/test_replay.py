@@ -44,3 +44,24 @@ def test_another_end_and_bad_choices(suite, receipt):
     ):
         result = suite.run(*arguments)
         assert (result.ret, message in result.stderr.str()) == (pytest.ExitCode.USAGE_ERROR, True)
+
+    # A test that is named runs alone, and features get its failed attempt.
+    (suite.path / "mess").unlink()
+    suite.conftest(
+        """
+        from pytest_gpushard.rerun.plugin import replayed_failures
+        from pytest_gpushard.plugin.fixtures import RUN
+        def pytest_terminal_summary(config):
+            failures = replayed_failures(config.stash[RUN])
+            print("replayed:", [(key, each.outcome) for key, each in failures.items()])
+        """
+    )
+    replay = f"--gpushard-replay={receipt}"
+    result = suite.run("test_a.py::test_victim", replay)
+    result.assert_outcomes(passed=1)
+    assert "replayed: [('test_a.py::test_victim', 'failed')]" in result.stdout.lines
+    # This one ran after the first failure, where a replay of the order would end.
+    result = suite.run("test_0.py::test_later", replay)
+    result.assert_outcomes(passed=1)
+    assert "replayed: []" in result.stdout.lines
+    assert "no attempt of" in suite.run("test_other.py::test", replay).stderr.str()

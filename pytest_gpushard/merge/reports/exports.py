@@ -15,6 +15,7 @@ from pytest_gpushard.merge.table import Table
 from pytest_gpushard.merge.verdict import GroupVerdict, Problem, Verdict
 from pytest_gpushard.model import Attempt, Header, Measurement, Outcome, Shard
 from pytest_gpushard.receipts.junit import Case, write_junit
+from pytest_gpushard.support.commands import reproduction
 from pytest_gpushard.support.files import write_text
 from pytest_gpushard.support.text import whole_number
 
@@ -148,12 +149,15 @@ def _cases_of(shard: Shard, table: Table) -> Iterator[tuple[int, Case]]:
 
     header, owned = shard.header, Counter(shard.owned)
     counts_flakes = header.group.mode_rules.counts_flakes
-    for (_, verdict, copy), tries in table.rows(shard):
+    for (receipt, verdict, copy), tries in table.rows(shard):
         failures: Sequence[Attempt] = ()
         if len(tries) > 1 and counts_flakes:
             failures = [a for _, a, _ in tries if a.may_be_flake and a is not verdict]
         if verdict.is_excused_failure:  # It must not fail the program that reads the report.
             verdict = verdict._replace(outcome="skipped")
+        elif verdict.failed:
+            advice = f"Reproduce it with: {reproduction(receipt, verdict).command}"
+            verdict = verdict._replace(details=f"{verdict.details}\n\n{advice}")
         # A test that ran more often than planned is still one case.
         yield copy and min(copy, max(owned[verdict.key] - 1, 0)), Case(verdict, failures)
 

@@ -20,7 +20,7 @@ from pytest_gpushard.leaks.verdict import by_size, growth_summary
 from pytest_gpushard.merge.reports.terminal import feature_lines, headline, outcome_counts
 from pytest_gpushard.merge.verdict import FailureCause, GroupVerdict, Precedent, Problem, Verdict
 from pytest_gpushard.model import Shard
-from pytest_gpushard.support.commands import rerun_command
+from pytest_gpushard.support.commands import Reproduction, reproduction
 from pytest_gpushard.support.text import code, duration, fenced, fit, plural
 
 _MOST_LISTED = 100
@@ -90,7 +90,7 @@ def _cause(group: GroupVerdict, cause: FailureCause) -> str:
     """Return a block with the message, the tests that have it, and a command for the first."""
     first = cause.failures[0]
     key = first.attempt.key
-    command = fenced(rerun_command(first.receipt, key), "sh")
+    command = _commands(reproduction(first.receipt, first.attempt))
     message = code(cause.message) + _precedent(cause.precedent)
     if len(cause.failures) == 1:
         shard = "" if first.is_file else f"\nOn shard {first.receipt.header.shard}:"
@@ -108,6 +108,15 @@ def _cause(group: GroupVerdict, cause: FailureCause) -> str:
     if (rest := len(cause.failures) - _MOST_TESTS_OF_A_CAUSE) > 0:
         lines.append(f"- and {rest:,} more")
     return "\n".join([*lines, "", "To run the first:", command])
+
+
+def _commands(commands: Reproduction) -> str:
+    lines = [fenced(commands.command, "sh")]
+    if commands.in_order:
+        lines += ["Or without the tests before it:", fenced(commands.alone, "sh")]
+    if commands.receipt:
+        lines.append(f"A replay needs {code(commands.receipt)}, from the job's artifacts.")
+    return "\n".join(lines)
 
 
 def _precedent(precedent: Precedent | None) -> str:
@@ -193,6 +202,7 @@ def _annotate_cause(cause: FailureCause, folder: Path, level: str) -> str:
         lines.append(first.precedent.text)
     if len(cause.failures) > 1:
         lines.append(f"This is the first of {cause.count} with this error.")
+    lines.append(f"Reproduce it with: {reproduction(first.receipt, attempt).command}")
     place = (folder / split_key(attempt.key)[0]).as_posix()
     title = "Not collected" if first.is_file else attempt.key
     return annotation(level, "\n".join(lines), file=place, line=attempt.line, title=title)

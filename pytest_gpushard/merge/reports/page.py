@@ -32,7 +32,7 @@ from pytest_gpushard.merge.verdict import FailureCause, GroupVerdict, Precedent,
 from pytest_gpushard.model import Attempt, Group, ListedTest, Measurement, Receipt, TimingTable
 from pytest_gpushard.sharding.inventory import inventory_from_timings
 from pytest_gpushard.sharding.plan import make_plan
-from pytest_gpushard.support.commands import replay_command, rerun_command
+from pytest_gpushard.support.commands import Reproduction, reproduction
 from pytest_gpushard.support.text import duration, plural, without_escapes
 from pytest_gpushard.timings.refresh import refresh
 
@@ -74,10 +74,9 @@ class Failure:
     attempt: Attempt
     message: str
     traceback: Traceback
-    rerun: str
-    replay: str
+    commands: Reproduction
     receipt_name: str
-    """This names the file that the ``replay`` command reads."""
+    """This names the file that the commands may read."""
     excused: bool
     bisect: str
     """This is the bisect command if the test is likely polluted, or else empty."""
@@ -388,7 +387,7 @@ def _failures_of(name: str, group: GroupVerdict) -> Iterator[Failure]:
     for cause in group.causes:
         for each in cause.failures:
             if each.is_file:
-                row = replace(_failure(name, group, each.receipt, each.attempt), replay="")
+                row = _failure(name, group, each.receipt, each.attempt)
             else:
                 row = rows.pop(id(each.attempt))
             if len(cause.failures) > 1:
@@ -415,8 +414,7 @@ def _failure(name: str, group: GroupVerdict, receipt: Receipt, attempt: Attempt)
         attempt=attempt,
         message=message,
         traceback=split_at_error(without_escapes(attempt.details), message),
-        rerun=rerun_command(receipt, attempt.key),
-        replay=replay_command(receipt, attempt.key),
+        commands=reproduction(receipt, attempt),
         receipt_name=os.path.basename(receipt.source),
         excused=attempt.excused or group.unstable,
         bisect=group.polluted.get(attempt.key, ""),

@@ -15,6 +15,7 @@ from pytest_gpushard.merge.verdict import (
     Verdict,
 )
 from pytest_gpushard.model import Group, Shard
+from pytest_gpushard.support.commands import reproduction
 from pytest_gpushard.support.text import duration, listing, one_line, plural
 
 _MOST_FAILURES = 50
@@ -114,6 +115,11 @@ def _group_lines(group: GroupVerdict) -> Iterator[str]:
     yield from listing(f"SKIPPED {f.path} - {f.message}" for f in group.files_with("skipped"))
     for cause in group.causes[:_MOST_FAILURES]:
         yield from _cause_lines(group, cause)
+        first = cause.failures[0]
+        which = "it" if len(cause.failures) == 1 else "the first"
+        yield one_line(
+            f"    reproduce {which}: {reproduction(first.receipt, first.attempt).command}"
+        )
     yield from _rest(sum(len(cause.failures) for cause in group.causes[_MOST_FAILURES:]), "  ")
     yield from (f"  {line}" for line in measurement_lines(group.finals))
     for flake in group.flakes[:_MOST_FAILURES]:
