@@ -345,7 +345,7 @@ class Pool(Feature):
                 # A process that is stuck in a GPU driver outlasts even SIGKILL.
                 if queued_at - process.killed_at > EXIT_SECONDS:
                     self._crashed(connection.node, "it cannot be killed")
-            elif process.status is not None:
+            elif process.status is not None or process.has_died_in_wrapper():
                 # A child that inherited its pipe would keep us from hearing of the death.
                 process.kill()
             else:

@@ -22,6 +22,8 @@ from pytest_gpushard.runner.supervisor import DUMP_SIGNAL
 
 _MAX_STACK_BYTES = 1 << 16
 _DUMP_SECONDS = 0.5
+_WRAPPER_SECONDS = 2.0
+"""How long a wrapper may outlive its worker, to finish its own output."""
 
 
 class WorkerProcess:
@@ -39,6 +41,7 @@ class WorkerProcess:
         """The seconds that it waited for its warm parent."""
         self._pid_file = folder / "pid"
         """Only a worker within a wrapper writes it."""
+        self._missed_at: float | None = None
         self._hash_seed = hash_seed
 
     def spawn(
@@ -87,6 +90,17 @@ class WorkerProcess:
             return int(self.status_file.read_text())
         except (OSError, ValueError):
             return outer_status
+
+    def has_died_in_wrapper(self) -> bool:
+        """Return whether only the wrapper is left. It may wait for ever for a test's children."""
+        try:
+            os.kill(int(self._pid_file.read_text()), 0)
+        except ProcessLookupError:
+            self._missed_at = self._missed_at or walltime.now()
+            return walltime.now() - self._missed_at > _WRAPPER_SECONDS
+        except (OSError, ValueError):  # It has no wrapper, or has not started yet.
+            pass
+        return False
 
     def wait(self, seconds: float) -> bool:
         """Wait for the worker to exit, and return whether it has."""

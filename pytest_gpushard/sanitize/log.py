@@ -21,6 +21,8 @@ from pytest_gpushard.support.text import plural
 _PREFIX = "========="
 _MOST_LINES = 20
 _MOST_PLACES = 10
+_FLOOD = 5000
+"""The sanitizer takes about a second to write this many findings."""
 _HARMLESS = re.compile(
     # A failed call to CUDA is the caller's to handle, and libraries make many on purpose.
     r"COMPUTE-SANITIZER|ERROR SUMMARY|Program hit |CUDA API (Error|Warning)|Target application "
@@ -28,6 +30,9 @@ _HARMLESS = re.compile(
     r"|Trace/breakpoint trap|Warp assert|Error: process didn't terminate successfully"
     # The errors that filled the buffer were printed.
     r"|.* errors were skipped"
+)
+_BREAKS_PROCESS = re.compile(
+    r"Program hit \w*(StreamCapture|STREAM_CAPTURE|MemoryAllocation|OUT_OF_MEMORY)"
 )
 _BAD_ACCESS = re.compile(r"Invalid |Host API memory access error|Malloc/Free ")
 _PLACES = (
@@ -62,6 +67,8 @@ class Excerpt:
     """The first record of each finding."""
     doubt: str = ""
     """The first sign that the sanitizer has not seen everything."""
+    is_process_unfit: bool = False
+    """Memory has run out, or a graph's capture has failed, after which torch's generator raises."""
 
     @classmethod
     def of(cls, log: Path, start: int = 0, end: int | None = None) -> "Excerpt":
@@ -69,6 +76,7 @@ class Excerpt:
         excerpt = cls()
         for record in _records(_lines(log, start, end)):
             if _HARMLESS.match(record[0]):
+                excerpt.is_process_unfit |= bool(_BREAKS_PROCESS.match(record[0]))
                 continue
             if finding := _finding_in(record):
                 excerpt.counts[finding] += 1
@@ -76,6 +84,11 @@ class Excerpt:
             else:
                 excerpt.doubt = excerpt.doubt or f"compute-sanitizer says: {record[0]}"
         return excerpt
+
+    @property
+    def is_flood(self) -> bool:
+        """Whether the findings are so many that writing them holds up the run."""
+        return self.counts.total() > _FLOOD
 
     @property
     def message(self) -> str:
@@ -102,7 +115,7 @@ def _lines(log: Path, start: int, end: int | None) -> Iterator[str]:
         file.seek(start)
         for line in file:
             start += len(line)
-            if end is not None and start > end:
+            if not line.endswith(b"\n") or (end is not None and start > end):
                 return
             yield line.decode(errors="replace")
 

@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +22,12 @@ from pytest_gpushard.model import UNCHECKED, Attempt
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.sanitize.fence import Fence
 from pytest_gpushard.sanitize.log import Excerpt
-from pytest_gpushard.sanitize.tool import LOG_VARIABLE, VARIABLES, launch_with_log, prove_checker
+from pytest_gpushard.sanitize.tool import LOG_VARIABLE, NO_CACHES, launch_with_log, prove_checker
 from pytest_gpushard.work import Findings, Launch, Observation, Phase
 
 _SPAN = "sanitizer_span"
 """The key of a ``_Span`` among an attempt's attachments. It never reaches the receipt."""
+_WATCH_SECONDS = 0.5
 
 
 class _Span(NamedTuple):
@@ -67,29 +69,50 @@ class Spans(Feature):
         self._fence = Fence(log)
         self._start = 0
         self._doubt = ""
+        self._is_unfit = False
         self._most_free = 0
         run.config.add_cleanup(self._fence.close)
         run.events.attempt_ending.listen(lambda *_: self._end_span())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        self._advance()
+        self._start, ended = self._fence.offset, threading.Event()
+        threading.Thread(target=self._exit_in_a_flood, args=[ended], daemon=True).start()
+        try:
+            return (yield)
+        finally:
+            ended.set()
+
+    def _exit_in_a_flood(self, ended: threading.Event) -> None:
+        """End a test that has failed anyway. A record for each bad thread can take hours."""
+        while not ended.wait(_WATCH_SECONDS):
+            start = self._start
+            is_flood = Excerpt.of(self._log, start, self._log.stat().st_size).is_flood
+            if is_flood and start == self._start:  # Otherwise that test has ended meanwhile.
+                os._exit(1)
 
     @pytest.hookimpl(trylast=True)  # After the runner has ended the attempt before a retry.
     def pytest_runtest_logstart(self) -> None:
         self._advance()
         self._start = self._fence.offset
-        self._is_memory_low()
 
     def _end_span(self) -> None:
         self._advance()
-        changed = (name for name, value in VARIABLES.items() if os.getenv(name) != value)
+        changed = (name for name, value in NO_CACHES.items() if os.getenv(name) != value)
         doubt = self._doubt or next((f"the suite has changed {name}" for name in changed), "")
         self._run.draft.attachments[_SPAN] = [_Span(self._start, self._fence.offset, doubt)]
-        if self._doubt or self._is_memory_low():
+        self._start = self._fence.offset
+        if self._doubt or self._is_unfit:
             self._run.events.worn_out()
 
     def _advance(self) -> None:
         before = self._fence.offset
         if not self._doubt and not self._fence.advance():
             self._doubt = "compute-sanitizer has stopped answering"
-        self._doubt = self._doubt or Excerpt.of(self._log, before, self._fence.offset).doubt
+        excerpt = Excerpt.of(self._log, before, self._fence.offset)
+        self._doubt = self._doubt or excerpt.doubt
+        self._is_unfit |= excerpt.is_process_unfit or self._is_memory_low()
 
     def _is_memory_low(self) -> bool:
         """Return whether half of the room has gone. Under the sanitizer, only an exit frees it."""
@@ -163,7 +186,9 @@ class Verdicts(Feature):
 
 def _as_failure(seen: Observation, found: Excerpt) -> Observation:
     details = f"compute-sanitizer: {found.message}\n\n{found.details}"
-    if seen.failed:
+    if seen.cause == "crash" and found.is_flood:
+        details += "\n\nThe test was stopped there, since it had so many findings."
+    elif seen.failed:
         details += f"\n\nThe test itself failed too:\n{seen.findings.get('details', '')}"
     findings = _neutral(seen) | {"message": found.message, "details": details}
     return seen._replace(outcome="failed", findings=findings)

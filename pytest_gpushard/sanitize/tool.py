@@ -12,12 +12,8 @@ from pytest_gpushard.sanitize.log import Excerpt
 from pytest_gpushard.work import Launch
 
 LOG_VARIABLE = "GPUSHARD_SANITIZER_LOG"
-VARIABLES = {
-    # An allocator's cache hands out parts of large blocks, within which no access looks wrong.
-    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
-    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-    "TRITON_DISABLE_LINE_INFO": "0",
-}
+NO_CACHES = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+"""An allocator's cache hands out parts of large blocks, within which no access looks wrong."""
 _OPTIONS = (
     "--tool=memcheck",
     "--padding=4096",  # Without it, an overrun may land in the next tensor.
@@ -43,7 +39,7 @@ def launch_with_log(log: Path) -> Launch:
         )
     log.touch()
     wrapper = (os.path.abspath(tool), *_OPTIONS, f"--log-file={str(log).replace('%', '%%')}")
-    return Launch(variables={**VARIABLES, LOG_VARIABLE: str(log)}, wrapper=wrapper)
+    return Launch(variables={**NO_CACHES, LOG_VARIABLE: str(log)}, wrapper=wrapper)
 
 
 def prove_checker(log: Path) -> None:

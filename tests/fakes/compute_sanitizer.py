@@ -43,22 +43,26 @@ def main():
 
     def run():
         environ = {**os.environ, "FAKE_SANITIZER_PIPE": pipe}
-        statuses.append(subprocess.call(sys.argv[count + 1 :], env=environ))
+        lives, life = os.pipe()
+        statuses.append(subprocess.call(sys.argv[count + 1 :], env=environ, pass_fds=[life]))
+        os.close(life)
+        os.read(lives, 1)  # It waits for the processes that are left, too.
         os.write(ours, b"end\n")
 
     def say(text):
         log.writelines(f"========= {line}\n" for line in text.split("\n"))
         log.flush()
 
-    statuses = []
+    statuses, previous = [], ""
     with open(options["log-file"], "w") as log, open(ours, closefd=False) as told:
         say("COMPUTE-SANITIZER")
         threading.Thread(target=run).start()
         for line in iter(told.readline, "end\n"):
-            if not line.startswith("api"):
+            if not line.startswith("api") and is_blind:
+                continue
+            if line != previous:
                 time.sleep(0.002)
-                if is_blind:
-                    continue
+            previous = line
             errors += 1
             if not limit or errors <= limit:
                 say(record(line))

@@ -21,7 +21,7 @@ import triton.language as tl
 def copy(x, out, n, reads, writes, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + at, mask=at < reads)  # test_read_one_more test_read_unmasked
-    tl.store(out + at, value, mask=at < writes)  # test_write_one_more test_write_unmasked
+    tl.store(out + at, value, at < writes)  # test_write_one_more test_write_unmasked test_write_all
 
 @triton.jit
 def column(x, out, x_stride, out_stride, ROWS: tl.constexpr):
@@ -70,7 +70,11 @@ def test_graph():
     graph.replay()
     assert y.sum() == 16
 
-def test_right_at_the_end(): assert torch.equal(*run_copy(1024, 1024, 1024))
+def test_right_after_graph(): assert torch.equal(*run_copy(1024, 1024, 1024))
+
+def test_write_all():
+    for _ in range(100_000):
+        run_copy(1024, 1024, 2048)
 '''.lstrip()
 
 
@@ -91,5 +95,5 @@ def test_planted_overruns_are_found_with_kernel_file_and_line(suite):
             assert re.fullmatch(expected, finals.pop(name).message)
     assert all(finals.pop(name).unchecked for name in ("test_graph", "test_memory_counter"))
     assert all(name.startswith("test_right") and each.passed for name, each in finals.items())
-    result.assert_outcomes(failed=8, passed=4, skipped=2)
+    result.assert_outcomes(failed=9, passed=4, skipped=2)
     assert not suite.receipt().faults

@@ -87,8 +87,12 @@ def test_only_findings_fail_a_test_and_nothing_hides_one(suite, gpushard):
                 once.append(launch("write once k.py:8"))
                 assert False
 
-        def test_crash(): run("write fatal k.py:9"); os._exit(1)
-        def test_after_crash(): pass
+        def test_before_crash(): pass
+
+        def test_crash():
+            os.system("sleep 100 &")  # The sanitizer waits for this.
+            while True:
+                run(*["write fatal k.py:9"] * 100)
         """,
     )
     entry = {"test": "test_a.py::test_quarantined", "action": "quarantine"}
@@ -117,7 +121,8 @@ def test_only_findings_fail_a_test_and_nothing_hides_one(suite, gpushard):
         "*NOT CHECKED test_a.py::test_graph - *RuntimeError: cannot capture",
     ]
     result.stdout.fnmatch_lines(["Invalid __global__ write of size 4 bytes (120 times)"])
-    result.stdout.fnmatch_lines(account[::-1])
+    result.stdout.fnmatch_lines(["The test was stopped there, *", *account[::-1]])
+    assert result.duration < 90
     merged = gpushard("merge")
     assert merged.exit_code == 1
     pytest.LineMatcher(merged.output.splitlines()).fnmatch_lines(account)
@@ -135,14 +140,14 @@ def test_a_worker_is_replaced_when_memory_is_low_or_the_sanitizer_is_in_doubt(su
         def test_some(): driver.take_memory(400)
         def test_more(): driver.take_memory(200)
         def test_doubt(): run("say Internal Sanitizer Error: Unable to allocate enough memory")
-        def test_counter(): assert 0 > 0
+        def test_graph(): run("say Program hit cudaErrorStreamCaptureUnsupported"); assert False
         def test_last(): pass
         """,
     )
     result = suite.run(MODE, "-n0", "-x")
     assert result.ret == 0
     found = verdicts(suite)
-    assert [each.worker for each in found.values()] == ["gw0", "gw0", "gw1", "gw2", "gw2"]
+    assert [each.worker for each in found.values()] == ["gw0", "gw0", "gw1", "gw2", "gw3"]
     assert "Unable to allocate enough memory" in found["test_doubt"].unchecked
     merged = gpushard("merge")
     assert merged.exit_code == 0
