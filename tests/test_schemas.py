@@ -24,6 +24,7 @@ FILES = {
     "merge": ["merge.json", "compiled.json", "queued.json", "resumed.json", "workers.json"],
     "receipt": ["*.jsonl"],
     "results": ["results.json"],
+    "rotation": ["rotation.json"],
     "timings": ["gpushard-timings.json", "timings.json", "*-timings-*"],
 }
 """By schema, the names of its files among the released ones and the samples."""

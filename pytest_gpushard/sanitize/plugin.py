@@ -115,7 +115,7 @@ class Spans(Feature):
         self._is_unfit |= excerpt.is_process_unfit or self._is_memory_low()
 
     def _is_memory_low(self) -> bool:
-        """Return whether half of the room has gone. Under the sanitizer, only an exit frees it."""
+        """Return whether half of the room has gone. Under the sanitizer, a worker can grow."""
         if (free := self._fence.free_memory()) is None:
             return False
         self._most_free = max(self._most_free, free)
@@ -133,6 +133,7 @@ class Verdicts(Feature):
         """By log, how far it has been read."""
         self._last_tests: dict[Path, str] = {}
         self._before_retry: dict[str, Excerpt] = {}
+        """By test, its first findings. They also fail its retries."""
         run.seams.launches.append(self._launch)
         run.seams.verdict = self._judge
         run.events.attempted.listen(self._note_attempt)
@@ -156,7 +157,9 @@ class Verdicts(Feature):
         kept: Findings = {**seen.findings, "attachments": attachments}
         if found := self._before_retry.get(key):
             return _as_failure(seen._replace(findings=kept), found)
-        if seen.failed:
+        if seen.outcome == "xfailed":  # It may have ended sooner than it usually does.
+            doubt = doubt or "it is marked as an expected failure"
+        elif seen.failed:
             doubt = doubt or f"it fails under the sanitizer: {seen.findings['message']}"
         if doubt and seen.outcome != "skipped":
             return _as_unchecked(seen._replace(findings=kept), doubt)

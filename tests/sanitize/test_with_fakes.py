@@ -65,6 +65,7 @@ def test_only_findings_fail_a_test_and_nothing_hides_one(suite, gpushard):
         def test_failed_call(): run("api cuMemAlloc_v2")
         def test_graph(): raise RuntimeError("cannot capture")
         def test_skips(): pytest.skip("no")
+        def test_gives_up(): pytest.xfail("no")
 
         @pytest.fixture
         def ends_badly():
@@ -98,7 +99,7 @@ def test_only_findings_fail_a_test_and_nothing_hides_one(suite, gpushard):
     entry = {"test": "test_a.py::test_quarantined", "action": "quarantine"}
     suite.write("disabled.json", json.dumps({"version": 1, "tests": [entry]}))
     result = suite.run(MODE, "--gpushard-disabled=disabled.json", "--junitxml=out.xml")
-    result.assert_outcomes(failed=9, passed=3, skipped=2)
+    result.assert_outcomes(failed=9, passed=3, skipped=3)
     found = {name: each.message for name, each in verdicts(suite).items() if each.fails_the_job}
     write, read = (
         f"Invalid __global__ {how} of size 4 bytes in kernel" for how in ("write", "read")
@@ -117,7 +118,7 @@ def test_only_findings_fail_a_test_and_nothing_hides_one(suite, gpushard):
     assert not suite.receipt().faults
     assert (suite.path / "out.xml").read_text().count("<failure") == 9
     account = [
-        "*sanitize checked 12 of 14 tests, 1 could not be checked, 1 skipped*",
+        "*sanitize checked 12 of 15 tests, 2 could not be checked, 1 skipped*",
         "*NOT CHECKED test_a.py::test_graph - *RuntimeError: cannot capture",
     ]
     result.stdout.fnmatch_lines(["Invalid __global__ write of size 4 bytes (120 times)"])

@@ -161,28 +161,45 @@ class _Piece(NamedTuple):
 
     units: list[Unit]
     seconds: float
-    priority: int
 
 
 def assign(units: Sequence[Unit], workers: int, setup: SetupSeconds) -> list[list[Unit]]:
+    """Return a queue for each worker. Each priority is spread over them all, the highest first."""
+    if workers == 1:
+        return [list(units)]
+
+    def seconds_of(queue: list[Unit]) -> float:
+        return sum(unit.seconds for unit in queue)
+
+    by_priority: dict[int, list[Unit]] = {}
+    for unit in units:
+        by_priority.setdefault(unit.priority, []).append(unit)
+    highest, *lower = sorted(by_priority, reverse=True) or [0]
+    queues = _balanced(by_priority.get(highest, []), workers, setup)
+    for priority in lower:
+        more = sorted(_balanced(by_priority[priority], workers, setup), key=seconds_of)
+        for queue in sorted(queues, key=seconds_of):
+            queue += more.pop()
+    return queues
+
+
+def _balanced(units: Sequence[Unit], workers: int, setup: SetupSeconds) -> list[list[Unit]]:
     """Return a queue for each worker, with the longest work first.
 
     A file is cut only where that shortens the run, since each part sets up its fixtures again.
-    Files with a priority are dealt out first, so that they are spread over the workers.
     """
-    if workers == 1 or not units:
-        return [list(units), *([] for _ in range(workers - 1))]
+    if not units:
+        return [[] for _ in range(workers)]
 
     def piece(units: list[Unit]) -> _Piece:
-        seconds = setup(units[0].scope) + sum(unit.seconds for unit in units)
-        return _Piece(units, seconds, max(unit.priority for unit in units))
+        return _Piece(units, setup(units[0].scope) + sum(unit.seconds for unit in units))
 
     def deal(pieces: list[_Piece]) -> list[list[_Piece]]:
-        return longest_first(pieces, workers, attrgetter("seconds"), attrgetter("priority"))
+        return longest_first(pieces, workers, attrgetter("seconds"))
 
-    by_scope: dict[tuple[str, int], list[Unit]] = {}
+    by_scope: dict[str, list[Unit]] = {}
     for unit in units:
-        by_scope.setdefault((unit.scope, unit.priority), []).append(unit)
+        by_scope.setdefault(unit.scope, []).append(unit)
     pieces = [piece(each) for each in by_scope.values()]
     share = sum(each.seconds for each in pieces) / workers
     ideal = max(share, *(setup(unit.scope) + unit.seconds for unit in units))
