@@ -470,6 +470,11 @@ class Attempt(NamedTuple):
         return self.cause in ("oom", "teardown") or (self.cause == "suspected" and not self.final)
 
     @property
+    def has_lost_its_process(self) -> bool:
+        """Return whether it crashed, hung or met a dead GPU context, which ends a worker."""
+        return self.cause in ("crash", "timeout", "poisoned", "suspected")
+
+    @property
     def own_seconds(self) -> float:
         """Return the elapsed seconds without those of shared fixtures."""
         return self.elapsed - sum(self.shared.values()) if self.shared else self.elapsed
@@ -560,6 +565,39 @@ class Activity(NamedTuple):
     """Where a running test is, with the innermost call first."""
 
 
+class SickGpu(NamedTuple):
+    """Says that a probe could not use a GPU. The run stopped, and its tests are not to blame."""
+
+    gpu: str
+    """Its number, model, UUID and driver."""
+    reason: str
+    since: float = 0.0
+    """When the first sign of it came. Attempts that had not ended by then do not count."""
+
+    def describe(self) -> str:
+        """Return a sentence that names the GPU and its trouble."""
+        return f"{self.gpu} cannot run a kernel: {self.reason}."
+
+
+class KernelFault(NamedTuple):
+    """Says what a test that killed its GPU context showed in an extra run, which is no attempt."""
+
+    test: str
+    kernel: str = ""
+    doubt: str = ""
+    """What became of the extra run, if it named no kernel."""
+
+    def describe(self) -> str:
+        """Return the finding as one line."""
+        if self.kernel:
+            return f"{self.test} faults in the kernel {self.kernel}"
+        return f"the kernel in which {self.test} faulted is unknown. Run alone, {self.doubt}."
+
+
+KERNEL_FAULTS = Attachment("kernel_faults", KernelFault)
+"""The finding on its dead context. It is stored as a record of its own, and attached on reading."""
+
+
 class Usage(NamedTuple):
     """Says how a run used its machine. A later record replaces an earlier one.
 
@@ -623,6 +661,8 @@ class Receipt:
     """The run of a queue had a verdict for every test that it had claimed."""
     usage: Usage | None = None
     """None in the receipts of earlier releases."""
+    sick_gpu: SickGpu | None = None
+    """With one, ``attempts`` lacks those that it may have spoiled."""
 
     @property
     def owned(self) -> list[str]:

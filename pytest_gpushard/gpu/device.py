@@ -40,6 +40,11 @@ class Device:
         """Return False if only a variable names this GPU. ``index`` may then be another card's."""
         return bool(self.uuid or self.model)
 
+    def describe(self) -> str:
+        """Return what tells this GPU from all others, for whoever has to repair it."""
+        facts = (self.model, self.uuid, self.driver and f"driver {self.driver}")
+        return f"GPU {self.index} ({', '.join(filter(None, facts))})"
+
 
 class Backend(Protocol):
     """The interface through which one vendor's GPUs are listed and chosen.

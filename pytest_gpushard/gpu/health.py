@@ -6,7 +6,7 @@ import re
 import sys
 
 # A sticky error kills the context: every later CUDA call in the process fails too.
-_STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
+STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _STICKY_TEXT = (
     r"device-side assert triggered|illegal memory access|illegal instruction was encountered"
     r"|(?:CUDA|HIP)\W+(?:error\W+)?misaligned address|unspecified launch failure"
@@ -27,14 +27,25 @@ _MISSING_DEVICE_TEXT = (
     r"invalid device (?:ordinal|id\b|index)|(?:cuda|hip)ErrorInvalidDevice\b"
     r"|CUDA_ERROR_INVALID_DEVICE\b|device index is out of range|device >= 0 && device < num_gpus"
 )
+_GPU_TEXT = r"CUDA|CUBLAS|CUDNN|cuDNN|NCCL|NVIDIA|\bECC\b|\bGPUs?\b|cudaError|\bcu[A-Z]"
 _MAX_CAUSES = 10
 _NOT_INITIALISED = 3
 
 
 def tells_of_dead_context(error: BaseException) -> str:
     """Return the text in ``error`` which shows that the GPU context is dead, or "" if none does."""
-    match = re.search(_STICKY_TEXT, _words_of(error), re.IGNORECASE)
+    return dead_context_in(_words_of(error))
+
+
+def dead_context_in(text: str) -> str:
+    """Return the words in ``text`` which show that the GPU context is dead, or ""."""
+    match = re.search(_STICKY_TEXT, text, re.IGNORECASE)
     return match[0] if match else ""
+
+
+def mentions_the_gpu(message: str) -> bool:
+    """Return whether a failure's message may come from CUDA or one of its libraries."""
+    return re.search(_GPU_TEXT, message) is not None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -83,7 +94,7 @@ class CudaDriver:
             if not context.value:
                 return None
             status = library.cuCtxSynchronize()
-        return status if status == 0 or status in _STICKY_CODES else None
+        return status if status == 0 or status in STICKY_CODES else None
 
     def has_context(self) -> bool:
         """Return whether this thread has a CUDA context."""

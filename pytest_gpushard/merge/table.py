@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pytest_gpushard.flaky.detection import Flake, find_flakes
 from pytest_gpushard.keys import join_key
-from pytest_gpushard.model import Attempt, Receipt, Shard
+from pytest_gpushard.model import KERNEL_FAULTS, Attempt, Receipt, Shard
 from pytest_gpushard.receipts.reuse import (
     Offer,
     by_receipt,
@@ -135,6 +135,8 @@ class Table:
             may_be_in_a_test = reason not in ("maxfail", "collection-error")
             if receipt.replayed or (may_be_in_a_test and receipt.has_tests_left):
                 return True
+        if any(KERNEL_FAULTS.of(each.attempt) for own in self.tries.values() for each in own):
+            return True
         # "Re-run all jobs" brings no receipts of the earlier attempts.
         return any(s.header.origin.attempt > len(self.earlier_of(s)) + 1 for s in self.shards)
 

@@ -10,6 +10,7 @@ Here: did every shard finish, and really run its tests?
     missing-attempt        A resumed shard builds on a receipt that is missing.
     ambiguous-shard        Two different jobs ran the same shard.
     incomplete-shard       A shard died, was interrupted or ended early.
+    sick-runner            A shard stopped because its GPU could not run a kernel.
     hung-test              A test hung until its shard was stopped.
     stopped-test           A test was running when its shard was stopped.
     not-run *              A shard stopped at --maxfail or at a collection error.
@@ -251,6 +252,9 @@ def _shard_problems(results: Shard, table: Table) -> Iterator[Problem]:
     remaining = Counter(results.owned)
     remaining.subtract(Counter(attempt.key for attempt in results.finals))
     unfinished = tuple(remaining.elements())
+    if receipt.sick_gpu:
+        yield _sick_runner(receipt, unfinished)
+        return
     yield from _running_tests(receipt, unfinished)
     unrun = tuple(key for key in unfinished if key not in receipt.running)
     reason = closing.reason if closing else None
@@ -283,6 +287,18 @@ def _missing_attempt(results: Shard, missing: list[str]) -> Problem:
     found = {attempt.key for attempt in results.attempts}
     tests = tuple(key for key in receipt.reused if key not in found)
     return Problem("missing-attempt", message, fix, (shard,), tests)
+
+
+def _sick_runner(receipt: Receipt, unrun: tuple[str, ...]) -> Problem:
+    assert receipt.sick_gpu
+    shard = receipt.header.shard
+    left = f", so {plural(len(unrun), 'test')} did not run" if unrun else ""
+    message = (
+        f"shard {shard} of {receipt.header.group.num_shards} had a sick runner{left}. "
+        f"{receipt.sick_gpu.describe()}"
+    )
+    fix = f"The tests are not to blame. Run shard {shard} again, on another runner."
+    return Problem("sick-runner", message, fix, (shard,), unrun)
 
 
 def _running_tests(receipt: Receipt, unfinished: Collection[str]) -> Iterator[Problem]:
@@ -323,6 +339,9 @@ def _queue_problems(group: Group, table: Table, queue: Queue) -> Iterator[Proble
     """Yield problems for tests that a queue left without a verdict. Any shard may stop early."""
     receipts = {each.header.shard: each for each in table.latest}
     for receipt in table.latest:
+        if receipt.sick_gpu:
+            yield _sick_runner(receipt, ())
+            continue
         yield from _running_tests(receipt, queue.unrun)
         yield from _failures_outside_tests(receipt, ())
     if queue.unshared and not any(f.status == "error" for r in receipts.values() for f in r.files):

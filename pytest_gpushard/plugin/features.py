@@ -121,6 +121,12 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
             yield ReceiptKeeper(run, settings.runs_dir, config.stash.get(START_NOTE, None))
         elif CONFIRMING in os.environ:  # Only the run that started this replay reads its receipt.
             yield ReceiptKeeper(run, Path(os.environ[CONFIRMING]), None)
+        if not settings.replay and any(each.vendor == "nvidia" for each in run.devices):
+            yield from _for_nvidia_gpus(run)
+        if "_GPUSHARD_WATCH_LAUNCHES" in os.environ:
+            from pytest_gpushard.runner.culprits import LaunchWatch
+
+            yield LaunchWatch()
         if settings.heartbeat:
             yield Heartbeat(run)
         interrupt_on_sigterm(config)
@@ -129,6 +135,15 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
         elif settings.timeout and config.getoption("capture", "") == "no":
             run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
     yield from _of_features(run, "in_main_process")
+
+
+def _for_nvidia_gpus(run: Run) -> Iterator[Feature]:
+    from pytest_gpushard.runner.culprits import KernelSearch
+    from pytest_gpushard.runner.sickness import SicknessWatch
+
+    yield (watch := SicknessWatch(run))
+    if run.group.mode != SANITIZE.name:  # The sanitizer has named the kernel.
+        yield KernelSearch(run, watch)
 
 
 def _where_tests_run(run: Run) -> Iterator[Feature]:

@@ -20,16 +20,19 @@ from typing import Any, NamedTuple
 from pytest_gpushard.decode import decoder_for
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import (
+    KERNEL_FAULTS,
     Activity,
     Attempt,
     Closing,
     FileRecord,
     Header,
     Inputs,
+    KernelFault,
     ListedTest,
     PlanRecord,
     Reads,
     Receipt,
+    SickGpu,
     Usage,
     WorkerRecord,
 )
@@ -80,6 +83,8 @@ Record = (
     | WorkerRecord
     | Usage
     | Fault
+    | SickGpu
+    | KernelFault
     | Closing
 )
 RECORD_TYPES: dict[str, type[Record]] = {
@@ -95,6 +100,8 @@ RECORD_TYPES: dict[str, type[Record]] = {
     "worker": WorkerRecord,
     "usage": Usage,
     "fault": Fault,
+    "sick": SickGpu,
+    "kernel": KernelFault,
     "closing": Closing,
 }
 _TYPE_NAMES = {kind: name for name, kind in RECORD_TYPES.items()}
@@ -304,7 +311,10 @@ def read_receipt(
     )
     if receipt.inputs is None and receipt.listed:
         receipt = replace(receipt, attempts=list(map(_with_listed, receipt.attempts)))
-    return _with_activities(receipt, records[Activity])
+    receipt = _with_kernel_faults(
+        _with_activities(receipt, records[Activity]), records[KernelFault]
+    )
+    return _with_sickness(receipt, records[SickGpu][0]) if records[SickGpu] else receipt
 
 
 def receipts_at_hand(folder: Path, is_wanted: Callable[[Header], bool]) -> list[Receipt]:
@@ -355,6 +365,34 @@ def _with_activities(receipt: Receipt, activities: Sequence[Activity]) -> Receip
         stuck=[each.test for each in activities if each.doing == "stuck"],
         is_idle=doing == "idle",
     )
+
+
+def _with_kernel_faults(receipt: Receipt, faults: Sequence[KernelFault]) -> Receipt:
+    """Return the receipt with each finding added to its test's attempts that lost a context."""
+    if not faults:
+        return receipt
+    by_test = {fault.test: fault for fault in faults}
+
+    def explained(attempt: Attempt) -> Attempt:
+        if attempt.key not in by_test or not attempt.has_lost_its_process:
+            return attempt
+        fault = by_test[attempt.key]
+        return attempt._replace(
+            details=f"{attempt.details}\n--- gpushard ---\n{fault.describe()}",
+            attachments={**attempt.attachments, **KERNEL_FAULTS.holding(fault)},
+        )
+
+    return replace(receipt, attempts=list(map(explained, receipt.attempts)))
+
+
+def _with_sickness(receipt: Receipt, sick: SickGpu) -> Receipt:
+    """Return the receipt without what ran on a sick GPU, so that nothing takes it for a result.
+
+    Passes go too, since a suite may have fallen back to the CPU.
+    """
+    # The attempt that stands for a death of pytest has no time.
+    sound = [each for each in receipt.attempts if 0 < each.started + each.elapsed < sick.since]
+    return replace(receipt, attempts=sound, sick_gpu=sick)
 
 
 @lru_cache(maxsize=1 << 16)

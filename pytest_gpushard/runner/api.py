@@ -42,6 +42,7 @@ from pytest_gpushard.model import (
     PlanRecord,
     Reads,
     Receipt,
+    SickGpu,
     Usage,
     WorkerRecord,
 )
@@ -151,10 +152,14 @@ class Events:
         """The main process notes in the receipt how the run uses its machine."""
         self.failed: Event[[str, str]] = Event()
         """The run fails although no test is to blame. It carries a message and details."""
+        self.sickened: Event[[SickGpu]] = Event()
+        """A GPU has turned out to be sick, so the run stops. This comes from another thread."""
         self.stopped: Event[[Stop]] = Event()
         """An error, an interrupt or ``pytest.exit`` has cut pytest short."""
         self.closing: Event[[int]] = Event()
         """pytest is done, with this status. The receipt is still open, and the run can yet fail."""
+        self.closed: Event[[Path, int]] = Event()
+        """The receipt at this path has its verdict, which is this status."""
         self.ended: Event[[int]] = Event()
         """pytest has done its last clean-up, and exits with this status."""
 
@@ -398,6 +403,8 @@ class Run:
         self.events.failed.listen(lambda message, details: setattr(self, "has_failed", True))
         self.is_poisoned = False
         """This process can no longer use its GPU."""
+        self.sick_gpu: SickGpu | None = None
+        """No process can use this GPU. Only the main process knows of it."""
 
     def record(self, attempt: Attempt) -> None:
         """Announce an attempt that has ended."""

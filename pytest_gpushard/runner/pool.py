@@ -115,6 +115,7 @@ class Pool(Feature):
         """Kill a worker, and all the processes that its tests started."""
         process = self._connections[action.worker].process
         if action.dump_stacks:
+            process.dump_child_stacks()
             process.dump_stacks()
         process.kill()
 
@@ -335,6 +336,8 @@ class Pool(Feature):
             last = walltime.now()
 
     def _watch(self, queued_at: float) -> None:
+        if self._run.sick_gpu:  # The running tests may hang on it, so they are not waited for.
+            raise pytest.Session.Failed
         self._launcher.tend()
         living = []
         for name, connection in list(self._connections.items()):

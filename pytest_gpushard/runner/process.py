@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytest_gpushard import walltime
-from pytest_gpushard.runner import supervisor
+from pytest_gpushard.runner import children, supervisor
 from pytest_gpushard.runner.failures import is_plumbing
 from pytest_gpushard.runner.preload.watch import Refusal
 from pytest_gpushard.runner.supervisor import DUMP_SIGNAL
@@ -40,6 +40,7 @@ class WorkerProcess:
         self._pid_file = folder / "pid"
         """Only a worker within a wrapper writes it."""
         self._hash_seed = hash_seed
+        self._child_stacks = ""
 
     def spawn(
         self,
@@ -125,12 +126,20 @@ class WorkerProcess:
             self.popen.send_signal(DUMP_SIGNAL)
         self.wait(_DUMP_SECONDS)
 
+    def dump_child_stacks(self) -> None:
+        """Note where the processes of its tests are. Call it while the worker still lives."""
+        with suppress(OSError):  # The worker has not come as far as its tests.
+            self._child_stacks = children.stacks_below(
+                self.popen.pid, self.stacks_file.parent, tidy
+            )
+
     def stacks(self) -> str:
-        """Return the stacks that the worker wrote as it died, or ""."""
+        """Return the stacks that the worker wrote as it died, then its children's, or ""."""
         try:
-            return tidy(self.stacks_file.read_bytes()[-_MAX_STACK_BYTES:].decode(errors="replace"))
+            own = self.stacks_file.read_bytes()[-_MAX_STACK_BYTES:].decode(errors="replace")
         except OSError:
             return ""
+        return "\n\n".join(filter(None, [tidy(own), self._child_stacks]))
 
     def describe_exit(self) -> str:
         """Return how the worker ended, such as ``was killed by SIGSEGV``."""

@@ -143,6 +143,7 @@ class ReceiptKeeper(Feature):
         run.events.used.listen(self._record)
         run.events.attempted.listen(self._record_attempt)
         run.events.worker_ended.listen(self._record)
+        run.events.sickened.listen(self._record)
         run.events.failed.listen(self._record_fault)
         run.events.stopped.listen(self._note_stop)
         run.events.ended.listen(self._close)
@@ -259,12 +260,13 @@ class ReceiptKeeper(Feature):
             self._writer.close()
             self._hard_exit.on_exit = partial(_note_hard_exit, self._writer.path, status)
             note_the_exit(self._hard_exit, self._writer.path)
-            self._writer = None
+            path, self._writer = self._writer.path, None
+            self._run.events.closed(path, status)
 
     def _reason(self, status: int) -> StopReason:
         session, maxfail = self._session, self._run.config.getoption("maxfail")
         kind = self._stop.kind if self._stop else ""
-        if kind in ("usage", "error") or session is None:
+        if kind in ("usage", "error") or session is None or self._run.sick_gpu:
             return "error"
         if session.shouldfail or (maxfail and session.testsfailed >= maxfail):
             return "maxfail"

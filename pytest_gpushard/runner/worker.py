@@ -32,9 +32,10 @@ from pytest_gpushard.compat.torch import end_compile_pools_quickly
 from pytest_gpushard.compat.xdist import XdistWorker
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.model import Attempt
-from pytest_gpushard.runner import failures
+from pytest_gpushard.runner import failures, supervisor
 from pytest_gpushard.runner.api import Feature, Run, WorkerConfig
 from pytest_gpushard.runner.channel import pack_report, send
+from pytest_gpushard.runner.children import prepare_children
 from pytest_gpushard.runner.core.protocol import (
     CRASH_ERRORS,
     Abandoned,
@@ -124,6 +125,8 @@ class WorkerLoop(Feature):
 
     @pytest.hookimpl(tryfirst=True)  # Before xdist's loop, which this one replaces.
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self._run.settings.timeout and supervisor.IS_SUPPORTED:
+            prepare_children(self._worker.stacks_file.parent)
         self._xdist.take_over(self._obey, self._keep_report)
         time.sleep(vars(session.config)["workerinput"].get("rampdelay", 0))
         session.config.pluginmanager.add_hookcall_monitoring(self._before_hook, lambda *_: None)

@@ -81,6 +81,20 @@ class FakeMachine:
         self._monkeypatch.setenv("FAKE_CUDA_CARDS", "".join(digits))
         self._monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder), prepend=os.pathsep)
 
+    def driver(self):
+        """Give child processes the CUDA of ``cuda.c``. Returns its state file, and its log."""
+        folder = self._nvml_stand_in() / "cuda"
+        if not folder.exists():
+            folder.mkdir()
+            flags = ["-shared", "-fPIC", "-o", folder / "libcuda.so.1"]
+            subprocess.run(["cc", *flags, Path(__file__).with_name("cuda.c")], check=True)
+        state, log = self.folder / "cuda.state", self.folder / "cuda.log"
+        log.touch()
+        self._monkeypatch.setenv("FAKE_CUDA_STATE", str(state))
+        self._monkeypatch.setenv("FAKE_CUDA_LOG", str(log))
+        self._monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+        return state, log
+
 
 def build_nvml(folder, *flags):
     """Compile the stand-in for NVML into ``folder``, and return that."""

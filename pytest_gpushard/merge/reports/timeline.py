@@ -17,7 +17,6 @@ from pytest_gpushard.time_spent.workers import Seconds, TimesRow, possible_attem
 _MOST_ROWS_A_SHARD = 64
 _KINDS = ("parallel", "serial", "regression", "retry", "failed")
 """Bars are drawn in this order, so that nothing hides a failure."""
-_ENDS_A_WORKER = ("crash", "timeout", "poisoned", "suspected")
 _MOST_COLUMNS = 250
 _TICK_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _MOST_TICKS = 8
@@ -218,7 +217,7 @@ def _lane(
     for each in attempts:
         cells[_KINDS.index(_kind(each)), (each.started - shard_start) // column].append(each)
     last, loss = attempts[-1], None
-    if last.worker and last.cause in _ENDS_A_WORKER:
+    if last.worker and last.has_lost_its_process:
         end = last.started + last.elapsed - shard_start
         loss = Bar("restart", end, 0, f"{last.worker} was lost ({last.cause}) at {last.key}")
     bars = [_bar(cells[cell], shard_start) for cell in sorted(cells)]

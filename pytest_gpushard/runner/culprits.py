@@ -1,0 +1,178 @@
+"""Run a test that killed its GPU context once more, alone, to name the faulting kernel.
+
+That happens once the receipt is closed. So it cannot change the verdict, and the suite has given up
+its locks, ports and GPU memory. Its finding is appended to the receipt.
+"""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from pytest_gpushard import walltime
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.gpu import faulting_kernel
+from pytest_gpushard.gpu.health import dead_context_in
+from pytest_gpushard.keys import function_of, split_key
+from pytest_gpushard.model import CONFIRMING, Attempt, KernelFault, Receipt
+from pytest_gpushard.receipts import ReceiptWriter, read_receipt, receipts_at_hand
+from pytest_gpushard.receipts.command_line import with_options
+from pytest_gpushard.receipts.format import append_to
+from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.core.faults import EXIT_SECONDS
+from pytest_gpushard.runner.process import WorkerProcess
+from pytest_gpushard.runner.sickness import SicknessWatch
+from pytest_gpushard.support.text import duration, one_line, plural
+
+MOST_TESTS = 5
+LEAST_SECONDS = 60.0
+"""Each run has this long, beside a multiple of what the test and the start-up took before."""
+TOTAL_SECONDS = 300.0
+_MAX_NAME = 300
+_WATCHING = "_GPUSHARD_WATCH_LAUNCHES"
+_REPORTS = {
+    "xmlpath": "--junitxml",
+    "htmlpath": "--html",
+    "report_log": "--report-log",
+    "json_report": "--json-report-file",
+    "log_file": "--log-file",
+}
+"""By option, the flag with which the extra run leaves this run's report alone."""
+
+
+class KernelSearch(Feature):
+    """Notes the tests that kill their context, and runs the first case of each function again."""
+
+    def __init__(self, run: Run, gpus: SicknessWatch) -> None:
+        self._run = run
+        self._gpus = gpus
+        self._culprits: dict[str, Attempt] = {}
+        run.events.notable_attempt.listen(self._note_attempt)
+        run.events.closed.listen(self._search)
+
+    def _note_attempt(self, attempt: Attempt) -> None:
+        # A dead context often aborts its process, from the destructor of a tensor.
+        has_aborted = attempt.cause == "crash" and dead_context_in(attempt.details)
+        is_culprit = has_aborted or attempt.cause in ("poisoned", "suspected")
+        if is_culprit and attempt.counts_against_its_test:
+            self._culprits.setdefault(function_of(attempt.key), attempt)
+
+    def _search(self, path: Path, status: int) -> None:
+        run = self._run
+        may_run = self._gpus.has_driver and run.can_be_replayed and not run.sick_gpu
+        if self._culprits and may_run and status in (0, 1):
+            try:
+                for fault in self._faults(read_receipt(path, lambda _: None)):
+                    append_to(path, fault)
+                    _say(fault.describe())
+            except (OSError, GpushardError, KeyboardInterrupt) as error:
+                _say(f"the search for the faulting kernel has stopped: {error or 'interrupted'}")
+
+    def _faults(self, receipt: Receipt) -> Iterator[KernelFault]:
+        deadline = walltime.now() + TOTAL_SECONDS
+        startup = receipt.plan.startup_seconds if receipt.plan else 0.0
+        for done, attempt in enumerate(self._culprits.values()):
+            left = deadline - walltime.now()
+            if done == MOST_TESTS or left <= 0:
+                rest = plural(len(self._culprits) - done, "more test function")
+                _say(f"{rest} left the GPU context dead. Run one alone to have its kernel named.")
+                return
+            _say(f"running {attempt.key} once more, alone, to name the faulting kernel")
+            seconds = min(left, LEAST_SECONDS + 3 * (startup + attempt.elapsed))
+            with tempfile.TemporaryDirectory(
+                prefix="gpushard-fault-", ignore_cleanup_errors=True
+            ) as folder:
+                fault = self._run_alone(receipt, attempt, Path(folder), seconds)
+            yield fault
+
+    def _run_alone(
+        self, receipt: Receipt, attempt: Attempt, folder: Path, seconds: float
+    ) -> KernelFault:
+        run = self._run
+        arguments = self._arguments(_receipt_of_one(receipt, attempt, folder), folder)
+        environ = {**run.environ, **faulting_kernel.VARIABLES, _WATCHING: "1"}
+        environ[CONFIRMING] = str(folder / "runs")
+        seeds = (each.hash_seed for each in receipt.workers if each.name == attempt.worker)
+        process = WorkerProcess(folder, next(seeds, None) or 0)
+        statement = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; "
+            f"import pytest; sys.exit(pytest.main({arguments!a}))"
+        )
+        with (folder / "log").open("ab") as log:
+            process.spawn(
+                [sys.executable, "-c", statement],
+                environ,
+                cwd=run.config.invocation_params.dir,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            has_ended = process.wait(seconds)
+        finally:
+            process.kill()
+            process.wait_for_all(EXIT_SECONDS)
+        with (folder / "log").open(encoding="utf-8", errors="replace") as lines:
+            if name := faulting_kernel.kernel_in(lines):
+                is_long = len(name) > _MAX_NAME
+                return KernelFault(attempt.key, name[:_MAX_NAME] + "..." * is_long)
+        if not has_ended:
+            return KernelFault(attempt.key, doubt=f"it was stopped after {duration(seconds)}")
+        return KernelFault(attempt.key, doubt=_doubt(folder / "runs"))
+
+    def _arguments(self, receipt: Path, folder: Path) -> list[str]:
+        """Return this run's arguments, changed to replay a receipt in one process."""
+        config = self._run.config
+        # CUDA prints to standard error, which pytest must not capture.
+        own = [f"--gpushard-replay={receipt}", "--gpushard-store=off", "--capture=no"]
+        own += [f"--basetemp={folder / 'tmp'}", f"-olog_file={folder / 'log_file'}"]
+        own += (f"{flag}={folder / name}" for name, flag in _REPORTS.items() if _has(config, name))
+        for plugin, flag in (
+            ("xdist", "-n0"),
+            ("pytest_cov", "--no-cov"),
+            ("cacheprovider", f"-ocache_dir={folder / 'cache'}"),
+        ):
+            if config.pluginmanager.has_plugin(plugin):
+                own.append(flag)
+        return with_options(list(map(str, config.invocation_params.args)), own)
+
+
+class LaunchWatch(Feature):
+    """Follows the launches of kernels, in the extra run."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        faulting_kernel.watch_launches()
+
+
+def _has(config: pytest.Config, option: str) -> bool:
+    return bool(config.getoption(option, None))
+
+
+def _receipt_of_one(receipt: Receipt, attempt: Attempt, folder: Path) -> Path:
+    """Write a receipt whose replay imports one file and runs one test."""
+    file = split_key(attempt.key)[0]
+    writer = ReceiptWriter(folder, receipt.header)
+    writer.write_all([*(each for each in receipt.files if each.path == file), attempt])
+    writer.close()
+    return writer.path
+
+
+def _doubt(runs: Path) -> str:
+    """Say what became of an extra run that has named no kernel."""
+    receipts = receipts_at_hand(runs, lambda header: True)
+    attempts = [attempt for receipt in receipts for attempt in receipt.attempts]
+    if any(each.cause in ("poisoned", "suspected") for each in attempts):
+        return "it faulted again, but CUDA did not say where"
+    if not attempts:
+        return "it came to no outcome"
+    return "it did not fault, so look for a race or at the tests before it"
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(one_line(f"gpushard: {message}"), flush=True)
