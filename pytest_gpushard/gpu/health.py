@@ -6,7 +6,7 @@ import re
 import sys
 
 # A sticky error kills the context: every later CUDA call in the process fails too.
-STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
+_STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _STICKY_TEXT = (
     r"device-side assert triggered|illegal memory access|illegal instruction was encountered"
     r"|(?:CUDA|HIP)\W+(?:error\W+)?misaligned address|unspecified launch failure"
@@ -94,7 +94,7 @@ class CudaDriver:
             if not context.value:
                 return None
             status = library.cuCtxSynchronize()
-        return status if status == 0 or status in STICKY_CODES else None
+        return status if status == 0 or status in _STICKY_CODES else None
 
     def has_context(self) -> bool:
         """Return whether this thread has a CUDA context."""

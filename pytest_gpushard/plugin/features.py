@@ -123,10 +123,6 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
             yield ReceiptKeeper(run, Path(os.environ[CONFIRMING]), None)
         if not settings.replay and any(each.vendor == "nvidia" for each in run.devices):
             yield from _for_nvidia_gpus(run)
-        if "_GPUSHARD_WATCH_LAUNCHES" in os.environ:
-            from pytest_gpushard.runner.culprits import LaunchWatch
-
-            yield LaunchWatch()
         if settings.heartbeat:
             yield Heartbeat(run)
         interrupt_on_sigterm(config)

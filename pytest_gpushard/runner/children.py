@@ -18,7 +18,6 @@ from pathlib import Path
 from pytest_gpushard import walltime
 from pytest_gpushard.runner import child_hook, failures
 from pytest_gpushard.runner.supervisor import DUMP_SIGNAL
-from pytest_gpushard.support.files import replacing
 from pytest_gpushard.support.secrets import masked_words
 from pytest_gpushard.support.text import listing, one_line
 
@@ -35,8 +34,7 @@ def prepare_children(own_folder: Path) -> None:
     """Prepare every Python that this worker will fork or start. ``own_folder`` is the worker's."""
     folder = own_folder / _FOLDER
     folder.mkdir()
-    with replacing(folder / _WORKER) as file:
-        file.write(str(os.getpid()).encode())
+    (folder / _WORKER).symlink_to(str(os.getpid()))  # Unlike a file, it appears with its text.
     shutil.copyfile(child_hook.__file__, folder / "sitecustomize.py")
     paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
@@ -50,7 +48,7 @@ def stacks_below(supervisor: int, own_folder: Path, tidy: Callable[[str], str]) 
     its stacks to its own file.
     """
     folder = own_folder / _FOLDER
-    worker = int((folder / _WORKER).read_text())
+    worker = int(os.readlink(folder / _WORKER))
     labels = {pid: label for pid in _below(supervisor, worker) if (label := _label(pid))}
     files = {pid: folder / str(pid) for pid in labels if _has_open(pid, folder / str(pid))}
     if files and DUMP_SIGNAL:

@@ -15,7 +15,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError
-from pytest_gpushard.gpu import faulting_kernel
+from pytest_gpushard.gpu import core_dump
 from pytest_gpushard.gpu.health import dead_context_in
 from pytest_gpushard.keys import function_of, split_key
 from pytest_gpushard.model import CONFIRMING, Attempt, KernelFault, Receipt
@@ -26,14 +26,15 @@ from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
 from pytest_gpushard.runner.process import WorkerProcess
 from pytest_gpushard.runner.sickness import SicknessWatch
+from pytest_gpushard.support.signals import interrupted_by_sigterm
 from pytest_gpushard.support.text import duration, one_line, plural
 
 MOST_TESTS = 5
 LEAST_SECONDS = 60.0
 """Each run has this long, beside a multiple of what the test and the start-up took before."""
 TOTAL_SECONDS = 300.0
-_MAX_NAME = 300
-_WATCHING = "_GPUSHARD_WATCH_LAUNCHES"
+_MAX_NAME = 250
+_LOG, _DUMP, _RUNS = "log", "dump", "runs"
 _REPORTS = {
     "xmlpath": "--junitxml",
     "htmlpath": "--html",
@@ -66,11 +67,12 @@ class KernelSearch(Feature):
         may_run = self._gpus.has_driver and run.can_be_replayed and not run.sick_gpu
         if self._culprits and may_run and status in (0, 1):
             try:
-                for fault in self._faults(read_receipt(path, lambda _: None)):
-                    append_to(path, fault)
-                    _say(fault.describe())
+                with interrupted_by_sigterm():  # So that a cancelled job leaves no dump.
+                    for fault in self._faults(read_receipt(path, lambda _: None)):
+                        append_to(path, fault)
+                        _say(fault.describe())
             except (OSError, GpushardError, KeyboardInterrupt) as error:
-                _say(f"the search for the faulting kernel has stopped: {error or 'interrupted'}")
+                _say(f"the search for the faulting kernel has stopped. {error}")
 
     def _faults(self, receipt: Receipt) -> Iterator[KernelFault]:
         deadline = walltime.now() + TOTAL_SECONDS
@@ -86,23 +88,23 @@ class KernelSearch(Feature):
             with tempfile.TemporaryDirectory(
                 prefix="gpushard-fault-", ignore_cleanup_errors=True
             ) as folder:
-                fault = self._run_alone(receipt, attempt, Path(folder), seconds)
+                process = self._start(receipt, attempt, Path(folder))
+                fault = _follow(process, attempt.key, Path(folder), seconds)
             yield fault
 
-    def _run_alone(
-        self, receipt: Receipt, attempt: Attempt, folder: Path, seconds: float
-    ) -> KernelFault:
+    def _start(self, receipt: Receipt, attempt: Attempt, folder: Path) -> WorkerProcess:
+        """Start the extra run, below a supervisor that can kill all its processes."""
         run = self._run
         arguments = self._arguments(_receipt_of_one(receipt, attempt, folder), folder)
-        environ = {**run.environ, **faulting_kernel.VARIABLES, _WATCHING: "1"}
-        environ[CONFIRMING] = str(folder / "runs")
+        environ = {**run.environ, **core_dump.variables(folder / _DUMP)}
+        environ[CONFIRMING] = str(folder / _RUNS)
         seeds = (each.hash_seed for each in receipt.workers if each.name == attempt.worker)
         process = WorkerProcess(folder, next(seeds, None) or 0)
         statement = (
             f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; "
             f"import pytest; sys.exit(pytest.main({arguments!a}))"
         )
-        with (folder / "log").open("ab") as log:
+        with (folder / _LOG).open("ab") as log:
             process.spawn(
                 [sys.executable, "-c", statement],
                 environ,
@@ -111,18 +113,7 @@ class KernelSearch(Feature):
                 stdout=log,
                 stderr=log,
             )
-        try:
-            has_ended = process.wait(seconds)
-        finally:
-            process.kill()
-            process.wait_for_all(EXIT_SECONDS)
-        with (folder / "log").open(encoding="utf-8", errors="replace") as lines:
-            if name := faulting_kernel.kernel_in(lines):
-                is_long = len(name) > _MAX_NAME
-                return KernelFault(attempt.key, name[:_MAX_NAME] + "..." * is_long)
-        if not has_ended:
-            return KernelFault(attempt.key, doubt=f"it was stopped after {duration(seconds)}")
-        return KernelFault(attempt.key, doubt=_doubt(folder / "runs"))
+        return process
 
     def _arguments(self, receipt: Path, folder: Path) -> list[str]:
         """Return this run's arguments, changed to replay a receipt in one process."""
@@ -141,14 +132,6 @@ class KernelSearch(Feature):
         return with_options(list(map(str, config.invocation_params.args)), own)
 
 
-class LaunchWatch(Feature):
-    """Follows the launches of kernels, in the extra run."""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
-        faulting_kernel.watch_launches()
-
-
 def _has(config: pytest.Config, option: str) -> bool:
     return bool(config.getoption(option, None))
 
@@ -162,12 +145,30 @@ def _receipt_of_one(receipt: Receipt, attempt: Attempt, folder: Path) -> Path:
     return writer.path
 
 
-def _doubt(runs: Path) -> str:
+def _follow(process: WorkerProcess, test: str, folder: Path, seconds: float) -> KernelFault:
+    """Wait for the extra run to end, and return what it has shown."""
+    deadline, name, has_ended = walltime.now() + seconds, "", False
+    try:
+        while not (name or has_ended) and (left := deadline - walltime.now()) > 0:
+            has_ended = process.wait(min(left, 1.0))
+            name = core_dump.faulting_kernel(folder / _LOG, folder / _DUMP)
+        if name:  # The test goes on after a dump, and may fault again and again.
+            process.wait(EXIT_SECONDS)
+    finally:
+        process.kill()
+        process.wait_for_all(EXIT_SECONDS)
+    if name:
+        return KernelFault(test, name if len(name) <= _MAX_NAME else f"{name[:_MAX_NAME]}...")
+    doubt = _doubt(folder) if has_ended else f"it was stopped after {duration(seconds)}"
+    return KernelFault(test, doubt=doubt)
+
+
+def _doubt(folder: Path) -> str:
     """Say what became of an extra run that has named no kernel."""
-    receipts = receipts_at_hand(runs, lambda header: True)
+    receipts = receipts_at_hand(folder / _RUNS, lambda header: True)
     attempts = [attempt for receipt in receipts for attempt in receipt.attempts]
-    if any(each.cause in ("poisoned", "suspected") for each in attempts):
-        return "it faulted again, but CUDA did not say where"
+    if (folder / _DUMP).exists() or any(each.has_lost_its_process for each in attempts):
+        return "it faulted again, but CUDA's driver did not say where"
     if not attempts:
         return "it came to no outcome"
     return "it did not fault, so look for a race or at the tests before it"

@@ -42,7 +42,6 @@ class SicknessWatch(Feature):
         """When the first suspicious attempt began that no probe has followed yet."""
         self._has_only_passes = True
         self._is_cancelled = False
-        run.events.began.listen(lambda now, at_hand: self._begin())
         run.events.notable_attempt.listen(self._note_attempt)
         run.config.add_cleanup(self._cancel)
 
@@ -50,6 +49,13 @@ class SicknessWatch(Feature):
     def has_driver(self) -> bool:
         """Whether the run has NVIDIA GPUs, and no probe has found CUDA's driver missing."""
         return self._probes is not None and not self._probes.lacks_driver
+
+    def pytest_sessionstart(self) -> None:
+        self._devices = [d for d in self._run.devices if d.vendor == "nvidia" and d.is_identified]
+        if self._devices and sys.platform == "linux":
+            # Without workers, a test may have changed the variables by the time of a later probe.
+            self._environ = {**os.environ, "CUDA_CACHE_DISABLE": "1"}
+            self._start(since=0.0)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._has_only_passes &= report.passed
@@ -70,6 +76,7 @@ class SicknessWatch(Feature):
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._probes is None:
             return
+        # Only a run that a sick GPU may have spoiled waits for the verdict.
         self._probes.ended.wait(self._probes.started + _GRACE_SECONDS - walltime.now())
         is_sound = self._has_only_passes and session.testscollected
         if (self._probes.have_met_trouble or not is_sound) and not self._is_cancelled:
@@ -81,13 +88,6 @@ class SicknessWatch(Feature):
     def _cancel(self) -> None:
         if self._probes:
             self._probes.cancel()
-
-    def _begin(self) -> None:
-        self._devices = [d for d in self._run.devices if d.vendor == "nvidia" and d.is_identified]
-        if self._devices and sys.platform == "linux":
-            # Without workers, a test may have changed the variables by the time of a later probe.
-            self._environ = {**os.environ, "CUDA_CACHE_DISABLE": "1"}
-            self._start(since=0.0)
 
     def _note_attempt(self, attempt: Attempt) -> None:
         # A skip counts too, since most suites skip their tests when CUDA does not start.
@@ -114,13 +114,13 @@ class SicknessWatch(Feature):
     def _stop(self, sick: SickGpu) -> None:
         """Record the verdict at once, from the probes' thread: a test may hang on that GPU."""
         run = self._run
+        run.sick_gpu = sick
         run.events.sickened(sick)
         run.events.failed(
             f"this runner is sick. {sick.describe()}",
-            "The tests are not to blame, and count as not run. Run the job on another runner.\n"
+            "Tests that it may have spoiled count as not run. Run the job on another runner.\n"
             "To run without a GPU, set CUDA_VISIBLE_DEVICES to nothing.",
         )
-        run.sick_gpu = sick
         if self._session:
             self._session.shouldfail = _STOPPING
 

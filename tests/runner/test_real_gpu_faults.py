@@ -110,7 +110,7 @@ def test_each_kind_of_fault_names_its_kernel(suite, tmp_path, monkeypatch):
     runs = {}
     for fault in FAULTS:  # Side by side, since each run and its extra run import torch.
         file = suite.write(f"test_{fault}.py", source_of(fault))
-        runs[fault] = suite.start(file.name, f"--gpushard-dir={fault}", "--tb=line")
+        runs[fault] = suite.start(file.name, f"--gpushard-dir={fault}", "--tb=no")
     outputs = {fault: run.communicate(timeout=120)[0] for fault, run in runs.items()}
     print(*outputs.values())
     for fault, (kernel, _, _) in FAULTS.items():
