@@ -27,6 +27,7 @@ from pytest_gpushard.runner.imports import ImportAnnouncer
 from pytest_gpushard.runner.reads import UsedFiles
 from pytest_gpushard.runner.receipt import ReceiptKeeper
 from pytest_gpushard.runner.review import AllowedFailures, ReportReview, SubtestLetters
+from pytest_gpushard.runner.sickness import SicknessWatch
 from pytest_gpushard.runner.terminal import Heartbeat, Terminal
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sharding.plugin import PlanGuard, PlannedOwnership
@@ -119,10 +120,10 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
         yield CompletionCheck(run)
         if not settings.replay:
             yield ReceiptKeeper(run, settings.runs_dir, config.stash.get(START_NOTE, None))
+            yield (gpus := SicknessWatch(run))
+            run.events.closed.listen(partial(_name_faulting_kernels, run, gpus))
         elif CONFIRMING in os.environ:  # Only the run that started this replay reads its receipt.
             yield ReceiptKeeper(run, Path(os.environ[CONFIRMING]), None)
-        if not settings.replay and any(each.vendor == "nvidia" for each in run.devices):
-            yield from _for_nvidia_gpus(run)
         if settings.heartbeat:
             yield Heartbeat(run)
         interrupt_on_sigterm(config)
@@ -133,13 +134,13 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
     yield from _of_features(run, "in_main_process")
 
 
-def _for_nvidia_gpus(run: Run) -> Iterator[Feature]:
-    from pytest_gpushard.runner.culprits import KernelSearch
-    from pytest_gpushard.runner.sickness import SicknessWatch
+def _name_faulting_kernels(run: Run, gpus: SicknessWatch, receipt: Path, status: int) -> None:
+    # The sanitizer names the kernel by itself. Any other status says that the run was cut short.
+    is_wanted = run.group.mode != SANITIZE.name and status in (0, 1)
+    if gpus.may_have_faulted and is_wanted and run.can_be_replayed:
+        from pytest_gpushard.runner.culprits import name_faulting_kernels
 
-    yield (watch := SicknessWatch(run))
-    if run.group.mode != SANITIZE.name:  # The sanitizer has named the kernel.
-        yield KernelSearch(run, watch)
+        name_faulting_kernels(run, receipt)
 
 
 def _where_tests_run(run: Run) -> Iterator[Feature]:

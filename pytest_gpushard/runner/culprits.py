@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
-
 from pytest_gpushard import walltime
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import core_dump
@@ -22,10 +20,9 @@ from pytest_gpushard.model import CONFIRMING, Attempt, KernelFault, Receipt
 from pytest_gpushard.receipts import ReceiptWriter, read_receipt, receipts_at_hand
 from pytest_gpushard.receipts.command_line import with_options
 from pytest_gpushard.receipts.format import append_to
-from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.api import Run
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
 from pytest_gpushard.runner.process import WorkerProcess
-from pytest_gpushard.runner.sickness import SicknessWatch
 from pytest_gpushard.support.signals import interrupted_by_sigterm
 from pytest_gpushard.support.text import duration, one_line, plural
 
@@ -45,95 +42,89 @@ _REPORTS = {
 """By option, the flag with which the extra run leaves this run's report alone."""
 
 
-class KernelSearch(Feature):
-    """Notes the tests that kill their context, and runs the first case of each function again."""
+def name_faulting_kernels(run: Run, path: Path) -> None:
+    """Print the kernel of each culprit in a closed receipt, and add it there."""
+    try:
+        with interrupted_by_sigterm():  # So that a cancelled job leaves no dump.
+            for fault in _faults(run, read_receipt(path, lambda _: None)):
+                append_to(path, fault)
+                _say(fault.describe())
+    except (OSError, GpushardError, KeyboardInterrupt) as error:
+        _say(f"the search for the faulting kernel has stopped. {error}")
 
-    def __init__(self, run: Run, gpus: SicknessWatch) -> None:
-        self._run = run
-        self._gpus = gpus
-        self._culprits: dict[str, Attempt] = {}
-        run.events.notable_attempt.listen(self._note_attempt)
-        run.events.closed.listen(self._search)
 
-    def _note_attempt(self, attempt: Attempt) -> None:
+def _culprits(receipt: Receipt) -> list[Attempt]:
+    """Return the first attempt of each test function that failed with a dead context."""
+    culprits: dict[str, Attempt] = {}
+    for attempt in receipt.attempts:
         # A dead context often aborts its process, from the destructor of a tensor.
         has_aborted = attempt.cause == "crash" and dead_context_in(attempt.details)
         is_culprit = has_aborted or attempt.cause in ("poisoned", "suspected")
         if is_culprit and attempt.counts_against_its_test:
-            self._culprits.setdefault(function_of(attempt.key), attempt)
+            culprits.setdefault(function_of(attempt.key), attempt)
+    return list(culprits.values())
 
-    def _search(self, path: Path, status: int) -> None:
-        run = self._run
-        may_run = self._gpus.has_driver and run.can_be_replayed and not run.sick_gpu
-        if self._culprits and may_run and status in (0, 1):
-            try:
-                with interrupted_by_sigterm():  # So that a cancelled job leaves no dump.
-                    for fault in self._faults(read_receipt(path, lambda _: None)):
-                        append_to(path, fault)
-                        _say(fault.describe())
-            except (OSError, GpushardError, KeyboardInterrupt) as error:
-                _say(f"the search for the faulting kernel has stopped. {error}")
 
-    def _faults(self, receipt: Receipt) -> Iterator[KernelFault]:
-        deadline = walltime.now() + TOTAL_SECONDS
-        startup = receipt.plan.startup_seconds if receipt.plan else 0.0
-        for done, attempt in enumerate(self._culprits.values()):
-            left = deadline - walltime.now()
-            if done == MOST_TESTS or left <= 0:
-                rest = plural(len(self._culprits) - done, "more test function")
-                _say(f"{rest} left the GPU context dead. Run one alone to have its kernel named.")
-                return
-            _say(f"running {attempt.key} once more, alone, to name the faulting kernel")
-            seconds = min(left, LEAST_SECONDS + 3 * (startup + attempt.elapsed))
-            with tempfile.TemporaryDirectory(
-                prefix="gpushard-fault-", ignore_cleanup_errors=True
-            ) as folder:
-                process = self._start(receipt, attempt, Path(folder))
-                fault = _follow(process, attempt.key, Path(folder), seconds)
-            yield fault
+def _faults(run: Run, receipt: Receipt) -> Iterator[KernelFault]:
+    culprits = _culprits(receipt)
+    deadline = walltime.now() + TOTAL_SECONDS
+    startup = receipt.plan.startup_seconds if receipt.plan else 0.0
+    for done, attempt in enumerate(culprits):
+        left = deadline - walltime.now()
+        if done == MOST_TESTS or left <= 0:
+            rest = plural(len(culprits) - done, "more test function")
+            _say(f"{rest} left the GPU context dead. Run one alone to have its kernel named.")
+            return
+        _say(f"running {attempt.key} once more, alone, to name the faulting kernel")
+        seconds = min(left, LEAST_SECONDS + 3 * (startup + attempt.elapsed))
+        with tempfile.TemporaryDirectory(
+            prefix="gpushard-fault-", ignore_cleanup_errors=True
+        ) as folder:
+            process = _start(run, receipt, attempt, Path(folder))
+            fault = _follow(process, attempt.key, Path(folder), seconds)
+        yield fault
 
-    def _start(self, receipt: Receipt, attempt: Attempt, folder: Path) -> WorkerProcess:
-        """Start the extra run, below a supervisor that can kill all its processes."""
-        run = self._run
-        arguments = self._arguments(_receipt_of_one(receipt, attempt, folder), folder)
-        environ = {**run.environ, **core_dump.variables(folder / _DUMP)}
-        environ[CONFIRMING] = str(folder / _RUNS)
-        seeds = (each.hash_seed for each in receipt.workers if each.name == attempt.worker)
-        process = WorkerProcess(folder, next(seeds, None) or 0)
-        statement = (
-            f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; "
-            f"import pytest; sys.exit(pytest.main({arguments!a}))"
+
+def _start(run: Run, receipt: Receipt, attempt: Attempt, folder: Path) -> WorkerProcess:
+    """Start the extra run, below a supervisor that can kill all its processes."""
+    arguments = _arguments(run, _receipt_of_one(receipt, attempt, folder), folder)
+    environ = {**run.environ, **core_dump.variables(folder / _DUMP)}
+    environ[CONFIRMING] = str(folder / _RUNS)
+    seeds = (each.hash_seed for each in receipt.workers if each.name == attempt.worker)
+    process = WorkerProcess(folder, next(seeds, None) or 0)
+    statement = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; "
+        f"import pytest; sys.exit(pytest.main({arguments!a}))"
+    )
+    with (folder / _LOG).open("ab") as log:
+        process.spawn(
+            [sys.executable, "-c", statement],
+            environ,
+            cwd=run.config.invocation_params.dir,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
         )
-        with (folder / _LOG).open("ab") as log:
-            process.spawn(
-                [sys.executable, "-c", statement],
-                environ,
-                cwd=run.config.invocation_params.dir,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        return process
-
-    def _arguments(self, receipt: Path, folder: Path) -> list[str]:
-        """Return this run's arguments, changed to replay a receipt in one process."""
-        config = self._run.config
-        # CUDA prints to standard error, which pytest must not capture.
-        own = [f"--gpushard-replay={receipt}", "--gpushard-store=off", "--capture=no"]
-        own += [f"--basetemp={folder / 'tmp'}", f"-olog_file={folder / 'log_file'}"]
-        own += (f"{flag}={folder / name}" for name, flag in _REPORTS.items() if _has(config, name))
-        for plugin, flag in (
-            ("xdist", "-n0"),
-            ("pytest_cov", "--no-cov"),
-            ("cacheprovider", f"-ocache_dir={folder / 'cache'}"),
-        ):
-            if config.pluginmanager.has_plugin(plugin):
-                own.append(flag)
-        return with_options(list(map(str, config.invocation_params.args)), own)
+    return process
 
 
-def _has(config: pytest.Config, option: str) -> bool:
-    return bool(config.getoption(option, None))
+def _arguments(run: Run, receipt: Path, folder: Path) -> list[str]:
+    """Return this run's arguments, changed to replay a receipt in one process."""
+    config = run.config
+    # CUDA prints to standard error, which pytest must not capture.
+    own = [f"--gpushard-replay={receipt}", "--gpushard-store=off", "--capture=no"]
+    own += [f"--basetemp={folder / 'tmp'}", f"-olog_file={folder / 'log_file'}"]
+    own += (
+        f"{flag}={folder / name}" for name, flag in _REPORTS.items() if config.getoption(name, None)
+    )
+    for plugin, flag in (
+        ("xdist", "-n0"),
+        ("pytest_cov", "--no-cov"),
+        ("cacheprovider", f"-ocache_dir={folder / 'cache'}"),
+    ):
+        if config.pluginmanager.has_plugin(plugin):
+            own.append(flag)
+    return with_options(list(map(str, config.invocation_params.args)), own)
 
 
 def _receipt_of_one(receipt: Receipt, attempt: Attempt, folder: Path) -> Path:

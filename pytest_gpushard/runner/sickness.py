@@ -41,12 +41,17 @@ class SicknessWatch(Feature):
         self._unexplained_since: float | None = None
         """When the first suspicious attempt began that no probe has followed yet."""
         self._has_only_passes = True
-        self._is_cancelled = False
+        self._has_lost_a_process = self._is_cancelled = False
         run.events.notable_attempt.listen(self._note_attempt)
         run.config.add_cleanup(self._cancel)
 
     @property
-    def has_driver(self) -> bool:
+    def may_have_faulted(self) -> bool:
+        """Whether a test may have killed its context on an NVIDIA GPU that is not sick."""
+        return self._has_lost_a_process and self._has_driver and not self._run.sick_gpu
+
+    @property
+    def _has_driver(self) -> bool:
         """Whether the run has NVIDIA GPUs, and no probe has found CUDA's driver missing."""
         return self._probes is not None and not self._probes.lacks_driver
 
@@ -92,12 +97,13 @@ class SicknessWatch(Feature):
     def _note_attempt(self, attempt: Attempt) -> None:
         # A skip counts too, since most suites skip their tests when CUDA does not start.
         self._has_only_passes &= attempt.passed
+        self._has_lost_a_process |= attempt.has_lost_its_process
         if self._unexplained_since is None and _is_suspicious(attempt):
             self._unexplained_since = attempt.started
         self._probe_if_needed()
 
     def _probe_if_needed(self) -> None:
-        if self._unexplained_since is None or not self.has_driver:
+        if self._unexplained_since is None or not self._has_driver:
             return
         assert self._probes
         if self._probes.ended.is_set() and not self._run.sick_gpu:

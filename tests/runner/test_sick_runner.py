@@ -30,7 +30,7 @@ def test_the_probe_blames_only_a_sick_gpu(driver, monkeypatch):
         "cuModuleLoadData 221": "",  # There is no compiler for PTX.
         "cuInit 34": "",  # The library is the toolkit's stub.
         "exclusive 3": "",
-        "cuMemcpyDtoH_v2 214": "sick: cuMemcpyDtoH_v2 gave CUDA error 214 (uncorrectable ECC error)",
+        "cuLaunchKernel 719": "sick: cuLaunchKernel gave CUDA error 719 (launch failed)",
         "wrong 1": "sick: a kernel gave a wrong result",
     }
     probes = {}
