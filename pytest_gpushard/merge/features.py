@@ -4,6 +4,7 @@ from pytest_gpushard.kernels.ahead.report import CompileReport
 from pytest_gpushard.kernels.autotune.report import AutotuneReport
 from pytest_gpushard.leaks.verdict import LeakReport
 from pytest_gpushard.memory.peaks import MemoryReport
+from pytest_gpushard.merge.kernel_faults import KernelFaultReport
 from pytest_gpushard.merge_api import MergeFeature
 from pytest_gpushard.rotation.turns import RotationReport
 from pytest_gpushard.stress.report import StressReport
@@ -11,6 +12,7 @@ from pytest_gpushard.stress.report import StressReport
 FEATURES: list[MergeFeature] = [
     RotationReport(),
     StressReport(),
+    KernelFaultReport(),
     CompileReport(),
     AutotuneReport(),
     LeakReport(),

@@ -27,6 +27,7 @@ from pytest_gpushard.runner.imports import ImportAnnouncer
 from pytest_gpushard.runner.reads import UsedFiles
 from pytest_gpushard.runner.receipt import ReceiptKeeper
 from pytest_gpushard.runner.review import AllowedFailures, ReportReview, SubtestLetters
+from pytest_gpushard.runner.sickness import SicknessWatch
 from pytest_gpushard.runner.terminal import Heartbeat, Terminal
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.sharding.plugin import PlanGuard, PlannedOwnership
@@ -122,6 +123,8 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
         yield CompletionCheck(run)
         if not settings.replay:
             yield ReceiptKeeper(run, settings.runs_dir, config.stash.get(START_NOTE, None))
+            yield (gpus := SicknessWatch(run))
+            run.events.closed.listen(partial(_name_faulting_kernels, run, gpus))
         elif CONFIRMING in os.environ:  # Only the run that started this replay reads its receipt.
             yield ReceiptKeeper(run, Path(os.environ[CONFIRMING]), None)
         if settings.heartbeat:
@@ -132,6 +135,15 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
         elif settings.timeout and config.getoption("capture", "") == "no":
             run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
     yield from _of_features(run, "in_main_process")
+
+
+def _name_faulting_kernels(run: Run, gpus: SicknessWatch, receipt: Path, status: int) -> None:
+    # The sanitizer names the kernel by itself. Any other status says that the run was cut short.
+    is_wanted = run.group.mode != SANITIZE.name and status in (0, 1)
+    if gpus.may_have_faulted and is_wanted and run.can_be_replayed:
+        from pytest_gpushard.runner.culprits import name_faulting_kernels
+
+        name_faulting_kernels(run, receipt)
 
 
 def _where_tests_run(run: Run) -> Iterator[Feature]:
