@@ -1,6 +1,6 @@
 """Measure the mode stress and the causes that bisect names, on a real GPU.
 
-`planted` runs `planted/bugs.py` normally a few times, and then under stress. It bisects each planted
+`planted` runs `planted/bugs.py` normally a few times, and then under stress. It bisects each
 bug from a normal run's failure, or from that of stress if no normal run has failed.
 
 `liger` stresses ten files of Liger-Kernel 0.8.5, and `opinfo` PyTorch's OpInfo samples. Both print

@@ -44,7 +44,7 @@ from pytest_gpushard.support.text import listing, one_line, plural
 @setting_options("time-budget", "preload", "dir")
 @json_option
 def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **flags: Any) -> None:
-    """Find out why TEST failed: through earlier tests, by itself, or at random.
+    """Find out why TEST failed: through earlier tests, by itself, or by which kind of chance.
 
     RECEIPTS are receipts, or folders to search for them. The default is .gpushard/runs. Exits 0
     with a verdict, and 3 if the time budget or an interrupt ends the search first.
@@ -72,6 +72,8 @@ def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **f
     if found.polluters:
         steps = " and ".join(map(_step, found.polluters))
         _remember(found.test, Explanation("polluted", (f"It fails after {steps}.",)), settings)
+    elif found.cause:
+        _remember(found.test, Explanation(found.cause, tuple(found.evidence)), settings)
     if as_json:
         echo_json(asdict(found) | {"rate": found.alone.rate})
     else:
@@ -114,10 +116,12 @@ class _Progress:
     def __init__(self) -> None:
         self._last, self._trials = "", 0
 
-    def __call__(self, batch: Sequence[Steps]) -> None:
+    def __call__(self, batch: Sequence[Steps | None]) -> None:
         steps = batch[0]
         doing = f"after {_describe(steps)}" if steps else "alone"
-        if len(steps) == 1:
+        if steps is None:
+            doing = "alone, with one thing varied at a time"
+        elif len(steps) == 1:
             doing = f"after {_step(steps[0])}"
         if doing != self._last:
             _say(f"  trial {self._trials + 1}: {doing}")
@@ -155,6 +159,8 @@ def _lines(found: Diagnosis) -> Iterator[str]:
             )
     elif found.verdict == "fails-alone":
         yield f"fails-alone: {found.test} needs no other test to fail. {alone}."
+    elif found.verdict == "flaky-alone" and not found.alone.failures:
+        yield f"flaky-alone: {found.test} fails by itself, but only in rare conditions."
     elif found.verdict == "flaky-alone":
         low, high = wilson_interval(found.alone.failures, found.alone.trials)
         yield f"flaky-alone: {found.test} fails at random, whatever runs before it."
@@ -174,6 +180,9 @@ def _lines(found: Diagnosis) -> Iterator[str]:
             yield f"The cause seems to be among these {_describe(found.suspects)}:"
             yield from listing(found.suspects)
         yield "To give it more time, raise --time-budget."
+    if found.cause:
+        yield f"Cause: {found.cause}"
+        yield from listing(found.evidence, limit=20)
     if found.leftovers:
         yield "It passes alone once these files are as before the run. Undo them to check a fix:"
         yield from listing(found.leftovers)

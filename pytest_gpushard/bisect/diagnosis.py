@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_gpushard.bisect.cause import TriesAlone
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.bisect.leftovers import without_leftovers
 from pytest_gpushard.bisect.plugin import FILE, Request, State, changes
 from pytest_gpushard.bisect.search import Search, Steps
 from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
+from pytest_gpushard.conditions import CONDITIONS, Conditions
+from pytest_gpushard.conditions.causes import CauseSearch
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import devices_in, model_names
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import DEFAULT_CONFIG
+from pytest_gpushard.model import DEFAULT_CONFIG, Attempt, FlakeCause
+from pytest_gpushard.modes import STRESS
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.chance import Tally
 from pytest_gpushard.support.ci_env import detect_origin, platform_name
@@ -51,10 +55,16 @@ class Diagnosis:
     """The ``PYTHONHASHSEED`` of all trials."""
     leftovers: Sequence[str] = ()
     """Files that a run has changed in the checkout, so that the test now fails alone."""
+    cause: FlakeCause | None = None
+    """What makes it fail at random. With another verdict, it is given only if one was found."""
+    evidence: Sequence[str] = ()
 
 
 class Investigation:
-    """Connects the search with the trials. ``on_trials`` hears of each batch as it starts."""
+    """Connects the searches with the trials.
+
+    ``on_trials`` hears of each batch as it starts. There None stands for the search for a cause.
+    """
 
     def __init__(
         self,
@@ -62,7 +72,7 @@ class Investigation:
         settings: Settings,
         trials: Trials,
         width: int,
-        on_trials: Callable[[Sequence[Steps]], None],
+        on_trials: Callable[[Sequence[Steps | None]], None],
     ) -> None:
         self._failure = failure
         self._settings = settings
@@ -70,6 +80,8 @@ class Investigation:
         self._on_trials = on_trials
         self._victim = failure.attempt.key
         self._width = width
+        self._is_stress = failure.receipt.header.group.mode == STRESS.name
+        self._recorded = next(iter(CONDITIONS.of(failure.attempt)), Conditions())
         self._search = Search(self._victim, failure.steps, self._try, width)
         file = split_key(self._victim)[0]
         recorded = failure.receipt.sources.get(file)
@@ -86,6 +98,9 @@ class Investigation:
             self._victim, UNFINISHED, search.alone, search.tallies[self._failure.steps], 0
         )
         try:
+            # Plain trials lack what stress has varied, so they would pass, and slowly.
+            if self._is_stress and self._find_cause(found, "flaky-alone", needs_cause=True):
+                return found
             found.verdict = search.verdict()
             if found.verdict == "fails-alone":
                 search = self._search_without_leftovers(found) or search
@@ -100,10 +115,40 @@ class Investigation:
                 found.command = self._checked_command(polluters) or found.command
             else:
                 found.command = shlex.join(["pytest", *self._short_arguments(())])
+            if self._may_have_cause(found.verdict):
+                self._find_cause(found, found.verdict, needs_cause=found.verdict != "flaky-alone")
         except (OutOfTimeError, KeyboardInterrupt):
             found.suspects = () if found.polluters else search.suspects or ()
-        found.trials, found.hash_seed = self._trials.count, self._trials.hash_seed
+        finally:
+            found.trials, found.hash_seed = self._trials.count, self._trials.hash_seed
         return found
+
+    def _may_have_cause(self, verdict: str) -> bool:
+        if self._is_stress:  # That search has been made.
+            return verdict == "flaky-alone"
+        if not self._failure.receipt.header.group.mode_rules.counts_flakes:
+            return False
+        # A test fails every time here if the same wrong config wins every time.
+        return verdict != "fails-alone" or bool(self._recorded.configs)
+
+    def _find_cause(self, found: Diagnosis, verdict: str, *, needs_cause: bool) -> bool:
+        """Vary the conditions of the test alone, and return whether that has added to ``found``."""
+        self._on_trials([None])
+        search = CauseSearch(TriesAlone(self._trials, self._request(()), self._is_like))
+        explanation = search.explain(self._recorded, is_thorough=verdict != "polluted")
+        if needs_cause and explanation.cause == "unknown":
+            return False
+        found.cause, found.evidence = explanation
+        if verdict == "polluted":  # The earlier tests only leave the seed or the memory.
+            return True
+        found.verdict = "flaky-alone" if verdict == "not-reproduced" else verdict
+        found.differences = ()
+        if search.has_recurred and CONDITIONS.of(self._failure.attempt):
+            found.command = reproduction(self._failure.receipt, self._failure.attempt).alone
+        elif explanation.cause != "unknown":
+            stress = f"--gpushard-mode={STRESS.name}"
+            found.command = shlex.join(["pytest", *self._short_arguments(()), stress])
+        return True
 
     def _search_without_leftovers(self, found: Diagnosis) -> Search | None:
         """Search again if the test fails alone only because a run has left files in the checkout.
@@ -160,8 +205,10 @@ class Investigation:
             self._examples.setdefault(how, f" ({attempt.message[:_MAX_EXAMPLE]})")
 
     def _is_the_failure(self, result: Result) -> bool:
-        attempt, is_same = result.attempt, self._is_same_source
-        return attempt is not None and self._failure.is_like(attempt, same_source=is_same)
+        return result.attempt is not None and self._is_like(result.attempt)
+
+    def _is_like(self, attempt: Attempt) -> bool:
+        return self._failure.is_like(attempt, same_source=self._is_same_source)
 
     def _request(self, steps: Steps) -> Request:
         wanted = {split_key(step)[0] for step in (*steps, self._victim)}
@@ -216,7 +263,7 @@ class Investigation:
         if header.group.config != DEFAULT_CONFIG:
             words.append(f"--gpushard-config={header.group.config}")
         # The mode's own check may have failed the test.
-        if not header.group.mode_rules.counts_flakes:
+        if not header.group.mode_rules.counts_flakes and not self._is_stress:
             words.append(f"--gpushard-mode={header.group.mode}")
         return words
 

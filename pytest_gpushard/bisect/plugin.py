@@ -14,6 +14,9 @@ import pytest
 from pytest_gpushard.bisect.checkout import Copy
 from pytest_gpushard.bisect.inside import move_into, moved
 from pytest_gpushard.compat.python import run_exit_handlers
+from pytest_gpushard.conditions import Conditions
+from pytest_gpushard.conditions.plugin import PLAN
+from pytest_gpushard.decode import decode_as
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.runner.preload.quick_exit import expect_abrupt_exit
 from pytest_gpushard.runner.preload.watch import ImportWatch
@@ -44,6 +47,8 @@ class Request(NamedTuple):
     victim: str
     tests: tuple[str, ...] | None
     """The tests to keep, in order. None leaves that to the arguments."""
+    plan: tuple[Conditions, ...] = ()
+    """If there are any, the victim is tried once in each."""
 
 
 class Notes(NamedTuple):
@@ -65,7 +70,7 @@ def run_trial(folder_name: str) -> NoReturn:
     copy = Copy(**json.loads((folder / COPY).read_text()))
     move_into(copy)
     sys.path.append(os.getcwd())  # The recorded run may have been `python -m pytest`.
-    request = Request(**json.loads((folder / REQUEST).read_text()))
+    request = decode_as(Request, json.loads((folder / REQUEST).read_text()))
     status = pytest.main(
         [moved(copy, each) for each in request.arguments], [_Trial(request, folder, copy)]
     )
@@ -87,6 +92,7 @@ class _Trial:
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         self._file_keys = FileKeys(early_config.rootpath)
         self._watch = ImportWatch.join(early_config)
+        early_config.stash[PLAN] = self._request.plan
         return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:

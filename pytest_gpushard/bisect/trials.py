@@ -16,6 +16,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.bisect.checkout import Checkout, Copy
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.bisect.plugin import COPY, LOG, NOTES, REQUEST, Notes, Request, run_trial
+from pytest_gpushard.decode import encode
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Cause
 from pytest_gpushard.receipts import find_receipts, read_receipt
@@ -44,11 +45,16 @@ class OutOfTimeError(Exception):
 class Result(NamedTuple):
     """How one trial went."""
 
-    attempt: Attempt | None
-    """The victim's first attempt. None if the victim did not run."""
+    attempts: Sequence[Attempt]
+    """Those of the victim."""
     notes: Notes | None
     log: str
     """The end of pytest's output."""
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The victim's first attempt. None if the victim did not run."""
+        return self.attempts[0] if self.attempts else None
 
 
 @contextmanager
@@ -121,7 +127,7 @@ class Trials:
         request = request._replace(
             arguments=(*request.arguments, *_ONE_PLAIN_PROCESS, *own_folders)
         )
-        (folder / REQUEST).write_text(json.dumps(request._asdict()))
+        (folder / REQUEST).write_text(json.dumps(encode(request)))
         copy = self.checkout.take()
         (folder / COPY).write_text(json.dumps(copy._asdict()))
         statement = f"from {run_trial.__module__} import run_trial; run_trial({str(folder)!a})"
@@ -165,23 +171,24 @@ class _Trial:
         return True
 
     def result(self) -> Result:
-        notes, attempt = None, None
+        notes, attempts = None, []
         with suppress(OSError, ValueError):
             notes = Notes(**json.loads((self._folder / NOTES).read_text()))
         with suppress(GpushardError):
             for path in find_receipts([self._folder / "runs"]):
-                attempts = read_receipt(path, lambda message: None).attempts
-                attempt = next((each for each in attempts if each.key == self._victim), attempt)
-        if notes and attempt is None:  # The victim began, and never ended.
+                recorded = read_receipt(path, lambda message: None).attempts
+                attempts += [each for each in recorded if each.key == self._victim]
+        if notes and not any(each.final for each in attempts):  # It began, and never ended.
             cause: Cause = "timeout" if self._has_hung else "crash"
             how = "hung" if self._has_hung else self.process.describe_exit()
-            attempt = Attempt(self._victim, "failed", cause=cause, message=f"its process {how}")
+            message = f"its process {how}"
+            attempts.append(Attempt(self._victim, "failed", cause=cause, message=message))
         log = ""
         with suppress(OSError):
             log = (self._folder / LOG).read_bytes()[-2000:].decode(errors="replace")
         log = log.replace(self.copy.path, self.copy.original)
         shutil.rmtree(self._folder, ignore_errors=True)
-        return Result(attempt, notes, log)
+        return Result(attempts, notes, log)
 
     def _look(self) -> tuple[bool, int]:
         """Return whether the victim has begun, and how many tests have ended."""

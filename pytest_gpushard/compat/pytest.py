@@ -221,7 +221,8 @@ def forget_failed_subtests(item: pytest.Item, *, keep: int = 0) -> None:
 
 def _recount_subtests(item: pytest.Item, change: Callable[[int], int]) -> None:
     if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
-        counts, test = item.config.stash.get(key, {}), getattr(item, "id", item.nodeid)
+        counts: dict[object, int] = item.config.stash.get(key, {})
+        test = getattr(item, "id", item.nodeid)
         counts[test] = change(counts.get(test, 0))
 
 

@@ -46,6 +46,7 @@ class _Draws(NamedTuple):
     """Says what the set-up of a wider fixture has done with random numbers."""
 
     states: States
+    seeds: int
     request: Any
     is_varied: bool
 
@@ -86,7 +87,7 @@ class Recorder(Feature):
             seeds, used = self._seeds.now, self._end()
             self._seeds.now = outer
             if used or seeds.digest:
-                self._fixtures[fixturedef] = _Draws(used, request, bool(shift))
+                self._fixtures[fixturedef] = _Draws(used, seeds.digest, request, bool(shift))
                 fixturedef.addfinalizer(partial(self._fixtures.pop, fixturedef, None))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
         return value
@@ -127,13 +128,12 @@ class Recorder(Feature):
     def _end(self) -> States:
         return self._generators.used_since(self._starts.pop()) | self._seeds.now.drawn
 
-    def _of_fixtures(self) -> dict[str, States]:
+    def _fixtures_in_use(self) -> list[tuple[pytest.FixtureDef[Any], _Draws]]:
         names = getattr(self._run.item, "fixturenames", ())
-        return {
-            fixture.argname: draws.states
-            for fixture, draws in self._fixtures.items()
-            if draws.states and fixture.argname in names
-        }
+        return [each for each in self._fixtures.items() if each[0].argname in names]
+
+    def _of_fixtures(self) -> dict[str, States]:
+        return {of.argname: draws.states for of, draws in self._fixtures_in_use() if draws.states}
 
     def _conditions(self) -> Conditions:
         """Return the conditions of the try that has just ended. Call it once."""
@@ -171,15 +171,14 @@ class Stage(Recorder):
         run.config.add_cleanup(self._imposer.close)
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest sets the fixtures up.
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+    def pytest_runtest_setup(self) -> None:
         """Begin a try. A wider fixture whose random numbers are not the wanted ones starts anew."""
         wanted = self.wanted or _NONE
         if self.wanted:
             self._imposer.begin(wanted, measures=self.measures)
             self._steering.steer(wanted.configs, wanted.turn)
-        for fixture, draws in list(self._fixtures.items()):
-            is_used = fixture.argname in getattr(item, "fixturenames", ())
-            if is_used and self._renews(fixture) and self._is_stale(fixture.argname, draws):
+        for fixture, draws in self._fixtures_in_use():
+            if self._renews(fixture) and self._is_stale(fixture.argname, draws):
                 fixture.finish(draws.request)
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
@@ -189,7 +188,8 @@ class Stage(Recorder):
 
     def end_try(self, reports: Sequence[pytest.TestReport]) -> tuple[Conditions, Symptom]:
         """Return what the try really ran with, and how it failed."""
-        conditions, seeds = self._conditions(), self._seeds.now.digest
+        conditions = self._conditions()
+        seeds = self._seeds.now.digest + sum(draws.seeds for _, draws in self._fixtures_in_use())
         failed = next((each for each in reports if each.failed), None)
         crash = failed and getattr(failed.longrepr, "reprcrash", None)
         error = crash.message if crash else failed.longreprtext if failed else ""
@@ -226,7 +226,7 @@ class Stage(Recorder):
             if states:
                 self._generators.write(states)
         except Exception as error:
-            self._run.warn(f"the recorded random state does not fit this machine ({error!r}).")
+            self._run.warn(f"the recorded random state cannot be restored ({error!r}).")
         if shift:
             self._generators.seed(partial(seed_from, shift, fixture))
         self._seeds.now = Seeds(shift, fixture, states)

@@ -1,0 +1,52 @@
+"""Seeds, dirty memory and tolerances with the real torch, on the CPU."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from pytest_gpushard.model import EXPLANATIONS
+from pytest_gpushard.stress import STRESSED
+
+pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="tox's `vouched` has torch")
+
+TESTS = """
+    import torch
+    from torch import empty, manual_seed
+
+    def test_seed():
+        manual_seed(0)
+        torch.testing.assert_close(torch.rand(2), torch.full([2], 0.5), rtol=0, atol=0.4)
+
+    def test_seed_of_its_own_generator():
+        values = torch.rand(2, generator=torch.Generator().manual_seed(0))
+        assert values.allclose(torch.tensor(0.5), 0, 0.4)
+
+    def test_memory(): assert empty(100).mul_(0).sum() == 0
+    def test_memory_maximum(): assert torch.ones(9).fmax(torch.ones(1).new_empty(9)).max() == 1
+    def test_memory_unwritten(): assert torch.allclose(torch.empty_like(torch.ones(9)), torch.ones(9))
+
+    def test_right():
+        manual_seed(1)
+        seed, first = torch.initial_seed(), torch.rand(3)
+        manual_seed(seed)
+        assert first.equal(empty(3).uniform_())
+
+    def test_right_fixed():
+        manual_seed(0)
+        assert torch.randint(10**6, []) == 136044
+"""
+
+
+def test_stress_finds_seeds_and_uninitialized_memory(suite):
+    suite.write("test_a.py", TESTS)
+    suite.run("--gpushard-mode=stress", "--tb=line", "-n0", isolated=True)
+    attempts = {each.key.partition("::test_")[2]: each for each in suite.receipt().attempts}
+    causes = {name: each for name, a in attempts.items() for each in EXPLANATIONS.of(a)}
+    assert {name: each.cause for name, each in causes.items()} == {
+        **dict.fromkeys(["seed", "seed_of_its_own_generator"], "seed"),
+        **dict.fromkeys(["memory", "memory_maximum", "memory_unwritten"], "uninitialized-memory"),
+    }
+    for name in ("seed", "seed_of_its_own_generator"):
+        assert "times the tolerance (rtol=0, atol=0.4)" in causes[name].evidence[1]
+    assert STRESSED.of(attempts["right"]) == ((50, ""),)
+    assert STRESSED.of(attempts["right_fixed"]) == ((50, "fixed-values"),)

@@ -1,0 +1,146 @@
+"""The mode stress, with the real NumPy and Triton."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pytest_gpushard.conditions import CONDITIONS
+from pytest_gpushard.model import EXPLANATIONS
+from pytest_gpushard.stress import STRESSED
+from tests.fakes import needs_triton
+
+STRESS = "--gpushard-mode=stress", "--tb=line"
+
+# Each of these passes a plain run.
+PLANTED = """
+    import collections, os, random, unittest
+    import numpy, pytest
+    from numpy.random import seed
+
+    OWN, RUNS = numpy.random.default_rng(0), collections.Counter()
+
+    @pytest.fixture(scope="module")
+    def shared(): return random.Random(0).random()
+
+    def test_seed_of_numpy():
+        seed(0)
+        numpy.testing.assert_allclose(numpy.random.rand(2), 0.5, rtol=0, atol=0.4)
+
+    def test_seed_of_a_generator(): assert numpy.random.default_rng(0).random() > 0.3
+    def test_seed_of_a_global(): assert OWN.random() > 0.3
+    def test_seed_of_a_fixture(shared): assert shared > 0.3
+
+    class TestCase(unittest.TestCase):
+        def test_seed_in_a_subtest(self):
+            with self.subTest(): assert random.Random(0).random() > 0.3
+
+    def test_nondeterministic():
+        RUNS["race"] += 1
+        assert RUNS["race"] < 3 or os.urandom(1)[0] > 100
+
+    def test_unknown():
+        RUNS["worn"] += 1
+        assert RUNS["worn"] < 3
+
+    def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
+
+    def test_not_repeatable():
+        RUNS["once"] += 1
+        assert RUNS["once"] == 1
+
+    def test_right(): assert random.Random(0).random() == random.Random(0).random()
+
+    @pytest.mark.xfail
+    def test_xfail(): assert 0
+"""
+
+
+def finals(suite):
+    return {each.key.rpartition("::test_")[2]: each for each in suite.receipt().attempts}
+
+
+def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, gpushard):
+    suite.write("test_a.py", PLANTED)
+    result = suite.run(*STRESS, "--reruns=3", isolated=True)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(
+        [
+            "CAUSE *test_seed_of_numpy - seed: * times the tolerance (rtol=0, atol=0.4). *atol=*",
+            "1 test failed under every other seed, *",
+            "  test_a.py::test_fixed_values",
+        ]
+    )
+    runs, attempts = Counter(suite.ran()), finals(suite)
+    assert (runs["test_a.py::test_right"], runs["test_a.py::test_xfail"]) == (50, 1)
+    assert len(attempts) == len(suite.receipt().attempts)
+    for name, attempt in attempts.items():
+        cause = name.partition("_")[0]
+        is_bug = cause in ("seed", "nondeterministic", "unknown")
+        assert [each.cause for each in EXPLANATIONS.of(attempt)] == [cause] * is_bug, name
+        assert attempt.failed == is_bug
+    merged = gpushard("merge", "--update-timings", "--json")
+    assert merged.exit_code == 1
+    (group,) = json.loads(merged.stdout)["groups"]
+    notes = {key: each["note"] for key, each in group["stress"].items() if each["note"]}
+    assert notes == {
+        "test_a.py::test_fixed_values": "fixed-values",
+        "test_a.py::test_not_repeatable": "not-repeatable",
+    }
+    assert not (suite.path / "gpushard-timings.json").exists()
+    assert "test_a.py" not in gpushard("flaky").output
+
+
+def test_failed_subtests_of_other_seeds_do_not_fail_a_test_with_fixed_values(suite):
+    if not hasattr(pytest, "Subtests"):
+        pytest.skip("this pytest has no subtests")
+    suite.write(
+        "test_a.py",
+        """
+        import random
+        def test_fixed(subtests):
+            with subtests.test(): assert random.Random(0).random() == 0.8444218515250481
+        """,
+    )
+    assert suite.run(*STRESS, "--gpushard-repeats=3", "-n0").ret == 0
+    assert STRESSED.of(finals(suite)["fixed"]) == ((3, "fixed-values"),)
+
+
+def test_the_budget_ends_the_tries_and_a_timed_test_runs_once(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import pytest
+        def test_plain(): pass
+        @pytest.mark.gpu_regression
+        def test_timed(): pass
+        """,
+    )
+    assert suite.run(*STRESS, "--gpushard-time-budget=0.001", "-n0").ret == 0
+    notes = {name: STRESSED.of(each) for name, each in finals(suite).items()}
+    assert notes == {"plain": ((1, "cut-short"),), "timed": ((1, "timed"),)}
+
+
+@needs_triton
+def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
+    shutil.copy(Path(__file__).parents[1] / "fakes" / "tuned_kernel.py", suite.path)
+    suite.write(
+        "test_a.py",
+        """
+        from tuned_kernel import launch
+        def test_wrong(): assert launch(5).block != 2
+        def test_right(): assert launch(6).block != 1  # That one does not fit the GPU.
+        """,
+    )
+    result = suite.run(*STRESS, "--gpushard-repeats=1", "-n0", isolated=True)
+    result.stdout.fnmatch_lines(
+        ["CAUSE *test_wrong - autotune-config: It fails when tuned_kernel.add runs with block: 2,*"]
+    )
+    attempts = finals(suite)
+    assert STRESSED.of(attempts["right"]) == ((3, ""),)
+    assert attempts["right"].passed
+    assert CONDITIONS.of(attempts["wrong"])[0].configs[0].config.startswith("block: 2,")
+    replay = f"--gpushard-replay={suite.receipt().source}"
+    suite.run("test_a.py::test_wrong", replay, isolated=True).assert_outcomes(failed=1)
