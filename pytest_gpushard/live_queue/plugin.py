@@ -282,5 +282,7 @@ def in_main_process(run: Run) -> Iterator[Feature]:
     """Take the tests from the queue, if this run is a shard."""
     if run.runs_tests and run.settings.queue_url:
         yield LiveQueue(run, run.settings.queue_url)
+    elif run.runs_tests and run.group.mode_rules.rotates:
+        run.warn("the queue is not used, since in this mode each shard has its own time budget.")
     elif run.runs_tests:
         run.warn("the queue is not used, since this run has no --shard.")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pytest_gpushard.modes import MODES, NORMAL
+from pytest_gpushard.modes import MODES, NORMAL, mode_named
 from pytest_gpushard.settings import kinds
 from pytest_gpushard.settings.kinds import Setting, SettingsBase
 
@@ -369,6 +369,9 @@ class Settings(SettingsBase):
     @property
     def queue_url(self) -> str | None:
         """Return the queue of a shard. Any other run ignores the setting."""
+        if mode_named(self.mode).rotates:
+            # The first shard to use up its time budget would leave out the others' tests too.
+            return None
         return self.queue if self.shard and not self.replay else None
 
     @property

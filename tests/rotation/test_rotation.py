@@ -112,12 +112,13 @@ def test_the_released_list_still_opens():
     assert json.loads(TurnList().refresh(Kept(text, "it"), [], {}).data) == json.loads(text)
 
 
-def test_a_merge_fails_if_no_shard_has_checked_a_test(suite, night, gpushard):
+def test_a_merge_fails_if_no_shard_has_checked_a_test(suite, night, gpushard, valkey_server):
     write(suite, "abcd", **dict.fromkeys("abcd", "pytest.skip()"))
     suite.write("gpushard-rotation.json.gz", "damaged")
     for shard in (1, 2):
-        result, _ = night(0, f"--shard={shard}/2")
+        result, _ = night(0, f"--shard={shard}/2", f"--gpushard-queue={valkey_server.url}")
         assert result.ret == 0
+        assert "the queue is not used" in result.stdout.str()
         result.stdout.fnmatch_lines(["*gpushard-rotation.json.gz*Every test counts as new."])
     merged = gpushard("merge")
     assert merged.exit_code == 1
