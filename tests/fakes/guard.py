@@ -42,10 +42,12 @@ def forbid_setting(folder, monkeypatch):
 
 
 def write_dead_ends(folder):
-    """Tools that refuse everything, and an NVML at which the loader gives up its search."""
+    """Tools that refuse everything, and libraries at which the loader gives up its search."""
     for name in ("sudo", *_READING_ARGUMENTS):
         write_program(folder / name, _REFUSE)
-    (folder / LIBRARY).write_text("This is no library.\n" * 100, encoding="utf-8")
+    # A real CUDA would not find a fake GPU, which the probe would then call sick.
+    for name in (LIBRARY, "libcuda.so.1"):
+        (folder / name).write_text("This is no library.\n" * 100, encoding="utf-8")
 
 
 def hide_gpus(dead_ends, monkeypatch):
