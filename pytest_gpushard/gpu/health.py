@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+DRIVER = "libcuda.so.1"
+
 # A sticky error kills the context: every later CUDA call in the process fails too.
 _STICKY_CODES = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}
 _STICKY_TEXT = (
@@ -68,6 +70,18 @@ def _words_of(error: BaseException | None) -> str:
             words.append(type(error).__name__)
         error = error.__cause__ or error.__context__
     return "\n".join(words)
+
+
+def is_driver_installed() -> bool:
+    """Return whether CUDA's driver could be loaded, without loading it. Only Linux can tell."""
+    if sys.platform != "linux":
+        return False
+    try:
+        ctypes.CDLL(DRIVER, mode=os.RTLD_NOLOAD)
+    except OSError as error:
+        # The loader names a library that is missing or damaged, and none that is only not loaded.
+        return DRIVER not in str(error)
+    return True
 
 
 class CudaDriver:

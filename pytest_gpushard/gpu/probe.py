@@ -69,7 +69,7 @@ def _examine() -> str:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return NO_DRIVER
-    if not hasattr(driver, "cuLaunchKernel"):
+    if not hasattr(driver, "cuLaunchKernel"):  # Some tools put a part of one in its place.
         return NO_DRIVER
     try:
         return _launch(driver)

@@ -17,7 +17,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.gpu import Device, probe, visibility
-from pytest_gpushard.gpu.health import mentions_the_gpu
+from pytest_gpushard.gpu.health import is_driver_installed, mentions_the_gpu
 from pytest_gpushard.model import Attempt, SickGpu
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.text import duration
@@ -48,16 +48,11 @@ class SicknessWatch(Feature):
     @property
     def may_have_faulted(self) -> bool:
         """Whether a test may have killed its context on an NVIDIA GPU that is not sick."""
-        return self._has_lost_a_process and self._has_driver and not self._run.sick_gpu
-
-    @property
-    def _has_driver(self) -> bool:
-        """Whether the run has NVIDIA GPUs, and no probe has found CUDA's driver missing."""
-        return self._probes is not None and not self._probes.lacks_driver
+        return self._has_lost_a_process and self._probes is not None and not self._run.sick_gpu
 
     def pytest_sessionstart(self) -> None:
         self._devices = [d for d in self._run.devices if d.vendor == "nvidia" and d.is_identified]
-        if self._devices and sys.platform == "linux":
+        if self._devices and is_driver_installed():
             # Without workers, a test may have changed the variables by the time of a later probe.
             self._environ = {**os.environ, "CUDA_CACHE_DISABLE": "1"}
             self._start(since=0.0)
@@ -103,9 +98,8 @@ class SicknessWatch(Feature):
         self._probe_if_needed()
 
     def _probe_if_needed(self) -> None:
-        if self._unexplained_since is None or not self._has_driver:
+        if self._unexplained_since is None or self._probes is None:
             return
-        assert self._probes
         if self._probes.ended.is_set() and not self._run.sick_gpu:
             since, self._unexplained_since = self._unexplained_since, None
             self._start(since)
@@ -149,7 +143,7 @@ class _Probes:
     ) -> None:
         self.started = walltime.now()
         self.ended = threading.Event()
-        self.lacks_driver = self.have_met_trouble = False
+        self.have_met_trouble = False
         self._is_cancelled = False
         self._processes: list[tuple[Device, subprocess.Popen[bytes]]] = []
         for device in devices:
@@ -177,7 +171,6 @@ class _Probes:
         try:
             for device, process in self._processes:
                 answer = self._answer_of(process, seconds)
-                self.lacks_driver |= answer == probe.NO_DRIVER
                 if answer.startswith(probe.SICK) and not self._is_cancelled:
                     on_sick(device, answer.removeprefix(probe.SICK))
                     break

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpushard.gpu import nvml
+from pytest_gpushard.gpu import health, nvml
 
 TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi", "xpu-smi")
 VARIABLES = (
@@ -93,6 +93,7 @@ class FakeMachine:
         self._monkeypatch.setenv("FAKE_CUDA_STATE", str(state))
         self._monkeypatch.setenv("FAKE_CUDA_LOG", str(log))
         self._monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+        self._monkeypatch.setattr(health, "DRIVER", str(folder / "libcuda.so.1"))
         return state, log
 
 
