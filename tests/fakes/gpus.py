@@ -51,6 +51,10 @@ class FakeMachine:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
         monkeypatch.setattr(nvml, "LIBRARY", str(folder / "absent.so"))
+        # A real CUDA would not find a fake GPU, which the probe would then call sick.
+        (folder / "libcuda.so.1").write_text("This is no library.\n" * 100, encoding="utf-8")
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+        monkeypatch.setattr(health, "DRIVER", str(folder / "absent.so"))
 
     def tool(self, name, answers):
         """Install a program. ``answers`` maps shell patterns of its arguments to text or JSON."""
@@ -79,7 +83,6 @@ class FakeMachine:
         shutil.copy(self._nvml_stand_in() / "libnvidia-ml.so.1", self.folder / "libcuda.so.1")
         digits = (uuid.removeprefix("GPU-").replace("-", "") for uuid in fastest_first)
         self._monkeypatch.setenv("FAKE_CUDA_CARDS", "".join(digits))
-        self._monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder), prepend=os.pathsep)
 
     def driver(self):
         """Give child processes the CUDA of ``cuda.c``. Returns its state file, and its log."""

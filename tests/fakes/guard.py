@@ -9,11 +9,10 @@ import shlex
 import shutil
 from pathlib import Path
 
-from pytest_gpushard.gpu import health, nvml
+from pytest_gpushard.gpu import nvml
 
 SITE = Path(__file__).with_name("site")
 LIBRARY = "libnvidia-ml.so.1"
-CUDA_LIBRARY = "libcuda.so.1"
 REFUSAL = "the test suite forbids this call"
 
 # Shell patterns. A call goes through only if each of its arguments matches one.
@@ -43,12 +42,10 @@ def forbid_setting(folder, monkeypatch):
 
 
 def write_dead_ends(folder):
-    """Tools that refuse everything, and libraries at which the loader gives up its search."""
+    """Tools that refuse everything, and an NVML at which the loader gives up its search."""
     for name in ("sudo", *_READING_ARGUMENTS):
         write_program(folder / name, _REFUSE)
-    # A real CUDA would not find a fake GPU, which the probe would then call sick.
-    for name in (LIBRARY, CUDA_LIBRARY):
-        (folder / name).write_text("This is no library.\n" * 100, encoding="utf-8")
+    (folder / LIBRARY).write_text("This is no library.\n" * 100, encoding="utf-8")
 
 
 def hide_gpus(dead_ends, monkeypatch):
@@ -56,4 +53,3 @@ def hide_gpus(dead_ends, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(dead_ends), prepend=os.pathsep)
     # This process read LD_LIBRARY_PATH when it started.
     monkeypatch.setattr(nvml, "LIBRARY", str(dead_ends / LIBRARY))
-    monkeypatch.setattr(health, "DRIVER", str(dead_ends / CUDA_LIBRARY))
