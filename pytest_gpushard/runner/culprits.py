@@ -16,8 +16,8 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import core_dump
 from pytest_gpushard.gpu.health import dead_context_in
 from pytest_gpushard.keys import function_of, split_key
-from pytest_gpushard.model import CONFIRMING, Attempt, KernelFault, Receipt
-from pytest_gpushard.receipts import ReceiptWriter, read_receipt, receipts_at_hand
+from pytest_gpushard.model import Attempt, KernelFault, Receipt
+from pytest_gpushard.receipts import ReceiptWriter, read_receipt
 from pytest_gpushard.receipts.command_line import with_options
 from pytest_gpushard.receipts.format import append_to
 from pytest_gpushard.runner.api import Run
@@ -31,7 +31,7 @@ LEAST_SECONDS = 60.0
 """Each run has this long, beside a multiple of what the test and the start-up took before."""
 TOTAL_SECONDS = 300.0
 _MAX_NAME = 250
-_LOG, _DUMP, _RUNS = "log", "dump", "runs"
+_LOG, _DUMP = "log", "dump"
 _REPORTS = {
     "xmlpath": "--junitxml",
     "htmlpath": "--html",
@@ -89,7 +89,6 @@ def _start(run: Run, receipt: Receipt, attempt: Attempt, folder: Path) -> Worker
     """Start the extra run, below a supervisor that can kill all its processes."""
     arguments = _arguments(run, _receipt_of_one(receipt, attempt, folder), folder)
     environ = {**run.environ, **core_dump.variables(folder / _DUMP)}
-    environ[CONFIRMING] = str(folder / _RUNS)
     seeds = (each.hash_seed for each in receipt.workers if each.name == attempt.worker)
     process = WorkerProcess(folder, next(seeds, None) or 0)
     statement = (
@@ -150,19 +149,15 @@ def _follow(process: WorkerProcess, test: str, folder: Path, seconds: float) -> 
         process.wait_for_all(EXIT_SECONDS)
     if name:
         return KernelFault(test, name if len(name) <= _MAX_NAME else f"{name[:_MAX_NAME]}...")
-    doubt = _doubt(folder) if has_ended else f"it was stopped after {duration(seconds)}"
+    if (folder / _DUMP).exists():
+        doubt = "it faulted again, but CUDA's core dump does not say where"
+    elif not has_ended:
+        doubt = f"it was stopped after {duration(seconds)}"
+    elif process.status == 0:
+        doubt = "it did not fault, so look for a race or at the tests before it"
+    else:
+        doubt = f"it {process.describe_exit()}, and CUDA's driver wrote no core dump"
     return KernelFault(test, doubt=doubt)
-
-
-def _doubt(folder: Path) -> str:
-    """Say what became of an extra run that has named no kernel."""
-    receipts = receipts_at_hand(folder / _RUNS, lambda header: True)
-    attempts = [attempt for receipt in receipts for attempt in receipt.attempts]
-    if (folder / _DUMP).exists() or any(each.has_lost_its_process for each in attempts):
-        return "it faulted again, but CUDA's driver did not say where"
-    if not attempts:
-        return "it came to no outcome"
-    return "it did not fault, so look for a race or at the tests before it"
 
 
 def _say(message: str) -> None:

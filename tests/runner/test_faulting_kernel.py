@@ -43,7 +43,7 @@ def test_the_kernel_is_named_and_the_verdict_stands(suite, gpushard, monkeypatch
     result = suite.run("--gpushard", "-n1", "--junitxml=own.xml")
     result.assert_outcomes(passed=1, failed=4)
     assert result.ret == 1
-    assert suite.replayed() == ["test_a.py::test_named[0]", "test_a.py::test_only_after_others"]
+    assert suite.ran()[5:] == ["test_a.py::test_named[0]", "test_a.py::test_only_after_others"]
     named = "test_a.py::test_named[0] faults in the kernel wild(int*, int)"
     assert f"gpushard: {named}" in result.outlines
     result.stdout.fnmatch_lines(["*only_after_others*did not fault*", "*1 more test function*"])
