@@ -143,6 +143,21 @@ def machine(tmp_path, monkeypatch, nvml_stand_in):
     return FakeMachine(tmp_path / "machine", monkeypatch, nvml_stand_in)
 
 
+@pytest.fixture(scope="session")
+def _toolkit(tmp_path_factory):
+    from tests.fakes.toolkit import build_toolkit
+
+    return build_toolkit(tmp_path_factory.mktemp("toolkit"))
+
+
+@pytest.fixture
+def fake_sanitizer(_toolkit, monkeypatch):
+    """Let the mode sanitize run, with a fake compute-sanitizer and a fake driver."""
+    from tests.fakes.toolkit import install_toolkit
+
+    install_toolkit(_toolkit, monkeypatch)
+
+
 @pytest.fixture
 def valkey_server(tmp_path):
     """A real server of this test's own."""

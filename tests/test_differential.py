@@ -300,6 +300,22 @@ def test_recorded_peaks_and_the_shortcuts_of_autotuning(suite, gpushard, machine
     assert spans["test_kernel[60]"].start > spans["test_kernel[1]"].end
 
 
+def test_stress_changes_no_outcome_and_sets_no_fixture_up_again(suite):
+    plain, plain_setups = observe(suite, "-pno:gpushard", "-n1")
+    ours, our_setups = observe(suite, "--gpushard-mode=stress", "--gpushard-repeats=2", "--tb=no")
+    assert (ours["status"], ours["totals"]) == (plain["status"], plain["totals"])
+    assert ours["outcomes"] == plain["outcomes"]
+    assert set(ours["ran"]) == set(plain["ran"])
+    assert our_setups == plain_setups
+
+
+def test_sanitize_runs_the_same_tests_and_fails_none_without_a_finding(suite, fake_sanitizer):
+    plain, plain_setups = observe(suite, "-pno:gpushard", "-n1")
+    ours, our_setups = observe(suite, "--gpushard-mode=sanitize")
+    assert (plain["status"], ours["status"]) == (1, 0)
+    assert (ours["ran"], our_setups) == (plain["ran"], plain_setups)
+
+
 def test_failures_first(suite, monkeypatch):
     # The other files are new to these timings, so they go ahead of this one.
     suite.durations({"test_fixtures_0.py::test": 1.0})

@@ -102,6 +102,10 @@ FAULTS = {
         "test_sum.py",
         FAILS_ON_TRY.format(name="sum", number=1, error=0.3, limit=0.1),
     ),
+    ("hidden-bugs", "tests/test_noise.py"): (
+        "test_noise.py",
+        "import random\ndef test_noise(): assert random.Random(0).random() > 0.3",
+    ),
     ("flaky", "gpushard bisect"): (
         "test_precision.py",
         "import os\ndef test_fast(): os.environ['ALLOW_TF32'] = '1'\n"

@@ -390,3 +390,14 @@ def test_a_resumed_run_still_reports_the_shortcut_behind_its_reused_passes(play)
     game = play(FIRST_CONFIG_AND_A_RESUME)
     assert logged(game, "launch", "job") == ["1", "1"]
     assert game.verdict["groups"][0]["autotuning"] == {"tuned": 0, "reused": 0, "first": 1}
+
+
+# The nightly modes
+
+
+@pytest.mark.parametrize(("night", "bug"), [("stress", "unlucky"), ("sanitize", "overrun")])
+def test_a_hidden_bug_fails_the_night_in_spite_of_retries(play, night, bug):
+    functions = [Function("test_0", parameters="secret", values=FEW, fixtures=["module"])]
+    faults = [Fault("teardown", f"test_0:{value}", [bug]) for value in FEW[1:]]
+    game = play(Scenario(functions, options=["--reruns=2"], faults=faults, night=night))
+    assert game.verdict["status"] == "failed"

@@ -155,7 +155,7 @@ def start(remote, github, tmp_path):
 
 
 @pytest.fixture
-def nightly(project):
+def nightly(project, fake_sanitizer):
     """A leak, and a disabled test whose next rerun is enough to enable it."""
     project.write("test_ops.py", NIGHTLY)
     entry = {"test": "test_ops.py::test_fixed", "added": "2020-01-01"}
@@ -476,7 +476,8 @@ def test_the_night_finds_a_leak_and_proposes_to_enable_a_test(project, nightly, 
     edit(project, "nightly.yml", "}}/2", "}}/1")
     run = start("schedule", {"schedule": "29 3 * * *"})
     assert not run.play("nightly.yml"), run.log
-    assert "test_leaky" in run.named("merge")[0].summary
+    for words in ("test_leaky", "stress checked", "sanitize checked"):
+        assert words in run.named("merge")[0].summary
     assert json.loads(remote.read("gpushard-triage", "disabled-tests.json"))["tests"] == [], run.log
     assert "test_fixed" in remote.read("main", "disabled-tests.json")
     assert (run.folder / "gh.log").read_text().startswith("pr create --head gpushard-triage")

@@ -1,9 +1,9 @@
 # Add "include: gitlab-nightly.yml" to .gitlab-ci.yml, and create a pipeline schedule. These jobs
-# check for leaks, rerun the disabled tests, and propose changes to their list, which
+# look for leaks and hidden bugs, rerun the disabled tests, and propose changes to their list, which
 # pyproject.toml names: disabled = ["disabled-tests.json"] under [tool.gpushard].
 .nightly:
   interruptible: false # A new commit must not cancel the night's run.
-  variables: {GPUSHARD_AUTOTUNE: full}
+  variables: {GPUSHARD_AUTOTUNE: full, GPUSHARD_TIME_BUDGET: "1800"}
   rules:
     - if: $CI_PIPELINE_SOURCE == "schedule"
 
@@ -15,14 +15,22 @@ rerun-disabled:
   extends: [test, .nightly]
   variables: {GPUSHARD_MODE: rerun-disabled-tests}
 
+stress:
+  extends: [test, .nightly]
+  variables: {GPUSHARD_MODE: stress}
+
+sanitize: # Its image needs compute-sanitizer on PATH.
+  extends: [test, .nightly]
+  variables: {GPUSHARD_MODE: sanitize}
+
 nightly-merge:
   extends: [merge, .nightly]
-  needs: [leak-check, rerun-disabled]
+  needs: [leak-check, rerun-disabled, stress, sanitize]
 
 triage:
   extends: .nightly
   needs: [nightly-merge]
-  when: always # A leak must not hold up triage.
+  when: always # A finding must not hold up triage.
   before_script: [pip install "$PLUGIN"]
   script: |
     gpushard disabled triage --apply --lookback-hours 24 --default-branch "$CI_DEFAULT_BRANCH"

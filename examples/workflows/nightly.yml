@@ -1,11 +1,14 @@
-# Goes beside tests.yml. It checks for leaks, reruns the disabled tests, and proposes changes to
-# their list. Under [tool.gpushard], set store = "git" and disabled = ["disabled-tests.json"].
+# Goes beside tests.yml. It looks for leaks and hidden bugs, reruns the disabled tests, and proposes
+# changes to their list. Under [tool.gpushard], set store = "git" and
+# disabled = ["disabled-tests.json"]. The mode sanitize needs compute-sanitizer on PATH.
 on:
   schedule:
     - cron: "29 3 * * *"
   workflow_dispatch:
 permissions: {contents: read}
-env: {GPUSHARD_AUTOTUNE: full} # By day, tests.yml runs only the configs that have won.
+env:
+  GPUSHARD_AUTOTUNE: full # By day, tests.yml runs only the configs that have won.
+  GPUSHARD_TIME_BUDGET: 1800 # The next night goes on where stress and sanitize have stopped.
 jobs:
   test:
     runs-on: [self-hosted, gpu]
@@ -13,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        mode: [mem-leak-check, rerun-disabled-tests]
+        mode: [mem-leak-check, rerun-disabled-tests, stress, sanitize]
         shard: [1, 2]
     steps:
       - uses: actions/checkout@v7
@@ -33,7 +36,7 @@ jobs:
         with:
           result: ${{ needs.test.result }}
       - name: Propose changes to the list of disabled tests
-        if: success() || failure() # A leak must not hold up triage.
+        if: success() || failure() # A finding must not hold up triage.
         env:
           GH_TOKEN: ${{ github.token }}
         run: |

@@ -15,12 +15,14 @@ from pytest_gpushard.conditions.causes import CauseSearch, Result, StoppedError,
 from pytest_gpushard.conditions.plugin import STAGE
 from pytest_gpushard.conditions.seeds import seed_from
 from pytest_gpushard.model import EXPLANATIONS, Attempt, Explanation
-from pytest_gpushard.runner.api import Feature, Run
+from pytest_gpushard.runner.api import Feature, Run, SharedKey
 from pytest_gpushard.stress import STRESSED, Note, Stressed
 from pytest_gpushard.stress.report import findings
 
 Reports = list[pytest.TestReport]
 
+_NIGHT = SharedKey[str]("night")
+"""What all seeds of this run derive from."""
 _FILLS = tuple(DIRT)
 _CONTROLS = 3
 """A test cannot be repeated if it fails this often in the conditions in which it first passed."""
@@ -31,9 +33,16 @@ _GRACE_SECONDS = 60.0
 
 
 def in_main_process(run: Run) -> Iterator[Feature]:
-    """List the findings."""
+    """Choose the night's seeds, and list the findings."""
+    run.shared[_NIGHT] = str(run.started)
+    # A re-run of the job gets the same seeds, so that it cannot pass by luck.
+    run.events.began.listen(lambda receipt, _: _name_night(run, receipt.header.origin.run))
     if run.runs_tests:
         yield StressSummary(run)
+
+
+def _name_night(run: Run, ci_run: str) -> None:
+    run.shared[_NIGHT] = ci_run or run.shared[_NIGHT]
 
 
 def where_tests_run(run: Run) -> list[Feature]:
@@ -75,7 +84,7 @@ class _Stressing:
     def __init__(self, run: Run, item: pytest.Item, try_once: Callable[[], Reports]) -> None:
         self._run, self._try_once = run, try_once
         self._stage = run.config.stash[STAGE]
-        self._seed_for = partial(seed_from, run.started, run.key(item))
+        self._seed_for = partial(seed_from, run.shared[_NIGHT], run.key(item))
         self._deadline = run.started + run.settings.time_budget
         self._wanted_tries = run.settings.repeats
         self._tries = 1

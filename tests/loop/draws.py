@@ -50,6 +50,8 @@ def draw(seed):
     elif chance.random() < 0.35:
         _change_the_world(chance, scenario)
     _use_the_gpu(chance, scenario)
+    if chance.random() < 0.12:
+        return _at_night(chance, scenario)
     return scenario
 
 
@@ -74,6 +76,25 @@ def _use_the_gpu(chance, scenario):
             function.gib = chance.choice((0, 1, 30, 60))
     if chance.random() < 0.2:
         scenario.autotune = chance.choice(("reuse", "reuse", "first"))
+
+
+def _at_night(chance, scenario):
+    """Run the suite in a mode that looks for hidden bugs, with one that only this mode shows."""
+    night = Scenario(
+        [each for each in scenario.functions if each.parameters not in UNSTABLE_ORDERS]
+        or [Function("test_0")],
+        shards=scenario.shards,
+        workers=max(scenario.workers, 1),
+        options=[f"--reruns={chance.choice((0, 2))}"],
+        in_ci=scenario.in_ci,
+        has_timings=scenario.has_timings,
+        night=chance.choice(("stress", "sanitize")),
+    )
+    if chance.random() < 0.7:
+        kind = "unlucky" if night.night == "stress" else "overrun"
+        point = chance.choice(("setup", "call", "teardown"))
+        night.faults = [Fault(point, chance.choice(night.labels), [kind])]
+    return night
 
 
 def _change_the_tests(chance, scenario):

@@ -20,8 +20,10 @@ from click.testing import CliRunner
 from pytest_gpushard.cli import main
 from tests.fakes import FAKE_TORCH, TUNED_KERNEL
 from tests.fakes.gpus import FakeMachine, build_nvml
+from tests.fakes.toolkit import build_toolkit, install_toolkit
 from tests.git import git
 from tests.loop.gpu_use import judge_memory, judge_tuning
+from tests.loop.night import NIGHT_TRIES, judge_night
 from tests.loop.scenario import (
     DEADLY,
     PROCESS_POINTS,
@@ -67,6 +69,8 @@ class Play:
         with pytest.MonkeyPatch.context() as patch:
             if self.scenario.uses_memory:
                 FakeMachine(self.state / "gpu", patch, lambda: build_nvml(self.state)).nvidia(1)
+            if self.scenario.night == "sanitize":
+                install_toolkit(build_toolkit(self.state), patch)
             return self._play()
 
     def _play(self):
@@ -82,6 +86,9 @@ class Play:
         self._set_faults(scenario.faults + self._faults_of_mishap(), scenario.needs)
         self._shards()
         self._merge()
+        if scenario.night:
+            verdict = judge_night(scenario, self.log(), self.verdict)
+            return [*self._leftovers(), *verdict, *self._leaked_secrets()]
         return [
             *self._leftovers(),
             *(self._against_green() if self.is_green else self._against_red()),
@@ -190,6 +197,8 @@ class Play:
             arguments += ["-ppytest_cov", "--cov=measured", "--cov-fail-under=100"]
         if scenario.autotune:
             arguments.append(f"--gpushard-autotune={scenario.autotune}")
+        if scenario.night:
+            arguments += [f"--gpushard-mode={scenario.night}", f"--gpushard-repeats={NIGHT_TRIES}"]
         if scenario.mishap in RESUMES:
             arguments.append("--gpushard-resume")
         return arguments

@@ -83,6 +83,8 @@ class Scenario:
     module also has a line that no test runs."""
     autotune: str = ""
     """With a value for that setting, each test launches an autotuned kernel."""
+    night: str = ""
+    """The mode ``stress``, or ``sanitize`` with a fake sanitizer."""
 
     @property
     def uses_memory(self):

@@ -123,6 +123,12 @@ def visit(point, target=""):
         kind = "fail"
     elif point == "call" and not kind and target in SCENARIO["needs"]:
         kind = "" if read_world() in SCENARIO["needs"][target] else "fail"
+    if kind == "unlucky":  # Its own seed passes.
+        kind = "fail" if random.Random(0).random() < 0.4 else ""
+    if kind == "overrun":
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        driver.launch(b"write drawn kernels.py:1\n")
     if kind == "pause controller":
         os.kill(int(os.environ["LOOP_CONTROLLER"]), signal.SIGSTOP)
         kind = ""

@@ -1,10 +1,6 @@
 """The mode sanitize, with a fake compute-sanitizer and a fake driver."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -26,23 +22,8 @@ def run(*findings):
 """
 
 
-@pytest.fixture(scope="session")
-def toolkit(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("the stand-in for the driver needs Linux and a C compiler")
-    folder = tmp_path_factory.mktemp("toolkit")
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", FAKES / "sanitized_cuda.c"]
-    subprocess.run([*build, "-o", folder / "libcuda.so.1"], check=True)
-    tool = folder / "compute-sanitizer"
-    tool.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{FAKES}/compute_sanitizer.py" "$@"\n')
-    tool.chmod(0o755)
-    return folder
-
-
 @pytest.fixture
-def suite(suite, toolkit, monkeypatch):
-    for name in ("PATH", "LD_LIBRARY_PATH"):
-        monkeypatch.setenv(name, str(toolkit), prepend=os.pathsep)
+def suite(suite, fake_sanitizer):
     suite.write("gpu.py", GPU)
     return suite
 
