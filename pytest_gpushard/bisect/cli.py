@@ -1,6 +1,5 @@
 """Define ``gpushard bisect``, which finds out why a test failed in a run."""
 
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -32,6 +31,7 @@ from pytest_gpushard.receipts.format import NotAReceiptError
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.chance import Tally
 from pytest_gpushard.support.paths import key_from_argument
+from pytest_gpushard.support.signals import interrupted_by_sigterm
 from pytest_gpushard.support.text import listing, one_line, plural
 
 
@@ -63,12 +63,8 @@ def bisect(test: str, receipts: tuple[Path, ...], width: int, as_json: bool, **f
     _say(
         f"{failure.attempt.key} failed after {_describe(failure.steps)}: {failure.attempt.message}"
     )
-    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with trials_for(failure, settings, _Warner()) as trials:
-            found = Investigation(failure, settings, trials, width, _Progress()).diagnose()
-    finally:
-        signal.signal(signal.SIGTERM, usual_handler)
+    with interrupted_by_sigterm(), trials_for(failure, settings, _Warner()) as trials:
+        found = Investigation(failure, settings, trials, width, _Progress()).diagnose()
     if found.polluters:
         steps = " and ".join(map(_step, found.polluters))
         _remember(found.test, Explanation("polluted", (f"It fails after {steps}.",)), settings)

@@ -33,7 +33,7 @@ _ONE_PLAIN_PROCESS = (
     *("--no-header", "--junitxml="),
     *("--gpushard-shard=1/1", "--gpushard-expect-plan=", "--gpushard-store=off"),
     *("--gpushard-disabled=", "--gpushard-order=default", "--gpushard-repeat-new=1"),
-    "--gpushard-queue=off",
+    *("--gpushard-queue=off", "-pno:gpushard-SicknessWatch"),
 )
 """These undo what the project's own settings might add to a trial."""
 

@@ -1,13 +1,10 @@
 """Replay a failed process in a new pytest, to see whether its failures were due to their order."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +13,7 @@ from pytest_gpushard.model import CONFIRMING, Receipt
 from pytest_gpushard.receipts.command_line import with_options
 from pytest_gpushard.receipts.format import receipts_at_hand
 from pytest_gpushard.receipts.reuse import Suspect, order_suspects
+from pytest_gpushard.support.signals import interrupted_by_sigterm
 from pytest_gpushard.support.text import plural
 
 _LOG_BYTES = 3000
@@ -90,7 +88,7 @@ def _replay(suspect: Suspect, until: str, command: Command) -> tuple[list[Receip
             own.append(f"-ocache_dir={folder / 'cache'}")
         if command.has_xdist:  # A worker's hang is ended by the timeout, as it was then.
             own.append("-n1" if worker else "-n0")
-        with (folder / "log").open("wb") as log, _interrupted_by_sigterm():
+        with (folder / "log").open("wb") as log, interrupted_by_sigterm():
             subprocess.run(
                 [sys.executable, "-c", program, *with_options(command.arguments, own)],
                 cwd=command.cwd,
@@ -101,16 +99,3 @@ def _replay(suspect: Suspect, until: str, command: Command) -> tuple[list[Receip
             )
         output = (folder / "log").read_bytes()[-_LOG_BYTES:].decode(errors="replace")
         return receipts_at_hand(folder / "runs", lambda header: True), output
-
-
-@contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    """Treat SIGTERM like Ctrl-C, so that a cancelled job leaves no replay running."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)

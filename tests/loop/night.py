@@ -13,9 +13,8 @@ def judge_night(scenario, log, verdict):
     tries = Counter(each["target"] for each in log if each["point"] == "attempt")
     if scenario.night == "stress":
         # Only the sanitizer overrules a mark or quarantine.
-        counted = {
-            x for x in shown if functions[x].mark != "xfail" and not functions[x].quarantined
-        }
+        excused = {x for x, each in functions.items() if each.mark == "xfail" or each.quarantined}
+        counted = shown - excused
         causes = [each["cause"] for each in group["stress"].values() if each["cause"]]
         if causes != ["seed"] * len(shown):
             yield f"the causes of {shown} were given as {causes}"
