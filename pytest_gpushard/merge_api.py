@@ -6,16 +6,18 @@ A test's process attaches values to the attempt, and they reach the merge in the
 
 import gzip
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pytest_gpushard.decode import encode
-from pytest_gpushard.model import Attempt, Group, TimingTable
+from pytest_gpushard.model import Attempt, Group, Shard, TimingTable
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.store.access import Store, open_store
 from pytest_gpushard.store.index import Index
+from pytest_gpushard.support.ci_env import ci_run, commit_time
 from pytest_gpushard.support.files import decode, locked, read_stored, read_text, replacing
 from pytest_gpushard.timings.update import target_path
 
@@ -30,6 +32,22 @@ class Results(Protocol):
     @property
     def group(self) -> Group:
         """The config, mode and selection that the shards share."""
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        """Their receipts."""
+
+    @property
+    def root(self) -> Path:
+        """The rootdir in the merge's own checkout."""
+
+    @property
+    def unaffected(self) -> Sequence[str]:
+        """The tests that ``select`` has left out."""
+
+    @property
+    def unaffected_since(self) -> str:
+        """The commit at which those have passed."""
 
     @property
     def finals(self) -> Sequence[Attempt]:
@@ -96,6 +114,8 @@ class Artifact:
     """Lower-case letters only."""
     title: str
     """What messages call it."""
+    stored_versions = 1
+    """With more, the shards of a CI run all load the same one, whatever is pushed meanwhile."""
 
     def __init_subclass__(cls) -> None:
         # The name becomes a key of the store's index, and a part of a file's name there.
@@ -119,16 +139,20 @@ class Artifact:
         raise NotImplementedError
 
     def load(self, settings: Settings) -> Kept | None:
-        """Return the newest document. Unlike on the timings, shards need not agree on it."""
+        """Return the newest document, or the one on which this run's shards agree."""
         if settings.store and not settings.timings:
+            must_agree = (
+                self.stored_versions > 1 and settings.needs_agreement and ci_run(os.environ)
+            )
+            made = commit_time(settings.root, os.environ) if must_agree else None
             with open_store(settings) as store:
-                if stored := self.in_store(store):
+                if stored := self.in_store(store, made):
                     return stored
         return self._in_file(settings)
 
-    def in_store(self, store: Store) -> Kept | None:
-        """Return the document that a store holds."""
-        if not (file := store.index.artifacts.get(self.name)):
+    def in_store(self, store: Store, commit_time: float | None = None) -> Kept | None:
+        """Return the newest document that a store holds, or that for a commit of this date."""
+        if not (file := store.index.artifact_for(self.name, commit_time)):
             return None
         (data,) = store.read([file])
         source = f"{file} in the store {store.name}"

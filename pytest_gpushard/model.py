@@ -119,6 +119,10 @@ class Inputs(NamedTuple):
     variables: Mapping[str, str] = {}
     files: Mapping[str, str] = {}
     """The files that the earlier receipts at hand have read, as they are now."""
+    options: str = ""
+    """Like ``command``, but alike in all shards, and with pytest's configuration file."""
+    tree: Mapping[str, str] = {}
+    """All of the project's files, if the run records its tests' inputs."""
 
 
 class Reads(NamedTuple):
@@ -245,6 +249,8 @@ class Header:
     """The run took its tests from a queue. Its files then list all shards' tests as ``owned``."""
     min_coverage: float | None = None
     """The percentage that the merge must require, or 0. None if the run leaves no coverage data."""
+    selects: bool = False
+    """The run leaves out the tests that no change affects."""
 
     @property
     def options_without_seed(self) -> list[tuple[str, ...]]:
@@ -274,6 +280,8 @@ class PlanRecord(NamedTuple):
     """Whether ``foreign`` files were imported too. Release 0.1.0 left them unimported."""
     selected_by: tuple[str, ...] = ()
     """What narrowed the run to some of its tests. The others are in none of its files' lists."""
+    unaffected_since: str = ""
+    """The commit at which the files' ``unaffected`` tests have passed."""
 
 
 class FileRecord(NamedTuple):
@@ -299,6 +307,8 @@ class FileRecord(NamedTuple):
     """By group, the names of the owned tests that a mark binds to other tests."""
     reused: tuple[str, ...] = ()
     """Names of the owned tests that do not run, since a resumed receipt has their results."""
+    unaffected: tuple[str, ...] = ()
+    """Names of the tests that ``select`` has left out, before any shard came to own them."""
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,11 @@ class Manifest(NamedTuple):
         """Return whether collection left any file or test to another shard."""
         return any(file.status == "foreign" or file.others for file in self.files)
 
+    @property
+    def unaffected(self) -> int:
+        """Return how many tests ``select`` has left out, of all shards."""
+        return sum(len(file.unaffected) for file in self.files)
+
 
 def priority_of(key: str, priorities: Mapping[str, int]) -> int:
     """Return a test's own priority, or else that of its file."""
@@ -283,6 +288,24 @@ def make_attempt(
         values=() if outcome == "passed" else values,
         **findings,
     )
+
+
+class Read(NamedTuple):
+    """Names something that the suite reads. A child process may read anything, and has no name."""
+
+    kind: Literal["file", "variable", "child"]
+    name: str = ""
+    may_last: bool = False
+    """A library has read it, and may keep what it has found for later tests."""
+
+
+class ReadSource(Protocol):
+    """What tells a feature of each read, from before the first conftest."""
+
+    listener: Callable[[Read], None] | None
+
+    def is_in_project(self, path: str) -> bool:
+        """Return whether an absolute path is the project's own, and no cache or installed file."""
 
 
 class Stop(NamedTuple):

@@ -18,6 +18,7 @@ from types import ModuleType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pytest_gpushard import model, time_spent  # noqa: F401 (It declares an attachment.)
+from pytest_gpushard.affected import record
 from pytest_gpushard.benchmarks import baselines
 from pytest_gpushard.clocks import folder as clock_locks
 from pytest_gpushard.decode import OTHER_KEYS, Range, Rule
@@ -55,6 +56,7 @@ def render() -> dict[str, str]:
         "baseline": ("A baseline file", versioned(baselines, with_keys(rows, {}))),
         "clock-lock": ("The record of one GPU's clock lock", versioned(clock_locks, lock)),
         "kernels": ("A kernel list", versioned(kernel_list, schema_of(kernel_list._Document))),
+        "inputs": ("A record of the tests' inputs", versioned(record, schema_of(record.Records))),
         "memory": ("A list of memory peaks", versioned(peaks, schema_of(peaks._Document))),
         "receipt": ("One line of a receipt", {"oneOf": lines}),
         "rotation": ("A list of checked tests", versioned(turns, schema_of(turns._Document))),

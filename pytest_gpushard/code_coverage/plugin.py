@@ -62,9 +62,15 @@ class ShardCoverage(Feature):
         if run.group.num_shards > 1:
             pytest_cov.drop_threshold()
             run.seams.lacks_coverage = self._lacks_coverage
+        run.events.collected.listen(self._excuse_a_selection)
 
     def _note_beginning(self, now: Receipt, at_hand: Sequence[Receipt]) -> None:
         self._receipt, self._at_hand = now.header.id, at_hand
+
+    def _excuse_a_selection(self, manifest: Manifest) -> None:
+        if manifest.unaffected and self._run.min_coverage:
+            self._pytest_cov.drop_threshold()
+            self._run.add_to_header("the threshold for coverage does not apply to a selection.")
 
     def _note_resumed(self, manifest: Manifest) -> None:
         self._resumed = [each for each in self._at_hand if each.header.id in manifest.plan.resumes]

@@ -71,6 +71,20 @@ def read_setup(
     return root, file, {name: getattr(value, "value", value) for name, value in values.items()}
 
 
+def configured_values(config: pytest.Config) -> list[tuple[str, Any]]:
+    """Return what the run's configuration file says to pytest."""
+    if config.inipath is None:
+        return []
+    _, _, values = read_setup(config.rootpath, (), str(config.inipath), None, None)
+    return sorted(values.items())
+
+
+def fixtures_in_use(item: pytest.Item) -> list["pytest.FixtureDef[Any]"]:
+    """Return a running test's fixtures, with those that it has asked for as it ran."""
+    request = getattr(item, "_request", None)
+    return list(request._fixture_defs.values()) if request else []
+
+
 def shared_parameters(item: pytest.Item) -> list[tuple[str, str, int]]:
     """Return the scope, name and index of each parameter that outlives the test."""
     if (callspec := getattr(item, "callspec", None)) is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from pytest_gpushard.affected.selecting import foreseen_choice
 from pytest_gpushard.command import setting_options, settings_from, warn
 from pytest_gpushard.disabled.lists import closed_by
 from pytest_gpushard.errors import GpushardError
@@ -79,7 +80,7 @@ def matrix() -> None:
 @click.option(
     "--config", "names", multiple=True, metavar="NAME", help="Only this config. Without it: all."
 )
-@setting_options("timings", "store")
+@setting_options("timings", "store", "select")
 def shards(
     pytest_arguments: tuple[str, ...],
     target_minutes: float,
@@ -105,6 +106,11 @@ def shards(
             warn(f"config {name} has no table of its own. The tables are: {tables}.")
     chosen = names or base.configs or (base.config,)
     configs = {name: settings_from(flags | {"config": name}, paths) for name in chosen}
+    choices = {name: foreseen_choice(settings, warn) for name, settings in configs.items()}
+    for name, choice in choices.items():
+        if choice and not choice.needs_a_job:
+            click.echo(f"{name} gets no job, since no change affects its tests.", err=True)
+            del configs[name]
     runners = min(max_runners, MAX_JOBS)
     if len(configs) > runners:
         raise GpushardError(
@@ -114,7 +120,7 @@ def shards(
     sizers = {}
     for name, settings in configs.items():
         try:
-            inventory = load_inventory(settings, pytest_arguments)
+            inventory = load_inventory(settings, pytest_arguments, choices[name])
             sizers[name] = Sizer(inventory, Globs(settings.together))
         except NoTimingsError as error:
             warn(f"{name} gets one shard for now: {error}")
@@ -124,7 +130,9 @@ def shards(
     rows: list[dict[str, Any]] = []
     for name, settings in configs.items():
         total = counts.get(name, 1)
-        digest = sizers[name].plan(total).digest if name in sizers else ""
+        # Only the job knows all that its selection depends on, such as its packages.
+        is_known = name in sizers and not choices[name]
+        digest = sizers[name].plan(total).digest if is_known else ""
         if name in sizers and sizers[name].seconds(total) > target:
             warn(_why_missed(name, sizers[name], total, target))
         rows += (_row(settings, shard, total, digest) for shard in range(1, total + 1))

@@ -85,6 +85,23 @@ def other_plans(
     return [Problem("other-plan", message, fix, shards, (*tests, *diff.repeated))]
 
 
+def other_selections(shards: Sequence[Shard]) -> Iterator[Problem]:
+    """Yield a problem unless all shards have left out the same tests as unaffected."""
+    left_out = {
+        shard.header.shard: {join_key(f.path, name) for f in shard.files for name in f.unaffected}
+        for shard in shards
+    }
+    every = set().union(*left_out.values())
+    if odd := tuple(shard for shard, keys in left_out.items() if keys != every):
+        tests = tuple(sorted(every - set.intersection(*left_out.values())))
+        message = (
+            f"{name_shards(odd)} did not find {plural(len(tests), 'test')} unaffected that other "
+            "shards left out."
+        )
+        fix = "Give every shard the same packages, variables and record, and run all of them again."
+        yield Problem("other-selection", message, fix, odd, tests)
+
+
 def other_tests(diff: Differences, has_all_shards: bool) -> list[Problem]:
     """Return problems for tests that were lost or repeated though the shards shared a plan."""
     usual_fix = (

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,7 @@ def merge(
     click.get_current_context().with_resource(one_connection())
 
     verdict = _verify(receipts, unreadable, run, settings, root)
+    verdict = verdict.checked(lambda group: replace(group, root=root))
     verdict = failing_on_flakes(verdict, lambda config: project.settings_for(config).fail_on_flaky)
     if strict:
         verdict = verdict.checked(lambda group: with_vanished_tests(group, project))

@@ -39,6 +39,11 @@ def _judged(group: GroupVerdict, folders: Folders, warn: Warn) -> GroupVerdict:
     if group.status and not group.is_complete:
         return group.with_unproved("the coverage, since the run is incomplete.")
     required = max(_thresholds(group))
+    if required and group.unaffected:
+        group = group.with_unproved(
+            f"the {required:g}% of coverage, since only affected tests ran."
+        )
+        required = 0
     try:
         archives = list(_archives(group))
         total = combine(archives, required, folders, warn)

@@ -1,5 +1,6 @@
 """List the features that take part in a merge. Reports show their lines in this order."""
 
+from pytest_gpushard.affected.report import SelectionReport
 from pytest_gpushard.kernels.ahead.report import CompileReport
 from pytest_gpushard.kernels.autotune.report import AutotuneReport
 from pytest_gpushard.leaks.verdict import LeakReport
@@ -13,6 +14,7 @@ FEATURES: list[MergeFeature] = [
     RotationReport(),
     StressReport(),
     KernelFaultReport(),
+    SelectionReport(),
     CompileReport(),
     AutotuneReport(),
     LeakReport(),

@@ -6,8 +6,6 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
 from pytest_gpushard import walltime
 from pytest_gpushard.benchmarks.baselines import new_baselines, update_baselines
@@ -15,6 +13,7 @@ from pytest_gpushard.command import warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.ranking import RunResult, recent_runs
 from pytest_gpushard.github.actions import annotation, read_event, write_summary
+from pytest_gpushard.github.branches import is_default_branch
 from pytest_gpushard.history.packing import pack_receipts, pull_runs, receipt_token, stored_receipts
 from pytest_gpushard.history.store import History, following_moves, open_history
 from pytest_gpushard.keys import split_key
@@ -28,7 +27,6 @@ from pytest_gpushard.store.access import Addition, Store, open_store, store_name
 from pytest_gpushard.store.index import StoredRun
 from pytest_gpushard.support.ci_env import commit_time
 from pytest_gpushard.support.files import can_write, lookup
-from pytest_gpushard.support.git import git_output
 from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.support.text import one_line, plural
 from pytest_gpushard.timings import native
@@ -45,13 +43,6 @@ _RECENT_RUNS = 10
 _MAX_FAILED_FILES = 50
 _SAMPLES = 5
 """A test's time is the median of this many runs."""
-_USUAL_DEFAULTS = ("main", "master")
-_NOT_A_BRANCH = (
-    *("CI_MERGE_REQUEST_ID", "CI_EXTERNAL_PULL_REQUEST_IID", "CI_COMMIT_TAG", "BITBUCKET_PR_ID"),
-    *("BUILDKITE_PULL_REQUEST", "CIRCLE_PR_NUMBER", "SEMAPHORE_GIT_PR_NUMBER"),
-    "SYSTEM_PULLREQUEST_PULLREQUESTID",
-)
-"""CI systems set these for a pull request or a tag. Buildkite otherwise gives ``false``."""
 
 
 @dataclass
@@ -318,7 +309,8 @@ def _with_next_versions(
         data = artifact.refresh(kept, groups, tables).data
         if not (kept and kept.is_same_as(data)):
             artifacts[artifact.name] = data
-    return addition._replace(artifacts=artifacts)
+    versions = {each.name: each.stored_versions for each in wanted}
+    return addition._replace(artifacts=artifacts, artifact_versions=versions)
 
 
 def _samples(
@@ -353,41 +345,3 @@ def is_read_only(environ: Mapping[str, str]) -> bool:
     projects = [environ.get(f"CI_MERGE_REQUEST_{side}PROJECT_ID") for side in ("SOURCE_", "")]
     is_dependabot = environ.get("GITHUB_ACTOR") == "dependabot[bot]"
     return bool(source != target or projects[0] != projects[1] or is_dependabot)
-
-
-def is_default_branch(branch: str, root: Path, environ: Mapping[str, str]) -> bool:
-    """Return whether a run on this branch tested the default branch's own code."""
-    event = read_event(environ)
-    if _is_for_other_code(branch, event, environ):
-        return False
-    default = (
-        lookup(event, "repository", "default_branch")
-        or environ.get("CI_DEFAULT_BRANCH")
-        or environ.get("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
-        or git_output(root, "symbolic-ref", "--short", "refs/remotes/origin/HEAD")
-        .decode(errors="replace")
-        .strip()
-        .removeprefix("origin/")
-    )
-    if default:
-        return bool(branch == default)
-    # A run outside git and CI has no branch, so there is no other for it to disturb.
-    return branch in _USUAL_DEFAULTS or not (branch or git_output(root, "rev-parse", "HEAD"))
-
-
-def _is_for_other_code(branch: str, event: Mapping[str, Any], environ: Mapping[str, str]) -> bool:
-    """Return whether the job is for a pull request or a tag, whatever its branch is called.
-
-    A comment, ``pull_request_target`` and ``workflow_run`` all name the default branch, and a
-    fork's branch may be called main.
-    """
-    earlier = lookup(event, "workflow_run")
-    return bool(
-        "pull_request" in event
-        or lookup(event, "issue", "pull_request") is not None
-        or lookup(event, "client_payload", "pull_request") is not None
-        or str(lookup(earlier, "event")).startswith(("pull_request", "issue_comment"))
-        or lookup(earlier, "head_branch") not in (None, branch)
-        or environ.get("GITHUB_REF_TYPE") == "tag"
-        or any(environ.get(name, "") not in ("", "false") for name in _NOT_A_BRANCH)
-    )

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pytest_gpushard.code_coverage.combining import Total
 from pytest_gpushard.flaky.detection import Flake
-from pytest_gpushard.keys import split_key
+from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge.table import Table
 from pytest_gpushard.model import Attempt, FileRecord, FileStatus, Group, Receipt, Shard
 from pytest_gpushard.support.text import plural, without_escapes
@@ -131,6 +132,8 @@ class GroupVerdict:
     """This maps the key of a failure to what earlier runs show about it."""
     new_leaks: Collection[str] = ()
     """These tests leaked, and the history had not seen that."""
+    root: Path = Path()
+    """This is the rootdir in the merge's own checkout."""
 
     def with_problems(self, *problems: Problem) -> "GroupVerdict":
         """Return this verdict with further problems."""
@@ -234,9 +237,25 @@ class GroupVerdict:
         """Return what narrowed the run to some of its tests."""
         return sorted({name for each in self.shards if each.plan for name in each.plan.selected_by})
 
+    @cached_property
+    def unaffected(self) -> list[str]:
+        """Return the tests that ``select`` has left out. Every shard lists them all."""
+        files = (file for receipt in self.table.latest for file in receipt.files)
+        return sorted({join_key(file.path, name) for file in files for name in file.unaffected})
+
+    @property
+    def unaffected_since(self) -> str:
+        """Return the commit at which the tests that were left out have passed."""
+        return max((each.plan.unaffected_since for each in self.shards if each.plan), default="")
+
     @property
     def is_whole_suite(self) -> bool:
         """Return whether no selection narrowed the run, so that an absent test is a missing one."""
+        return self.accounts_for_every_test and not self.unaffected
+
+    @property
+    def accounts_for_every_test(self) -> bool:
+        """Return whether each test of the suite had to run, or else is known to be unaffected."""
         return not (self.selected_by or self.group.partial or self.group.mode_rules.selects_tests)
 
     def lists_all_tests_of(self, file: str) -> bool:

@@ -23,6 +23,7 @@ Here: did every shard finish, and really run its tests?
     flaky *                With fail-on-flaky: a test both failed and passed.
 agreement.py: did each test have one owner?
     other-plan             The shards used different plans.
+    other-selection        The shards left out different tests as unaffected.
     other-files            Some shards did not find a file that others found.
     other-tests            The shards collected different tests.
     lost-files             No shard collected a file.
@@ -58,7 +59,13 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.flaky.detection import find_polluted
 from pytest_gpushard.keys import join_key
 from pytest_gpushard.matrix.rows import is_set, mode_of
-from pytest_gpushard.merge.agreement import Differences, compare_shards, other_plans, other_tests
+from pytest_gpushard.merge.agreement import (
+    Differences,
+    compare_shards,
+    other_plans,
+    other_selections,
+    other_tests,
+)
 from pytest_gpushard.merge.choosing import (
     Chosen,
     by_group,
@@ -187,6 +194,7 @@ def _verify_group(
         # Different plans explain any lost or repeated tests, so those are not reported again.
         problems += other_plans(group, planned, diff, has_all) or other_tests(diff, has_all)
     problems += other_inputs(table)
+    problems += other_selections(listed)
     if unconfirmed := list(unconfirmed_passes(table)):
         # It explains why these shards failed, so that is not reported too.
         explained = [("exit-status", each.shards) for each in unconfirmed]
@@ -201,7 +209,7 @@ def _verify_group(
         verdict = verdict.with_problems(*_cut_groups(listed))
     needs_tests = not group.mode_rules.selects_tests and not chosen.follows_up
     found_any = any(file.owned or file.status == "error" for s in listed for file in s.files)
-    if needs_tests and not found_any and not verdict.problems:
+    if needs_tests and not (found_any or verdict.unaffected or verdict.problems):
         message, fix = "no test was selected.", "Check the paths, the filters and skipped files."
         verdict = verdict.with_problems(Problem("no-tests", message, fix, status=Status.FAILED))
     if group.mode_rules.rotates and not verdict.problems and Tally.of(table.finals).is_in_vain:

@@ -33,6 +33,7 @@ from pytest_gpushard.settings import Settings
 from pytest_gpushard.sharding.plugin import PlanGuard, PlannedOwnership
 
 FEATURES: dict[str, Callable[[Run], object]] = {
+    "affected": lambda run: run.settings.select != "all" and not run.settings.replay,
     "benchmarks": lambda run: True,
     "clocks": lambda run: True,
     "live_queue": lambda run: run.settings.queue and not run.settings.replay,
@@ -75,7 +76,7 @@ def load_features(config: pytest.Config, settings: Settings) -> None:
     note = config.stash.get(START_NOTE, None)
     run = config.stash[RUN] = Run(config, settings, note.header.started if note else walltime.now())
     if note:
-        run.environ = note.environ
+        run.environ, run.packages = note.environ, note.packages
     with as_usage_error(), ExitStack() as stack:
         if settings.store:  # Several features read it, and each connection may be a fetch.
             from pytest_gpushard.store.access import one_connection
@@ -117,7 +118,6 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
     mark_as_outer_run(config)
     config.add_cleanup(settings.hide_state_dir)
     yield Terminal(run)
-    yield PlanGuard(run)
     run.events.collected.listen(partial(warn_of_idle_globs, run))
     if run.runs_tests:
         yield CompletionCheck(run)
@@ -135,6 +135,7 @@ def _in_main_process(run: Run) -> Iterator[Feature]:
         elif settings.timeout and config.getoption("capture", "") == "no":
             run.warn("-s shows nothing from a worker, which the timeout needs. Add -n 0.")
     yield from _of_features(run, "in_main_process")
+    yield PlanGuard(run)  # After the features, which may change what is planned.
 
 
 def _name_faulting_kernels(run: Run, gpus: SicknessWatch, receipt: Path, status: int) -> None:

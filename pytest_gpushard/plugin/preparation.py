@@ -7,6 +7,7 @@ from argparse import Namespace
 import pytest
 
 from pytest_gpushard import skip_assertion_rewriting
+from pytest_gpushard.affected import TRACING
 from pytest_gpushard.caches import OUR_DEFAULTS
 from pytest_gpushard.model import CONFIRMING
 from pytest_gpushard.modes import mode_named
@@ -36,6 +37,8 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
     if OUTER_RUN not in os.environ:
         if runs_tests(known) and not settings.replay:
             config.stash[START_NOTE] = StartNote(config, settings)
+            if settings.select != "all":
+                _start_tracing(config)
         if settings.cache != "keep" or settings.keep_cache:
             from pytest_gpushard.caches.plugin import kernel_caches
 
@@ -68,11 +71,19 @@ def prepare_worker(config: pytest.Config, *, learns: bool) -> None:
     # As pytest-cov starts, it would erase the data of the workers that have ended.
     config.known_args_namespace.cov_append = True
     keep_one_jax_fraction()
+    if os.environ.pop(TRACING, None):
+        _start_tracing(config)
     if OUR_DEFAULTS in os.environ:
         from pytest_gpushard.caches.defaults import give_way_to_setdefault
 
         config.add_cleanup(give_way_to_setdefault())
     ImportReporter(config, learns=learns).register(config)
+
+
+def _start_tracing(config: pytest.Config) -> None:
+    from pytest_gpushard.affected.plugin import start_tracing
+
+    start_tracing(config, watch_reads(config))
 
 
 def _prepare_controller(config: pytest.Config, settings: Settings) -> None:

@@ -39,9 +39,9 @@ from pytest_gpushard.model import (
 from pytest_gpushard.support.files import NotTextError, check_version, read_text
 from pytest_gpushard.support.secrets import Secrets
 
-VERSION = 3
-"""A receipt has the lowest version that is read right: 3 if it leaves a threshold for coverage to
-the merge, 2 for a queue, and else 1, which every release reads."""
+VERSION = 4
+"""A receipt has the lowest version that is read right: 4 if it leaves out unaffected tests, 3 if it
+leaves a threshold for coverage to the merge, 2 for a queue, and else 1, which any release reads."""
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")
 _RECEIPT_NAME = re.compile(r"-\d+-of-\d+-[0-9a-f]{16}\.jsonl")
@@ -114,6 +114,8 @@ def encode(record: Record) -> dict[str, Any]:
         version = 2 if record.queued else 1
         if record.min_coverage:
             version = 3
+        if record.selects:
+            version = 4
         return data | {"version": version} | fields_of(record)
     return data | record._asdict()
 

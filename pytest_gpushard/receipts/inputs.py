@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from pytest_gpushard.model import EVERY_VARIABLE, Inputs, Shard
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import describes_the_job
-from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.files import content_digest, lookup
 from pytest_gpushard.support.secrets import may_be_secret
 
 _LARGEST_HASHED = 1 << 30
@@ -35,6 +35,11 @@ _FREE_SETTINGS = frozenset(
     | {"fail-on-flaky"}  # The rule for reuse asks for this one test by test.
 )
 """These may differ between two attempts. Any other setting counts, and so does a new one."""
+_CHOOSE_TESTS = frozenset(
+    {"select", "shard", "num-shards", "paths", "tag", "collect", "disabled", "repeat-new"}
+    | {"time-budget", "runner", "schedule", "optional"}
+)
+"""These change which tests run, and where. A test that has passed would pass with other values."""
 
 
 class Change(NamedTuple):
@@ -57,16 +62,21 @@ def changes(earlier: Shard, now: Inputs, *, follows_copies: bool = True) -> Iter
     read = {name for run in earlier.runs for name in run.variables}
     for name in differing(then.packages, now.packages):
         yield Change("package", name)
-    # A library often looks for its own variables, such as TQDM_DISABLE, in a copy of them all.
-    families = (*_READ_BY_COMPILED_CODE, *(f"{name.upper()}_" for name in then.packages))
     has_read_all = follows_copies and EVERY_VARIABLE in read
     for name in differing(then.variables, now.variables):
-        may_be_read = (has_read_all or name.startswith(families)) and not describes_the_job(name)
-        if name in read or may_be_read:
+        is_copied = has_read_all and not describes_the_job(name)
+        if name in read or is_copied or always_read(name, then.packages):
             yield Change("variable", name)
     for path, digest in earlier.files_read.items():
         if now.files.get(path, digest) != digest:
             yield Change("file", path)
+
+
+def always_read(variable: str, packages: Iterable[str]) -> bool:
+    """Return whether a variable counts although nothing was seen to ask for it."""
+    # A library often looks for its own variables, such as TQDM_DISABLE, in a copy of them all.
+    families = (*_READ_BY_COMPILED_CODE, *(f"{name.upper()}_" for name in packages))
+    return variable.startswith(families) and not describes_the_job(variable)
 
 
 def digest_in(shard: Shard, change: Change) -> str | None:
@@ -78,9 +88,10 @@ def digest_in(shard: Shard, change: Change) -> str | None:
     return (inputs.packages if change.kind == "package" else inputs.variables).get(change.name, "")
 
 
-def command_digest(options: object, settings: Settings) -> str:
+def command_digest(options: object, settings: Settings, *, between_runs: bool = False) -> str:
     """Return a digest of the options, and of every setting that may change a verdict."""
-    values = {name: each for name, each in settings.values.items() if name not in _FREE_SETTINGS}
+    free = _FREE_SETTINGS | _CHOOSE_TESTS if between_runs else _FREE_SETTINGS
+    values = {name: each for name, each in settings.values.items() if name not in free}
     # We read these files ourselves, so they are not among those that the suite opens.
     files = [settings.baseline_path, settings.problems]
     contents = [content_digest(Path(each)) for each in files if each]
@@ -93,8 +104,25 @@ def installed_packages() -> dict[str, str]:
     for folder, entry in _metadata_folders():
         name, _, version = entry[: entry.rindex(".")].partition("-")
         name = re.sub(r"[.-]", "_", name).lower()
-        packages.setdefault(name, digest_of([version, _commit_of(folder, entry)]))
+        source = _direct_url(folder, entry)
+        # An editable package's files count in its place. Its version may change with each commit.
+        version = "" if lookup(source, "dir_info", "editable") else version
+        # The version of a package from git may stay the same for months.
+        commit = lookup(source, "vcs_info", "commit_id") or ""
+        packages.setdefault(name, digest_of([version, str(commit)]))
     return packages
+
+
+def module_files() -> Iterator[tuple[str, str]]:
+    """Yield the name and the file of each imported module, other than our own."""
+    for name, module in list(sys.modules.items()):
+        try:
+            # Any ordinary attribute access would load a lazy module.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+        except AttributeError:
+            continue
+        if isinstance(file, str) and not name.startswith("pytest_gpushard"):
+            yield name, file
 
 
 def package_folders() -> tuple[str, ...]:
@@ -112,13 +140,13 @@ def _metadata_folders() -> Iterator[tuple[str, str]]:
                     yield folder, entry
 
 
-def _commit_of(folder: str, entry: str) -> str:
-    """Return the commit of a package from git, whose version may stay the same for months."""
+def _direct_url(folder: str, entry: str) -> object:
+    """Return where a package has come from, unless that is an index."""
     try:
         with open(os.path.join(folder, entry, "direct_url.json"), "rb") as file:
-            return str(json.load(file)["vcs_info"]["commit_id"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
+            return json.load(file)
+    except (OSError, ValueError):
+        return None
 
 
 def variable_digests(environ: Mapping[str, str], root: Path) -> dict[str, str]:
@@ -136,6 +164,11 @@ def portable(text: str, root: Path) -> str:
         if folder in text:
             text = re.sub(rf"{re.escape(folder)}(?![\w.-])", "<>", text)
     return text
+
+
+def relative_path(path: str, root: Path) -> str:
+    """Return the name under which a file is recorded. That of a folder keeps its last slash."""
+    return Path(os.path.relpath(path, root)).as_posix() + "/" * path.endswith(os.sep)
 
 
 def file_digests(root: Path, paths: Iterable[str]) -> dict[str, str]:

@@ -19,15 +19,18 @@ implement pytest hooks. This one counts retries::
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import stat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import pytest
 
+from pytest_gpushard import walltime
+from pytest_gpushard.compat.pytest import configured_values
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import Device, devices_in
 from pytest_gpushard.keys import join_key
@@ -38,6 +41,7 @@ from pytest_gpushard.model import (
     Cause,
     ClockState,
     Group,
+    Inputs,
     ListedTest,
     PlanRecord,
     Reads,
@@ -45,6 +49,13 @@ from pytest_gpushard.model import (
     SickGpu,
     Usage,
     WorkerRecord,
+)
+from pytest_gpushard.receipts.command_line import Options, command_words, sort_options
+from pytest_gpushard.receipts.inputs import (
+    command_digest,
+    digest_of,
+    installed_packages,
+    variable_digests,
 )
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.gc_pause import collector_paused
@@ -206,6 +217,15 @@ class Reuse(NamedTuple):
     """A line for the header."""
 
 
+class Omission(NamedTuple):
+    """Finds the tests that no shard need run. Every process must find the same."""
+
+    find: Callable[[Iterable[Sequence[pytest.Item]]], Container[pytest.Item]]
+    """It takes units of tests that may only be left out whole."""
+    since: str
+    """The commit at which such tests have passed."""
+
+
 class Repeats(NamedTuple):
     """Says how one test is repeated. It gets no retries, and a skip ends its repeats."""
 
@@ -235,6 +255,11 @@ class Seams:
     test that is not selected, a reused one stays this shard's, and the merge asks for its result::
 
         run.seams.reuse = lambda plan, units: Reuse(passed_units(units), ("4af06440f0de4005",))
+    """
+    omission: Omission | None = None
+    """It is asked before the plan is made. Its tests go only if ``Run.omit_tests`` was called::
+
+        run.seams.omission = Omission(lambda units: {x for each in units for x in each}, commit)
     """
     launches: list[Callable[[Phase], Launch]] = field(default_factory=list)
     """Each function adds to how the workers of a phase are started. A run without workers gets
@@ -345,6 +370,7 @@ class SharedValues:
         return key.name in self._values
 
 
+_OMITS_TESTS = SharedKey[bool]("omits-tests")
 _HAS_SOURCE = SharedKey[bool]("has-source")
 CLOCK_STATE = SharedKey[ClockState]("clock")
 """Whether the GPU clocks are locked. It is set when the regression phase starts."""
@@ -397,6 +423,8 @@ class Run:
         self.shared = self.worker.shared if self.worker else SharedValues()
         self.environ = dict(os.environ)
         """The variables that the run began with."""
+        self.packages: Mapping[str, str] = {}
+        """The packages that were installed before the first conftest, if known."""
         self.events = Events()
         self.warn: Event[[str]] = Event()
         """Show the user a warning, once. It works in any process."""
@@ -485,6 +513,44 @@ class Run:
     def has_source(self) -> bool:
         """Whether a source hands out the tests. It can be asked in any process."""
         return _HAS_SOURCE in self.shared
+
+    def omit_tests(self) -> None:
+        """Say in the main process that ``Seams.omission`` counts. The plan then waits for it."""
+        self.shared[_OMITS_TESTS] = True
+
+    @property
+    def omits_tests(self) -> bool:
+        """Whether unaffected tests are left out. It can be asked in any process."""
+        return _OMITS_TESTS in self.shared
+
+    @cached_property
+    def options(self) -> Options:
+        """The options of pytest's command line, sorted by what they affect."""
+        return sort_options(self.config, command_words(self.config))
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """What the main process found as it started. A feature may add to it, for the receipt."""
+        of_verdicts, lasting = self.options.of_verdicts, ""
+        if self.settings.select != "all":
+            of_file = configured_values(self.config)
+            lasting = command_digest([of_verdicts, of_file], self.settings, between_runs=True)
+        return Inputs(
+            command=command_digest(of_verdicts, self.settings),
+            python=digest_of([sys.platform, sys.implementation.name, *sys.version_info]),
+            gpus=len(self.devices),
+            packages=self.packages or installed_packages(),
+            variables=variable_digests(self.environ, self.config.rootpath),
+            options=lasting,
+        )
+
+    def has_written(self, path: str) -> bool:
+        """Return whether this run wrote a file, which may then differ in each shard."""
+        try:
+            written = stat(path).st_ctime  # Unlike the mtime, a copy does not keep it.
+        except (OSError, ValueError):
+            return False
+        return self.started <= written <= walltime.now() + 1 and not path.endswith(os.sep)
 
     @property
     def sharing_shards(self) -> int:

@@ -53,7 +53,10 @@ class CompletionCheck(Feature):
         manifest, status = self._manifest, session.exitstatus
         # The merge tells whether the shards together had any test.
         may_be_empty = manifest and (
-            manifest.others_have_tests or manifest.plan.resumes or self._may_be_empty
+            manifest.others_have_tests
+            or manifest.unaffected
+            or manifest.plan.resumes
+            or self._may_be_empty
         )
         if status == pytest.ExitCode.NO_TESTS_COLLECTED and may_be_empty:
             status = session.exitstatus = pytest.ExitCode.OK

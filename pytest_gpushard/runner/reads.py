@@ -10,12 +10,12 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
 from os import fsdecode, getcwd, sep, stat
-from os.path import join, normpath
+from os.path import basename, join, normpath
 from pathlib import Path
 from stat import S_ISREG
 from types import FrameType
@@ -23,15 +23,20 @@ from typing import Any
 
 import pytest
 
-from pytest_gpushard import walltime
 from pytest_gpushard.compat.python import watch_environ
 from pytest_gpushard.known_libraries import COMPILERS
 from pytest_gpushard.model import EVERY_VARIABLE, Reads
-from pytest_gpushard.receipts.inputs import file_digests, package_folders
+from pytest_gpushard.receipts.inputs import (
+    file_digests,
+    module_files,
+    package_folders,
+    relative_path,
+)
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support import audit
 from pytest_gpushard.support.ci_env import describes_the_job
 from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.work import Read
 
 _TOOLS = frozenset(
     {"pytest_gpushard", "pytest", "_pytest", "pluggy", "xdist", "execnet"}
@@ -46,6 +51,12 @@ _EVENTS = frozenset(
     {"open", "sqlite3.connect", "ctypes.dlopen", "os.listdir", "os.scandir", *_STARTS_A_PROCESS}
 )
 _SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
+_START_RANKS = "torch.distributed"
+_ASK_THE_MACHINE = frozenset(
+    {"nvidia-smi", "rocm-smi", "amd-smi", "rocminfo", "xpu-smi", "uname", "lscpu", "ldconfig"}
+)
+_READ_SOURCE = frozenset({"importlib", "linecache", "inspect", "runpy"})
+"""What these read of a module is its code, which counts as such."""
 _PATH_IN_A_COMMAND = re.compile(r"""[^\s"'=,;:()<>|&]{1,300}""")
 
 _OUR_HOOKS = (__name__, audit.__name__, watch_environ.__module__)
@@ -66,6 +77,10 @@ class ReadWatcher:
         """Those that differ between any two jobs. They count only for the test that asks."""
         self.paths: dict[str, None] = {}
         """In the order of their first use. A folder that was listed ends in a slash."""
+        self.listener: Callable[[Read], None] | None = None
+        """It hears of each read as it happens, also of one that has come before."""
+        self.settled: set[str] = set()
+        """The variables whose further reads tell nothing new."""
         _install_hooks()
         _watchers.append(self)
 
@@ -75,7 +90,21 @@ class ReadWatcher:
 
     def add_read_by_libraries(self, names: Iterable[str]) -> None:
         """Count the variables that a warm parent's imports read, before this process existed."""
-        self.variables.update(name for name in names if not describes_the_job(name))
+        for name in names:
+            if not describes_the_job(name):
+                self.add_variable(name, may_last=True)
+
+    def add_variable(self, name: str, *, may_last: bool) -> None:
+        """Count a variable. One that a library has read may bear on every later test."""
+        self.variables.add(name)
+        if may_last or not self.listener:
+            self.settled.add(name)
+        self.tell(Read("variable", name, may_last))
+
+    def tell(self, read: Read) -> None:
+        """Pass a read on to the listener, if there is one."""
+        if self.listener:
+            self.listener(read)
 
     def take_job_variables(self) -> tuple[str, ...]:
         """Return the job's variables that the project has asked for since the last call."""
@@ -106,18 +135,6 @@ def watch_reads(config: pytest.Config) -> ReadWatcher:
     return config.stash[_WATCHER]
 
 
-def module_files() -> Iterator[tuple[str, str]]:
-    """Yield the name and the file of each imported module, other than our own."""
-    for name, module in list(sys.modules.items()):
-        try:
-            # Any ordinary attribute access would load a lazy module.
-            file = object.__getattribute__(module, "__dict__").get("__file__")
-        except AttributeError:
-            continue
-        if isinstance(file, str) and not name.startswith("pytest_gpushard"):
-            yield name, file
-
-
 @cache
 def _install_hooks() -> None:
     """Install the hooks once for the process."""
@@ -126,21 +143,22 @@ def _install_hooks() -> None:
 
 
 def _on_variable(name: str) -> None:
-    if not _watchers or name in _watchers[-1].variables:
+    if not _watchers or name in _watchers[-1].settled:
         return
     frame, via = _reader()
     if frame is None or _package_of(frame) in _TOOLS:
         return
     if not describes_the_job(name):
-        _watchers[-1].variables.add(name)
+        _watchers[-1].add_variable(name, may_last=not _is_project_code(frame))
     # An unseen hook of ours, as around setdefault, passes for importlib.
     elif via <= {"os", "collections", "importlib"} and _is_project_code(frame):
         _watchers[-1].job_variables.add(name)
+        _watchers[-1].tell(Read("variable", name))
 
 
 def _on_all_variables() -> None:
-    if _watchers and EVERY_VARIABLE not in _watchers[-1].variables and _acts_for_the_suite():
-        _watchers[-1].variables.add(EVERY_VARIABLE)
+    if _watchers and EVERY_VARIABLE not in _watchers[-1].settled and _acts_for_the_suite():
+        _watchers[-1].add_variable(EVERY_VARIABLE, may_last=False)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -154,29 +172,37 @@ def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _STARTS_A_PROCESS:
         # We cannot follow a child. It may read any variable, and the files that it is told of.
         if _acts_for_the_suite():
-            _watchers[-1].variables.add(EVERY_VARIABLE)
-            for word in _PATH_IN_A_COMMAND.findall(" ".join(_words(arguments[:2]))):
+            words = _PATH_IN_A_COMMAND.findall(" ".join(_words(arguments[:2])))
+            _note_child(runs_our_code=not words or basename(words[0]) not in _ASK_THE_MACHINE)
+            for word in words:
                 for folder in ("", *_words(arguments[2:3] if event == "subprocess.Popen" else ())):
                     with suppress(OSError, ValueError):
                         if S_ISREG(stat(path := join(folder, word)).st_mode):
                             _note_path(path)
     elif event == "open" and isinstance(arguments[0], int):
         # multiprocessing spawns a Python with no event, but then opens a pipe to it.
-        if (frame := _caller()) and frame.f_globals.get("__name__") in _SPAWNERS:
-            _on_all_variables()
+        frame = _caller()
+        if frame and frame.f_globals.get("__name__") in _SPAWNERS and _acts_for_the_suite():
+            _note_child(runs_our_code=True)
     elif event in ("os.listdir", "os.scandir"):
         _note_path("." if arguments[0] is None else arguments[0], is_folder=True)
     elif event == "ctypes.dlopen":
         if sep in fsdecode(arguments[0]):  # The loader looks for a bare name in its own folders.
-            _note_path(arguments[0])
+            _note_path(arguments[0], may_last=True)
     elif event != "open" or not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
         _note_path(arguments[0])
 
 
-def _note_path(given: Any, *, is_folder: bool = False) -> None:
+def _note_child(*, runs_our_code: bool) -> None:
+    _watchers[-1].variables.add(EVERY_VARIABLE)
+    if runs_our_code:
+        _watchers[-1].tell(Read("child"))
+
+
+def _note_path(given: Any, *, is_folder: bool = False, may_last: bool = False) -> None:
     watcher = _watchers[-1]
     path = normpath(join(getcwd(), fsdecode(given))) + sep * is_folder
-    if path in watcher.paths or not watcher.is_in_project(path):
+    if (path in watcher.paths and not watcher.listener) or not watcher.is_in_project(path):
         return
     frame, via = _reader()
     if frame is None or _package_of(frame) in _TOOLS:
@@ -184,6 +210,8 @@ def _note_path(given: Any, *, is_folder: bool = False) -> None:
     # The import system lists each folder on sys.path, and with it the job's reports and logs.
     if not is_folder or ("importlib" not in via and _is_project_code(frame)):
         watcher.paths[path] = None
+        if not (path.endswith(".py") and via & _READ_SOURCE):
+            watcher.tell(Read("file", path, may_last))
 
 
 def _acts_for_the_suite() -> bool:
@@ -193,7 +221,8 @@ def _acts_for_the_suite() -> bool:
     if frame is None or _package_of(frame) in _TOOLS or via & {"platform", "ctypes", "uuid"}:
         return False
     if _package_of(frame) in COMPILERS:
-        return "multiprocessing" in via  # Such a child, as a data loader's, runs the suite's code.
+        # A data loader's child, or a rank, runs the suite's code.
+        return "multiprocessing" in via or frame.f_globals["__name__"].startswith(_START_RANKS)
     while frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     is_imported = frame.f_back is not None and _package_of(frame.f_back) == "importlib"
@@ -270,7 +299,7 @@ class UsedFiles(Feature):
             for path in self._unnoted([*map(str, test_files), *code])
             if (digest := content_digest(Path(path)))
         }
-        files = file_digests(root, (_relative(path, root) for path in self._unnoted(others)))
+        files = file_digests(root, (relative_path(path, root) for path in self._unnoted(others)))
         variables = watcher.variables - self._variables
         self._variables |= variables
         if sources or files or variables:
@@ -304,20 +333,8 @@ class UsedFiles(Feature):
         for path in paths:
             if path not in self._noted:
                 self._noted.add(path)
-                if not self._is_generated(path):
+                if not self._run.has_written(path):
                     yield path
-
-    def _is_generated(self, path: str) -> bool:
-        """Return whether this run wrote the file, which may then differ in each shard."""
-        try:
-            written = stat(path).st_ctime  # Unlike the mtime, a copy does not keep it.
-        except (OSError, ValueError):
-            return False
-        return self._run.started <= written <= walltime.now() + 1 and not path.endswith(os.sep)
-
-
-def _relative(path: str, root: Path) -> str:
-    return Path(os.path.relpath(path, root)).as_posix() + "/" * path.endswith(os.sep)
 
 
 def _is_found_as(name: str, file: str) -> bool:

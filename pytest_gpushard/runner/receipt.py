@@ -30,20 +30,16 @@ from pytest_gpushard.model import (
     FileTimings,
     Group,
     Header,
-    Inputs,
     Reads,
     Receipt,
     StopReason,
 )
 from pytest_gpushard.receipts import ReceiptWriter, receipts_at_hand
-from pytest_gpushard.receipts.command_line import command_words, sort_options
+from pytest_gpushard.receipts.command_line import command_words
 from pytest_gpushard.receipts.format import Fault, Listing, Record, append_to, line_of
 from pytest_gpushard.receipts.inputs import (
-    command_digest,
-    digest_of,
     file_digests,
     installed_packages,
-    variable_digests,
 )
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import Feature, Run
@@ -178,8 +174,7 @@ class ReceiptKeeper(Feature):
     def _beginning(self, note: StartNote | None) -> tuple[Receipt, list[Receipt]]:
         """Return this run's header and inputs, and the earlier receipts that may matter to it."""
         run, root = self._run, self._run.config.rootpath
-        options = sort_options(run.config, command_words(run.config))
-        packages = note.packages if note else installed_packages()
+        options, packages = run.options, run.inputs.packages
         header = replace(
             note.header if note else _first_header(run.config, run.settings),
             started=round(run.started, 3),
@@ -191,6 +186,7 @@ class ReceiptKeeper(Feature):
             step=ci_step(run.environ, (sys.prefix, packages, options.of_both)),
             queued=run.has_source,
             min_coverage=run.min_coverage,
+            selects=run.omits_tests,
         )
         at_hand = []
         if header.origin.run or run.settings.resume or run.has_source:  # It may be a re-run.
@@ -198,15 +194,8 @@ class ReceiptKeeper(Feature):
                 self._folder,
                 lambda each: (each.origin.run, each.group) == (header.origin.run, header.group),
             )
-        inputs = Inputs(
-            command=command_digest(options.of_verdicts, run.settings),
-            python=digest_of([sys.platform, sys.implementation.name, *sys.version_info]),
-            gpus=len(run.devices),
-            packages=packages,
-            variables=variable_digests(run.environ, root),
-            files=file_digests(root, {path for each in at_hand for path in each.files_read}),
-        )
-        return Receipt(header, inputs=inputs), at_hand
+        files = file_digests(root, {path for each in at_hand for path in each.files_read})
+        return Receipt(header, inputs=run.inputs._replace(files=files)), at_hand
 
     def _record_manifest(self, manifest: Manifest) -> None:
         self._collection_failed = any(file.status == "error" for file in manifest.files)

@@ -74,6 +74,13 @@ class Settings(SettingsBase):
         "Run only the tests that failed or never ran in this shard's earlier attempts at the same "
         "commit, plan and command. If there was no such attempt, run every test.",
     )
+    select = Setting(
+        kinds.choice("all", "affected", "audit"),
+        "all",
+        "all|affected|audit",
+        "Choose which tests run: all, only those that a change since the recorded run can affect "
+        "(affected), or all with a report on what that would have saved and missed (audit).",
+    )
     order = Setting(
         kinds.choice("default", "failures-first"),
         "default",

@@ -11,6 +11,8 @@ from typing import Any
 
 import click
 
+from pytest_gpushard.affected.choice import Choice
+from pytest_gpushard.affected.selecting import foreseen_choice
 from pytest_gpushard.command import echo_json, json_option, setting_options, settings_from, warn
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import Globs, normalize_key, split_key
@@ -34,10 +36,12 @@ class NoTimingsError(GpushardError):
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("pytest_arguments", nargs=-1, metavar="[PATHS]...", type=click.UNPROCESSED)
 @click.option(
-    "--num-shards", required=True, type=click.IntRange(1, MAX_SHARDS), help="How many shards."
+    "--num-shards", default=1, type=click.IntRange(1, MAX_SHARDS), help="How many shards."
 )
-@click.option("--why", metavar="TEST", help="Explain which shard owns this test or file.")
-@setting_options("config", "timings", "store", "together", "serial", "regression")
+@click.option(
+    "--why", metavar="TEST", help="Explain why this test or file runs, and on which shard."
+)
+@setting_options("config", "timings", "store", "together", "serial", "regression", "select")
 @json_option
 def plan(
     pytest_arguments: tuple[str, ...], num_shards: int, why: str | None, as_json: bool, **flags: Any
@@ -52,17 +56,13 @@ def plan(
         gpushard plan --num-shards 4 --why tests/test_dot.py::test_dot
     """
     settings = settings_from(flags, path_arguments(pytest_arguments))
-    made = make_plan(
-        load_inventory(settings, pytest_arguments), num_shards, Globs(settings.together)
-    )
+    choice = foreseen_choice(settings, warn)
+    inventory = load_inventory(settings, pytest_arguments, choice)
+    made = make_plan(inventory, num_shards, Globs(settings.together))
     data = _plan_data(made)
     if why:
         file, name = split_key(normalize_key(why))
-        data["why"] = {
-            "test": why,
-            "shard": made.owner(file, name),
-            "reason": made.explain(file, name),
-        }
+        data["why"] = {"test": why, **_why(made, choice, file, name)}
     if as_json:
         echo_json(data)
     elif why:
@@ -71,8 +71,23 @@ def plan(
         click.echo("\n".join(_bars(made)))
 
 
-def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
-    """Return the recorded tests that these pytest arguments select, with their times."""
+def _why(made: Plan, choice: Choice | None, file: str, name: str) -> dict[str, Any]:
+    owner = {"shard": made.owner(file, name), "reason": made.explain(file, name)}
+    if choice is None:
+        return owner
+    if cause := choice.first_reason(file, name):
+        return owner | {
+            "selected_by": cause,
+            "reason": f"It runs, since {cause}. {owner['reason']}",
+        }
+    reason = f"It is left out: none of its inputs has changed since {choice.record.commit[:12]}."
+    return {"shard": None, "selected_by": None, "reason": reason.replace(" since .", ".")}
+
+
+def load_inventory(
+    settings: Settings, arguments: Sequence[str], choice: Choice | None
+) -> Inventory:
+    """Return the recorded tests that the arguments and the choice select, with their times."""
     loaded = load_table(settings, warn)
     if loaded.path is None:
         raise NoTimingsError(
@@ -100,7 +115,7 @@ def load_inventory(settings: Settings, arguments: Sequence[str]) -> Inventory:
             f"{loaded.path} has no times for config {settings.config} under "
             f"{', '.join(selection.paths)}. Record some with `gpushard merge --update-timings`."
         )
-    return inventory
+    return inventory.without(choice.unaffected()) if choice else inventory
 
 
 def path_arguments(arguments: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,6 +52,14 @@ class Inventory(NamedTuple):
     session_micros: int = 0
     startup_micros: int = 0
     """Start-up only adds to the expected times, so the fingerprint leaves it out."""
+
+    def without(self, names: Mapping[str, Container[str]]) -> "Inventory":
+        """Return the inventory without some tests, which are given by file."""
+        files = (
+            file._replace(tests=[x for x in file.tests if x.name not in names.get(file.path, ())])
+            for file in self.files
+        )
+        return self._replace(files=[file for file in files if file.tests or file.totals])
 
     def fingerprint(self) -> str:
         """Return a hash of everything that decides a plan.

@@ -141,9 +141,9 @@ class PlanGuard(Feature):
 
 
 def _plan_from_timings(run: Run) -> Plan | None:
-    """Return a plan made before collection, or None if the timings do not fit this selection."""
+    """Return a plan made before collection, or None if the timings do not fit this run's tests."""
     table, selection = run.timings.table, run.group.selection
-    if table.filters != selection.filters:
+    if table.filters != selection.filters or run.omits_tests:
         return None
     inventory = inventory_from_timings(
         table,

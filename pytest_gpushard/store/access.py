@@ -52,6 +52,8 @@ class Addition(NamedTuple):
     timings: bytes | None = None
     commit_time: float = 0.0
     artifacts: Mapping[str, bytes] = {}
+    artifact_versions: Mapping[str, int] = {}
+    """How many versions of each artifact to keep, if more than one."""
 
 
 def store_name(settings: Settings) -> str:
@@ -157,8 +159,9 @@ class Store:
         with_runs = self.index.with_runs(runs, keep_runs).with_push(token)
         if with_runs.files.isdisjoint(files):  # They are older than all that the store keeps.
             return None
-        artifacts = {name: pack(name, data)[0] for name, data in addition.artifacts.items()}
-        with_runs = replace(with_runs, artifacts={**with_runs.artifacts, **artifacts})
+        for name, data in addition.artifacts.items():
+            keep = addition.artifact_versions.get(name, 1)
+            with_runs = with_runs.with_artifact(name, pack(name, data)[0], walltime.now(), keep)
         timings = pack("timings", addition.timings) if addition.timings else None
 
         def new_index() -> Index:

@@ -69,7 +69,10 @@ class Index:
     pushes: tuple[str, ...] = ()
     """A token of each recent push, by which its writer knows that it has landed."""
     artifacts: Annotated[Mapping[str, str], OTHER_KEYS] = field(default_factory=dict)
-    """By name, the file that holds the newest version of each feature's data, if any."""
+    """By name, the file that holds the newest version of each feature's data, if any.
+
+    Where several versions are kept, each is also listed as ``NAME-TIME``, in milliseconds.
+    """
 
     def render(self) -> bytes:
         """Return the index as JSON."""
@@ -82,6 +85,28 @@ class Index:
         """Return the names of the files that count."""
         files = {run.file for run in self.runs} | {each.file for each in self.timings}
         return files | set(filter(None, self.artifacts.values()))
+
+    def with_artifact(self, name: str, file: str, now: float, keep: int) -> "Index":
+        """Add the newest version of an artifact, and keep ``keep`` in all."""
+        artifacts = {**self.artifacts, name: file}
+        if keep > 1:
+            for key in self._versions_of(name)[: 1 - keep]:
+                del artifacts[key]
+            artifacts[f"{name}-{now * 1000:015.0f}"] = file
+        return replace(self, artifacts=artifacts)
+
+    def artifact_for(self, name: str, commit_time: float | None) -> str | None:
+        """Return the newest version's file, or with a commit's date one that no push changes.
+
+        That is the newest version which is older than the commit, or else the oldest.
+        """
+        if commit_time is None or not (versions := self._versions_of(name)):
+            return self.artifacts.get(name)
+        older = [key for key in versions if key < f"{name}-{commit_time * 1000:015.0f}"]
+        return self.artifacts[older[-1] if older else versions[0]]
+
+    def _versions_of(self, name: str) -> list[str]:
+        return sorted(key for key in self.artifacts if key.startswith(f"{name}-"))
 
     def takes_timings(self, now: float) -> bool:
         """Return whether a new version may be added, without crowding out those of recent commits.

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from pytest_gpushard.affected.report import unaffected_text
 from pytest_gpushard.benchmarks.report import measurement_lines
 from pytest_gpushard.flaky.detection import flake_line
 from pytest_gpushard.merge.features import FEATURES
@@ -53,10 +54,13 @@ def _result(verdict: Verdict) -> str:
         if ignored := len(verdict.groups) - len(groups):
             return f"passed: {plural(ran, 'test')}, but {plural(ignored, 'unstable group')} failed"
         # A mode that selects its tests has a group of its own, and never claims the whole suite.
-        if any(not (g.is_whole_suite or g.group.mode_rules.selects_tests) for g in counted):
+        if not all(g.accounts_for_every_test or g.group.mode_rules.selects_tests for g in counted):
             return f"passed: {plural(ran, 'test')} of a partial run; the others are not proved"
         if unchecked := sum(bool(each.unchecked) for group in counted for each in group.finals):
             return f"passed: {plural(ran - unchecked, 'test')}; {unchecked:,} more not checked"
+        if selected := [each for each in counted if each.unaffected]:
+            count = sum(len(each.unaffected) for each in selected)
+            return f"passed: {ran:,} ran; {unaffected_text(count, selected[0].unaffected_since)}"
         return f"passed: {plural(ran, 'test')} ran{_how_often(groups)}"
     if verdict.status is Status.INCOMPLETE:
         return "incomplete: the receipts do not show that every test ran once"

@@ -25,6 +25,7 @@ class _File:
         self.others: list[str] = []
         self.left_out: list[str] = []
         self.reused: list[str] = []
+        self.unaffected: list[str] = []
         self.uncut: set[str] = set()
         self.values: dict[str, tuple[str, ...]] = {}
         self.groups: defaultdict[str, list[str]] = defaultdict(list)
@@ -46,6 +47,7 @@ class _File:
             values=self.values,
             groups={group: tuple(names) for group, names in self.groups.items()},
             reused=tuple(self.reused),
+            unaffected=tuple(self.unaffected),
         )
 
 
@@ -94,6 +96,11 @@ class CollectionRecorder(Feature):
         """Note tests of this shard whose results lie in earlier receipts."""
         for file, name in map(self._run.locate, items):
             self._files[file].reused.append(name)
+
+    def note_unaffected(self, items: Iterable[pytest.Item]) -> None:
+        """Note tests that no shard runs, since no change affects them."""
+        for file, name in map(self._run.locate, items):
+            self._files[file].unaffected.append(name)
 
     def note_values(self, item: pytest.Item, digests: tuple[str, ...]) -> None:
         """Note the digests of a test's parameter values."""

@@ -5,6 +5,7 @@ The steps always come in this order:
 1. pytest imports every file. ``ForeignFiles`` spares it making the items of other shards' files.
 2. pytest and other plugins apply their filters, such as ``-k`` and ``-m``.
 3. The ``selected`` event gives each test its phase, and applies the disabled lists.
+   An ``Omission`` then takes out the tests that no change affects, so that the plan is of the rest.
 4. ``ShardOwnership`` names each test's shard, and the other shards' tests are deselected.
    With a ``WorkSource`` they stay, since any of them may be handed to this shard.
 5. The features' selections narrow the rest. They come last, so that they never change the plan.
@@ -20,7 +21,7 @@ import pytest
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import collect_in_full_under_last_failed
 from pytest_gpushard.keys import function_of, join_key
-from pytest_gpushard.runner.api import Feature, Reuse, Run, ShardOwnership
+from pytest_gpushard.runner.api import Feature, Omission, Reuse, Run, ShardOwnership
 from pytest_gpushard.runner.collection.foreign_files import ForeignFiles
 from pytest_gpushard.runner.collection.phases import unite_needs
 from pytest_gpushard.runner.collection.recorder import CollectionRecorder, SetWatcher
@@ -66,6 +67,8 @@ class Collection(Feature):
         unite_needs(run, self._bound)
         for file, scope in self._bound.scopes:
             self._recorder.note_uncut(file, scope)
+        if run.seams.omission:
+            self._omit(items, run.seams.omission, self._bound)
         tests = self._describe(items)
         leaders = {}
         if run.group.num_shards > 1:
@@ -100,6 +103,15 @@ class Collection(Feature):
         manifest = self._manifest(items, self._bound)
         self._used_files.note(self._recorder.imported_paths)
         self._run.events.collected(manifest._replace(priorities=priorities))
+
+    def _omit(self, items: list[pytest.Item], omission: Omission, bound: BoundTests) -> None:
+        units = bound.units(items, self._fingerprints.of)
+        found = omission.find(unit for unit in units if not any(map(bound.is_tied, unit)))
+        if self._run.omits_tests:
+            omitted = [item for item in items if item in found]
+            items[:] = [item for item in items if item not in found]
+            self._recorder.note_unaffected(omitted)
+            self._deselect(omitted)
 
     def _keep_own_tests(
         self,
@@ -146,6 +158,8 @@ class Collection(Feature):
         files = self._recorder.records([*tests, *self._recorder.describe(reused)])
         startup = walltime.now() - run.started
         plan = self._ownership.describe(tests)._replace(selected_by=tuple(run.seams.selections))
+        if run.seams.omission and run.omits_tests:
+            plan = plan._replace(unaffected_since=run.seams.omission.since)
         if reused:  # The expected time is that of the whole shard.
             plan = plan._replace(expected_seconds=None, resumes=self._reuse.receipts)
         values = {}

@@ -25,6 +25,7 @@ class BoundTests:
 
     def __init__(self, run: Run, items: Sequence[pytest.Item]) -> None:
         self._run = run
+        self._together = Globs(run.settings.together)
         self.groups: dict[pytest.Item, list[str]] = defaultdict(list)
         """The names of each test's groups. A group may span files."""
         self.whole_files = {
@@ -56,7 +57,7 @@ class BoundTests:
         """
         if not uncut and not self.groups:
             return {}
-        together = Globs(self._run.settings.together)
+        together = self._together
         ties: dict[int, list[Hashable]] = {}
         homes = {}
         for place, item in enumerate(items):
@@ -85,7 +86,7 @@ class BoundTests:
         A function whose ids do not show its values is one unit: in the next process, ``case0`` may
         stand for another value.
         """
-        run, together = self._run, Globs(self._run.settings.together)
+        run, together = self._run, self._together
         hidden = {function_of(run.key(item)) for item in items if has_hidden_values(item)}
         ties = {}
         for place, item in enumerate(items):
@@ -93,6 +94,12 @@ class BoundTests:
             groups = [*self.groups.get(item, ()), *self.whole_files & {file}]
             ties[place] = ties_of(run.key(item), groups, self._dist, together, hidden)
         return [[items[place] for place in members] for members in connected(ties)]
+
+    def is_tied(self, item: pytest.Item) -> bool:
+        """Return whether the suite itself says that a test needs others."""
+        file, together = self._run.locate(item)[0], self._together
+        is_named = bool(together and together.unit_of(self._run.key(item)))
+        return item in self.groups or file in self.whole_files or is_named
 
     def _add_dependencies(self, items: Sequence[pytest.Item]) -> None:
         """Put each test that others depend on in one group with them."""

@@ -1,0 +1,308 @@
+"""Compare a record with the present checkout and machine, and decide which tests must run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
+from functools import cached_property
+from pathlib import Path
+
+from pytest_gpushard.affected import ANY_NAME, CHILD, FILE, UNSEEN_CALLS, VARIABLE
+from pytest_gpushard.affected.machine import Machine
+from pytest_gpushard.affected.names import Global, names_for
+from pytest_gpushard.affected.outline import Module, Unit, outline
+from pytest_gpushard.affected.record import Part, Record
+from pytest_gpushard.affected.spread import (
+    ANYTHING,
+    DOCSTRINGS,
+    Reasons,
+    Spread,
+    is_test_file,
+    whole,
+)
+from pytest_gpushard.affected.tree import is_native_source, is_prose, sets_the_job_up
+from pytest_gpushard.keys import join_key, split_key
+from pytest_gpushard.model import EVERY_VARIABLE
+from pytest_gpushard.receipts.inputs import differing, file_digests, package_folders
+from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.gc_pause import collector_paused
+
+_READ_BY_PYTEST = (
+    *("pytestmark", "pytest_generate_tests", "setup_function", "teardown_function"),
+    *("setup_module", "teardown_module", "setUpModule", "tearDownModule", "__test__"),
+)
+"""The globals of a test file that bear on all its tests."""
+_NOT_PASSED = {
+    "failed": "it failed in the recorded run",
+    "error": "it had an error in the recorded run",
+    "untraced": "the recorded run has no trace of it",
+}
+_NO_PASS = ("skipped", "xfailed", "xpassed")
+
+
+class Choice:
+    """Says of each test why it must run, or that it need not.
+
+    Without ``machine``, only the files that git knows are compared, as on a machine with no GPU.
+    """
+
+    def __init__(
+        self, record: Record, root: Path, tree: Mapping[str, str], machine: Machine | None
+    ) -> None:
+        self.record = record
+        self._root, self._tree, self._machine = root, tree, machine
+        self._changed_files = differing(record.tree, tree)
+        self._modules = dict(record.modules)
+        self._changes: Reasons = {}
+        self._edited: list[tuple[str, Unit, str]] = []
+        """The units that have come or gone, each with its file and a text that says so."""
+        self._broken: list[str] = []
+        self._named: dict[tuple[str, str], str] = {}
+        with collector_paused():
+            self._reads = self._changed_reads()
+            self.everything = next(self._widest_changes(), "")
+            """Why every test must run, if that is so."""
+            if not self.everything:
+                self._compare_modules()
+                self._spread = Spread(self._modules, *self._start_of_spread())
+                self.everything = next(iter(self._broken), self._spread.everything)
+
+    def reason(self, file: str, name: str) -> str:
+        """Return why a test must run, or "" if it is unaffected."""
+        record, key = self.record, join_key(file, name)
+        if self.everything:
+            return self.everything
+        if (trace := record.tests.get(file, {}).get(name)) is None:
+            outcome = record.others.get(key)
+            return _NOT_PASSED.get(outcome, f"it was {outcome} then") if outcome else "it is new"
+        if key in record.flaky:
+            return "it has lately been flaky"
+        return self._trace_reasons[trace] or self._by_name(file, name.split("[")[0].split("::")[0])
+
+    def first_reason(self, file: str, scope: str) -> str:
+        """Like ``reason``, for a whole file, class or function too."""
+        prefixes = (f"{scope}[", f"{scope}::") if scope else ("",)
+        others = (split_key(key) for key in self.record.others)
+        known = [*self.record.tests.get(file, ()), *(x for path, x in others if path == file)]
+        names = [each for each in known if each == scope or each.startswith(prefixes)] or [scope]
+        return next(filter(None, (self.reason(file, each) for each in names)), "")
+
+    def unaffected(self) -> dict[str, set[str]]:
+        """Return the names of the tests that need not run, by file."""
+        tests = {} if self.everything else self.record.tests
+        found = {file: {x for x in tests[file] if not self.reason(file, x)} for file in tests}
+        return {file: names for file, names in found.items() if names}
+
+    @property
+    def needs_a_job(self) -> bool:
+        """Whether to start pytest at all. Only pytest can find new tests and errors in imports."""
+        record = self.record
+        passed = sum(map(len, record.tests.values()))
+        return bool(
+            self.everything
+            or self._edited
+            or any(
+                not is_prose(each) and each not in record.modules for each in self._changed_files
+            )
+            or any(outcome not in _NO_PASS for outcome in record.others.values())
+            or (self._reads.keys() - {CHILD} and record.others)
+            or sum(map(len, self.unaffected().values())) < passed
+        )
+
+    # Files and variables
+
+    def _can_see(self, path: str) -> bool:
+        return self._machine is not None or path in self.record.tree or path in self._tree
+
+    def _changed_reads(self) -> dict[str, str]:
+        record = self.record
+        now = file_digests(self._root, filter(self._can_see, record.files))
+        changed = {FILE + x: f"{x} has changed" for x in now if now[x] != record.files[x]}
+        if self._machine:
+            for name in differing(record.machine.variables, self._machine.variables):
+                changed[VARIABLE + name] = f"the variable {name} has changed"
+            if VARIABLE + EVERY_VARIABLE in changed:
+                changed[VARIABLE + EVERY_VARIABLE] = "the environment, which it copies, has changed"
+        return changed | {CHILD: "a child process may depend on anything"}
+
+    def _widest_changes(self) -> Iterator[str]:
+        """Yield each change that may bear on any test."""
+        record = self.record
+        if self._machine:
+            yield from record.machine.differences(self._machine)
+        yield from (self._reads[each] for each in record.everywhere if each in self._reads)
+        for path in self._changed_files:
+            if is_native_source(path):
+                yield f"{path} has changed, and we cannot follow what is built from it"
+            elif path.endswith(".py"):
+                if path not in record.modules and (package := self._installed_copy(path)):
+                    yield f"{path} has changed, and the tests use an installed copy of {package}"
+            elif not (path in record.files or is_prose(path) or sets_the_job_up(path)):
+                yield f"{path} has changed, and native code may read it unseen"
+
+    def _installed_copy(self, path: str) -> str:
+        """Return the name under which a file's package is also installed, or ""."""
+        folder, top = Path(path).parent, Path(path).name
+        while (self._root / folder / "__init__.py").exists() and folder.name:
+            folder, top = folder.parent, folder.name
+        if is_test_file(top) or top == "conftest.py":  # Many packages ship such files by mistake.
+            return ""
+        sites = (Path(each) for each in package_folders())
+        is_installed = any((x / top).exists() for x in sites if x.name.endswith("-packages"))
+        return top if is_installed else ""
+
+    # Code
+
+    def _compare_modules(self) -> None:
+        for path, old in self.record.modules.items():
+            if self._can_see(path) and (digest := content_digest(self._root / path)) != old.digest:
+                self._compare(path, old, digest)
+        # pytest imports a new test file or conftest, and new code may import any other file.
+        unknown = {x for x in self._tree if x.endswith(".py") and x not in self._modules}
+        for path in sorted(unknown.intersection(self._changed_files)):
+            if is_test_file(path) or path.endswith("conftest.py"):
+                self._compare(path, None, "")
+        by_name: dict[str, list[str]] = {}
+        for path in unknown if self._changed_files or self._edited else ():
+            for name in names_for(path, self._tree):
+                by_name.setdefault(name, []).append(path)
+        self._add_imported(by_name)
+
+    def _add_imported(self, unknown: Mapping[str, Sequence[str]]) -> None:
+        """Add the files that new code imports, and the new files that old code has looked for."""
+        added = self._tree.keys() - self.record.tree.keys()
+        old = (unit for each in self.record.modules.values() for unit in each.units)
+        for path in {x for unit in (old if added else ()) for x in _imports(unit, unknown)} & added:
+            if path not in self._modules:
+                self._compare(path, None, "")
+            # So whatever imports it is affected.
+            self._modules[path] = self._modules[path]._replace(is_lazy=True)
+            self._changes[whole(path)] = f"{path} is new"
+        for _, unit, _ in self._edited:  # This list grows meanwhile.
+            for path in _imports(unit, unknown):
+                if path not in self._modules:
+                    self._compare(path, None, "")
+
+    def _compare(self, path: str, old: Module | None, digest: str) -> None:
+        """Note the units that have come or gone, and keep both kinds in the module."""
+        new = Module(digest, ())
+        try:
+            if old is None or digest:
+                new, _ = outline((self._root / path).read_bytes(), path, digest)
+        except (OSError, ValueError):
+            self._broken.append(f"{path} cannot be read as Python")
+        old = old or Module("", (), docstrings=new.docstrings)
+        ran = {unit.label: unit.ran for unit in old.units if unit.is_function}
+        known = {unit.digest for unit in old.units}
+        fresh = [x._replace(ran=ran.get(x.label, "")) for x in new.units if x.digest not in known]
+        imports = {x: (*old.imports.get(x, ()), *new.imports.get(x, ())) for x in new.imports}
+        self._modules[path] = old._replace(
+            units=(*old.units, *fresh), imports={**old.imports, **imports}
+        )
+        for unit in _differing_units(old.units, new.units):
+            self._edited.append((path, unit, f"{unit.label} in {path} has changed"))
+        if old.docstrings != new.docstrings:
+            self._changes[DOCSTRINGS] = f"a docstring in {path} has changed"
+
+    def _start_of_spread(self) -> tuple[Reasons, Reasons]:
+        changes = {(path, unit.digest): text for path, unit, text in self._edited} | self._changes
+        reads: Reasons = {}
+        for path, module in self.record.modules.items():
+            for unit in module.units:
+                for read in filter(self._reads.__contains__, unit.reads):
+                    (reads if unit.is_function else changes)[path, unit.digest] = self._reads[read]
+        return changes, reads
+
+    # Tests
+
+    @cached_property
+    def _trace_reasons(self) -> list[str]:
+        parts = self.record.parts
+        plain, deep = (
+            {str(at): x for at, part in enumerate(parts) if (x := self._of_part(part, reasons))}
+            for reasons in (self._spread.plainly, self._spread.deeply)
+        )
+        compiled = {str(at) for at, part in enumerate(parts) if UNSEEN_CALLS in part.reads}
+        found = []
+        for trace in self.record.traces:
+            places = trace.split()
+            reasons = plain if compiled.isdisjoint(places) else deep
+            found.append(next(filter(None, map(reasons.get, places)), ""))
+        return found
+
+    def _of_part(self, part: Part, reasons: Reasons) -> str:
+        for read in part.reads:
+            if read == ANY_NAME and ANYTHING in reasons:
+                return reasons[ANYTHING]
+            if read in self._reads:
+                return self._reads[read]
+        units = self.record.modules[part.file].units if part.units and reasons else ()
+        for at in part.units if reasons else ():
+            node = whole(part.file) if at < 0 else (part.file, units[at].digest)
+            if reason := reasons.get(node):
+                is_own = at < 0 or reason.startswith(f"{units[at].label} in {part.file} ")
+                return reason if is_own else f"{reason}, which {units[at].label} depends on"
+        return ""
+
+    def _by_name(self, file: str, top: str) -> str:
+        """Return what has changed of the things that pytest finds for a test by their names."""
+        spread = self._spread
+        if not spread.plainly or file not in self._modules:
+            return self._by_fixture(file)
+        if (file, top) not in self._named:
+            # A test that no statement binds has been generated.
+            own = top if spread.names.is_bound(file, top) else "*"
+            nodes = (x for name in (own, *_READ_BY_PYTEST) for x in spread.nodes_of(file, name))
+            reason = next(filter(None, map(spread.plainly.get, nodes)), "")
+            self._named[file, top] = reason or self._by_fixture(file)
+        return self._named[file, top]
+
+    def _by_fixture(self, file: str) -> str:
+        return next((text for scope, text in self._fixture_scopes if file.startswith(scope)), "")
+
+    @cached_property
+    def _fixture_scopes(self) -> list[tuple[str, str]]:
+        """Where a fixture has come or gone, which may override another or be used by itself."""
+        scopes = []
+        for path, unit, text in self._edited:
+            if not unit.is_function and (unit.is_fixture or self._imports_fixture(path, unit)):
+                folder, _, name = path.rpartition("/")
+                is_conftest = name == "conftest.py" and not folder.startswith("..")
+                if path in self.record.tests or (is_test_file(path) and path not in self._plugins):
+                    scopes.append((path, text))
+                else:
+                    scopes.append((f"{folder}/" if folder and is_conftest else "", text))
+        return scopes
+
+    @cached_property
+    def _plugins(self) -> set[str]:
+        """The recorded modules without tests. Any of them may have been loaded as a plugin."""
+        with_tests = {key.partition("::")[0] for key in self.record.others}
+        return self.record.modules.keys() - self.record.tests.keys() - with_tests
+
+    def _imports_fixture(self, path: str, unit: Unit) -> bool:
+        targets = (f"={chain[1:]}" for chain in unit.loads.split() if chain[0] == "@")
+        for target in (each for x in targets for each in self._spread.names.resolve(path, x)):
+            if isinstance(target, Global) and (target.name != "*" or "*" in unit.binds):
+                for each in self._modules[target.path].units:
+                    if each.is_fixture and target.name in ("*", each.binds):
+                        return True
+        return False
+
+
+def _differing_units(old: Sequence[Unit], new: Sequence[Unit]) -> Iterator[Unit]:
+    """Yield the units that only one version has, and the statements that have moved."""
+    functions = [{x.digest: x for x in units if x.is_function} for units in (old, new)]
+    for own, other in (functions, functions[::-1]):
+        yield from (unit for digest, unit in own.items() if digest not in other)
+    before, after = ([x for x in units if not x.is_function] for units in (old, new))
+    first, second = ([each.digest for each in statements] for statements in (before, after))
+    for step, *ends in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
+        if step != "equal":
+            yield from (*before[ends[0] : ends[1]], *after[ends[2] : ends[3]])
+
+
+def _imports(unit: Unit, files: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield those of some files, given by their modules' names, that a unit imports."""
+    for chain in unit.loads.split() if "@" in unit.loads else ():
+        parts = chain[1:].split(".") if chain[0] == "@" else []
+        for end in range(1, len(parts) + 1):
+            yield from files.get(".".join(parts[:end]), ())

@@ -1,0 +1,209 @@
+"""Follow changes through the project's code, to all that may behave differently now.
+
+A test's trace has the functions that it ran, so the body of a function does not concern the code
+that merely names it. There are three exceptions, where calls are missing from a test's trace:
+
+- A statement has called the function as its module was imported.
+- A compiler has read the function, as Triton does.
+- A cache has kept the result of an earlier call.
+
+There we follow every call that the source shows.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from pytest_gpushard.affected.effects import Effects
+from pytest_gpushard.affected.names import Global, Names
+from pytest_gpushard.affected.outline import (
+    ANY_DOCSTRING,
+    ANY_MODULE,
+    EVERY_GLOBAL,
+    Module,
+    Unit,
+)
+
+Node = tuple[str, str]
+"""A file with a unit's digest, or with one of the words below."""
+Reasons = dict[Node, str]
+"""For each node that is affected, the change that has reached it."""
+
+_ANY_STATEMENT = "*"
+_ANY_BINDING = ".*"
+"""Each global of a module depends on this, which a star import or ``globals()`` changes."""
+ANYTHING: Node = ("", ANY_MODULE)
+DOCSTRINGS: Node = ("", ANY_DOCSTRING)
+_SETS_PYTEST_UP = ("pytest_", "collect_ignore")
+
+
+def whole(path: str) -> Node:
+    """Return the node that each statement of a module affects."""
+    return path, _ANY_STATEMENT
+
+
+class Spread:
+    """Finds all that some changes affect. ``modules`` hold both the old and the new units."""
+
+    def __init__(self, modules: Mapping[str, Module], changes: Reasons, reads: Reasons) -> None:
+        """``reads`` are the units that have read a changed file or variable, for any caller."""
+        self.names = Names(modules)
+        self.everything = ""
+        """Why every test is affected, if that is so."""
+        self.plainly: Reasons = {}
+        """What has changed for whoever runs or reads it."""
+        self.deeply: Reasons = {}
+        """What may lead to a change, if it makes all the calls that its source shows."""
+        self.early: Reasons = {}
+        """The same, through only the functions that have run outside tests."""
+        self._modules = modules
+        self._effects = Effects(modules, self.names)
+        self._units: dict[Node, Unit] = {}
+        self._users: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._callers: defaultdict[Node, list[Node]] = defaultdict(list)
+        if changes or reads:
+            for path, module in modules.items():
+                self._link(path, module)
+            self._spread(changes, reads)
+
+    def nodes_of(self, path: str, chain: str) -> Iterator[Node]:
+        """Yield what the value of a chain in a module depends on."""
+        if chain in (ANY_MODULE, ANY_DOCSTRING):
+            yield "", chain
+        elif chain.startswith("@"):  # An error in any other module fails the whole collection.
+            files = self.names.imported_by(chain[1:])
+            yield from (whole(each) for each in files if self._modules[each].is_lazy)
+        else:
+            for target in self.names.resolve(path, chain):
+                if isinstance(target, Global):
+                    yield from self._nodes_of_global(target)
+
+    def _nodes_of_global(self, target: Global) -> Iterator[Node]:
+        if target.name == EVERY_GLOBAL:
+            yield whole(target.path)
+            return
+        yield target.path, f".{target.name}"
+        yield target.path, _ANY_BINDING
+        if self.names.is_defined(target.path, target.name):
+            yield from (("", f"method {each}") for each in target.rest)
+
+    def _link(self, path: str, module: Module) -> None:
+        users, callers = self._users, self._callers
+        statements = {unit.digest: unit for unit in module.units if not unit.is_function}
+        users[whole(path)].append(ANYTHING)
+        for target in {target for each in module.imports.values() for target in each}:
+            for node in self.nodes_of(path, f"={target}"):
+                users[node].append(whole(path))
+        sources: dict[str, list[Node]] = {}
+        for unit in module.units:
+            node = path, unit.digest
+            self._units.setdefault(node, unit)
+            for chain in unit.loads.split():
+                if chain not in sources:
+                    sources[chain] = list(self.nodes_of(path, chain))
+                for source in sources[chain]:
+                    users[source].append(node)
+            for name in unit.methods.split():
+                users["", f"method {name}"].append(node)
+            if unit.within:
+                users[path, unit.within].append(node)
+            if not unit.is_function:
+                users[node] += [whole(path), *((path, f".{name}") for name in unit.binds.split())]
+                continue
+            names = statements[unit.within].binds.split()
+            callers[node] += [whole(path), *((path, f".{name}") for name in names)]
+            if unit.ran and "." in unit.label:
+                callers[node].append(("", f"method {unit.label.rpartition('.')[2]}"))
+
+    def _spread(self, changes: Reasons, reads: Reasons) -> None:
+        """Spread in all three ways by turns, since each can give the others more to spread."""
+        found = changes
+        while (found or reads) and not self.everything:
+            plainly = self._flood(self.plainly, found, follows_calls=False)
+            deeply = self._flood(self.deeply, found | reads, follows_calls=True)
+            early = self._flood(
+                self.early, found | reads, follows_calls=True, passes=self._is_early
+            )
+            more = [*self._by_effects(plainly), *self._by_hidden(deeply), *self._by_imports(early)]
+            found, reads = {node: why for node, why in more if node not in self.plainly}, {}
+
+    def _flood(
+        self,
+        reached: Reasons,
+        start: Reasons,
+        *,
+        follows_calls: bool,
+        passes: Callable[[Node], bool] = lambda node: True,
+    ) -> Reasons:
+        """Add to ``reached`` all that depends on ``start``, and return what is new."""
+        new: Reasons = {}
+        waiting = list(start.items())
+        for node, reason in waiting:
+            if node not in reached and passes(node):
+                new[node] = reached[node] = reason
+                waiting += ((each, reason) for each in self._users.get(node, ()))
+                if follows_calls:
+                    waiting += ((each, reason) for each in self._callers.get(node, ()))
+        return new
+
+    def _is_early(self, node: Node) -> bool:
+        unit = self._units.get(node)
+        return unit is None or not unit.is_function or unit.ran == "early"
+
+    def _among(self, reasons: Reasons) -> Iterator[tuple[str, Unit, str]]:
+        for node, reason in reasons.items():
+            if unit := self._units.get(node):
+                yield node[0], unit, reason
+
+    def _by_effects(self, plainly: Reasons) -> Iterator[tuple[Node, str]]:
+        """Yield what the affected statements change, besides their own names."""
+        for path, unit, reason in self._among(plainly):
+            if unit.is_function:
+                continue
+            if _sets_pytest_up(path, unit.binds.split()):
+                self._affect_everything(reason, f"pytest itself uses {unit.label} in {path}")
+            for target in self._effects.of(path, unit):
+                if target is None:
+                    self._affect_everything(reason, f"{unit.label} in {path} may have any effect")
+                    return
+                yield _binding_of(target), reason
+
+    def _by_hidden(self, deeply: Reasons) -> Iterator[tuple[Node, str]]:
+        """Yield what may hold or run the affected calls, out of a test's sight."""
+        for path, unit, reason in self._among(deeply):
+            if unit.hides == "itself" or (unit.hides == "itself-if-idle" and not unit.ran):
+                yield (path, unit.within), reason
+            elif unit.hides == "calls":
+                yield (path, unit.digest), reason
+            if unit.ran and unit.is_function:  # A global keeps what one test has put there.
+                for target in filter(None, self._effects.changed_by(path, unit)):
+                    yield _binding_of(target), reason
+
+    def _by_imports(self, early: Reasons) -> Iterator[tuple[Node, str]]:
+        """Yield the statements that may have called an affected function."""
+        for path, unit, reason in self._among(early):
+            if not unit.is_function:
+                if any(each[0] != "^" for each in unit.calls.split()):
+                    yield (path, unit.digest), reason
+            elif _sets_pytest_up(path, unit.label.split(".")[-1:]):
+                self._affect_everything(reason, f"pytest itself runs {unit.label} in {path}")
+            elif unit.label.rpartition(".")[2] == "pytest_generate_tests":
+                yield (path, unit.within), reason
+
+    def _affect_everything(self, change: str, consequence: str) -> None:
+        self.everything = self.everything or f"{change}, and {consequence}"
+
+
+def _binding_of(target: Global) -> Node:
+    return target.path, f".{target.name}"
+
+
+def _sets_pytest_up(path: str, names: Iterable[str]) -> bool:
+    """Return whether a name is a hook or the like. A test file's own concern only its tests."""
+    names = [each for each in names if each.startswith(_SETS_PYTEST_UP)]
+    return bool(names) and not (is_test_file(path) and names == ["pytest_generate_tests"])
+
+
+def is_test_file(path: str) -> bool:
+    """Return whether pytest collects a file by default."""
+    name = path.rpartition("/")[2]
+    return name.startswith("test") or name.endswith("_test.py")
