@@ -24,6 +24,7 @@ PLAN = pytest.StashKey[Sequence[Conditions]]()
 """Set it before the plugin is configured, to try the test once in each of these conditions."""
 STAGE = pytest.StashKey["Stage"]()
 _NONE = Conditions()
+_LIBRARIES = ("numpy.random", "torch")
 
 
 def where_tests_run(run: Run) -> Iterator[Feature]:
@@ -68,7 +69,7 @@ class Recorder(Feature):
         self._is_in_test = False
         self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
         self._last_words: tuple[object, ...] = ()
-        for library in ("numpy.random", "torch"):
+        for library in _LIBRARIES:
             run.when_imported(library, partial(self._follow, library))
         run.events.attempt_ending.listen(self._end_attempt)
 
@@ -169,6 +170,8 @@ class Stage(Recorder):
         self._renews_session = renews_session
         self._imposer = Imposer(self._seeds, run.warn)
         run.config.add_cleanup(self._imposer.close)
+        for library in _LIBRARIES:
+            run.when_imported(library, partial(self._imposer.follow, library))
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest sets the fixtures up.
     def pytest_runtest_setup(self) -> None:
@@ -213,10 +216,6 @@ class Stage(Recorder):
 
     def _imposed(self) -> Conditions:
         return self._imposer.imposed if self.wanted else _NONE
-
-    def _follow(self, library: str) -> None:
-        self._imposer.follow(library)
-        super()._follow(library)
 
     def _begin(self, fixture: str, shift: int) -> None:
         wanted, states = self.wanted or _NONE, {}

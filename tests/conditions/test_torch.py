@@ -23,7 +23,8 @@ TESTS = """
 
     def test_memory(): assert empty(100).mul_(0).sum() == 0
     def test_memory_maximum(): assert torch.ones(9).fmax(torch.ones(1).new_empty(9)).max() == 1
-    def test_memory_unwritten(): assert torch.allclose(torch.empty_like(torch.ones(9)), torch.ones(9))
+    def test_memory_unwritten():
+        assert torch.allclose(torch.empty_like(torch.ones(9)), torch.ones(9))
 
     def test_right():
         manual_seed(1)
