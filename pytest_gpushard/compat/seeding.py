@@ -7,9 +7,11 @@ suite that has bound a name early, as with ``from torch import manual_seed``.
 import _random
 import ctypes
 import gc
+import random
 import secrets
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
@@ -17,6 +19,9 @@ from typing import Any, Protocol
 from pytest_gpushard.support.frames import unseen
 
 Undo = Callable[[], None]
+
+PYTHONS_GENERATOR: random.Random = vars(random)["_inst"]
+"""The generator behind the functions of ``random``."""
 
 
 class Seeder(Protocol):
@@ -27,6 +32,16 @@ class Seeder(Protocol):
 
     def draw(self, library: str, from_system: Callable[[], int]) -> int:
         """Return the seed for a generator that was given none."""
+
+
+def generator_of_numpy() -> Any:
+    """Return the ``RandomState`` behind the functions of ``numpy.random``."""
+    return sys.modules["numpy.random"].mtrand._rand
+
+
+def without_torch_modes() -> AbstractContextManager[None]:
+    """Hide our calls from a ``TorchFunctionMode`` of the suite, which may count or change them."""
+    return sys.modules["torch"]._C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
 def route_entropy_of_numpy(seeder: Seeder) -> Undo:

@@ -1,22 +1,28 @@
 """Find the random generators of Python, NumPy and torch, and read and write their states.
 
 A state is read before every test, so it is plain data that is quick to compare and to pickle. Only
-that of a failure becomes text. Recording imports none of the libraries.
+that of a failure becomes text. Recording imports none of the libraries, and calls no mock or mode
+that a wider fixture has put in their place.
 """
 
 import base64
 import ctypes
 import importlib
 import json
-import random
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 from types import ModuleType
 from typing import Any, Protocol
 
+from pytest_gpushard.compat.seeding import (
+    PYTHONS_GENERATOR,
+    generator_of_numpy,
+    without_torch_modes,
+)
 from pytest_gpushard.conditions import Conditions
 
 States = dict[str, Any]
@@ -36,28 +42,26 @@ class _Generator(Protocol):
 
 
 class _Python:
-    def __init__(self, generator: Any) -> None:
+    def __init__(self, generator: Random) -> None:
         self._generator = generator
 
     def read(self) -> Any:
-        return self._generator.getstate()
+        return Random.getstate(self._generator)
 
     def write(self, state: Any) -> None:
         version, words, spare = state
-        self._generator.setstate((version, tuple(words), spare))
+        Random.setstate(self._generator, (version, tuple(words), spare))
 
     def seed(self, seed: int) -> None:
-        self._generator.seed(seed)
+        Random.seed(self._generator, seed)
 
 
 class _NumPy:
-    """Takes a ``Generator``, a ``RandomState``, or the module that stands for the global one."""
+    """Takes a ``Generator`` or a ``RandomState``."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
         self._bits = getattr(generator, "bit_generator", None)
-        if isinstance(generator, ModuleType):  # There the name is that of a submodule.
-            self._bits = None
 
     def read(self) -> Any:
         return _with_bytes(self._state())
@@ -73,7 +77,8 @@ class _NumPy:
         if self._bits:
             self._bits.state = type(self._bits)(seed).state
         else:
-            self._generator.seed(seed)
+            with suppress(TypeError):  # It takes a seed only over NumPy's old algorithm.
+                self._generator.seed(seed)
 
     def _state(self) -> Any:
         return self._bits.state if self._bits else self._generator.get_state(legacy=False)
@@ -99,8 +104,9 @@ class _Torch:
         self._generator = generator
 
     def read(self) -> Any:
-        state = self._generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        with without_torch_modes():
+            state = self._generator.get_state()
+            return ctypes.string_at(state.data_ptr(), state.numel())
 
     def write(self, state: Any) -> None:
         torch = sys.modules["torch"]
@@ -119,8 +125,9 @@ class Generators:
 
     def __init__(self, root: Path) -> None:
         self._root = str(root)
-        self._kinds: dict[type, Callable[[Any], _Generator]] = {random.Random: _Python}
-        self._global: dict[str, _Generator] = {"random": _Python(random)}
+        self._kinds: dict[int, Callable[[Any], _Generator]] = {id(Random): _Python}
+        """By the id of a class, since a suite's class may have no hash."""
+        self._global: dict[str, _Generator] = {"random": _Python(PYTHONS_GENERATOR)}
         self._own: dict[str, _Generator] = {}
         self._accelerators: dict[str, ModuleType] = {}
         self._seen_modules: set[str] = set()
@@ -131,18 +138,18 @@ class Generators:
         module = sys.modules[library]
         with suppress(AttributeError):  # It may be a suite's stand-in.
             if library == "torch":
-                self._kinds[module.Generator] = _Torch
+                self._kinds[id(module.Generator)] = _Torch
                 self._global[library] = _Torch(module.default_generator)
                 self._accelerators = {
                     name: getattr(module, name) for name in _ACCELERATORS if hasattr(module, name)
                 }
             else:
-                self._kinds |= {module.Generator: _NumPy, module.RandomState: _NumPy}
-                self._global[library] = _NumPy(module)
+                self._kinds |= {id(module.Generator): _NumPy, id(module.RandomState): _NumPy}
+                self._global[library] = _NumPy(generator_of_numpy())
 
     def adopt(self, name: str, value: object) -> None:
         """Follow a value of the suite, if it is a generator."""
-        kind = self._kinds.get(type(value))
+        kind = self._kinds.get(id(type(value)))
         if kind and (name in self._own or len(self._own) < _MAX_OWN):
             self._own[name] = kind(value)
 

@@ -1,7 +1,7 @@
 """Decide the seeds of a try: those that the suite sets, and those that it leaves to chance."""
 
-import os
 from collections.abc import Callable, Mapping
+from os import getpid  # By name, so that a test's mocks do not reach it.
 from typing import Any
 
 from pytest_gpushard.receipts.inputs import digest_of
@@ -25,7 +25,7 @@ class Seeds:
         """Sums up all seeds so far."""
         self._shift, self._name, self._recorded = shift, name, recorded
         self._changed: set[int] = set()
-        self._pid = os.getpid()
+        self._pid = getpid()
 
     def change(self, seed: int, bits: int) -> int:
         """Return what a generator gets in place of a seed that the suite has set."""
@@ -38,7 +38,7 @@ class Seeds:
 
     def draw(self, library: str, from_system: Callable[[], int]) -> int:
         """Return the seed for a generator that was given none."""
-        if os.getpid() != self._pid:  # Forked children must not all draw the same.
+        if getpid() != self._pid:  # Forked children must not all draw the same.
             return from_system()
         drawn = self.drawn.setdefault(_UNSEEDED + library, [])
         recorded = self._recorded.get(_UNSEEDED + library, ())

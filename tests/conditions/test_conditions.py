@@ -88,3 +88,27 @@ def test_bisect_names_the_seed_of_a_failure_of_stress_and_its_command_always_fai
     assert (found["verdict"], found["cause"]) == ("flaky-alone", "seed")
     assert suite.run(*shlex.split(found["command"])[1:], isolated=True).ret == 1
     suite.run("test_a.py::test").assert_outcomes(passed=1)
+
+
+def test_recording_meets_no_mock_and_bears_any_global(suite):
+    suite.write(
+        "test_a.py",
+        """
+        from unittest.mock import patch
+        import numpy.random, pytest
+
+        class Unhashable(type):
+            def __eq__(cls, other): return cls is other
+        ODD = Unhashable("Odd", (), {})()
+
+        @pytest.fixture(scope="module")
+        def mocks():
+            with patch("random.getstate") as one, patch("numpy.random.get_state") as other:
+                yield one, other
+
+        def test(mocks):
+            with patch("os.getpid") as getpid: numpy.random.default_rng()
+            assert not any(each.called for each in (*mocks, getpid))
+        """,
+    )
+    suite.run("--gpushard", isolated=True).assert_outcomes(passed=1)

@@ -10,7 +10,7 @@ from pytest_gpushard.stress import STRESSED
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="tox's `vouched` has torch")
 
 TESTS = """
-    import torch
+    import pytest, torch
     from torch import empty, manual_seed
 
     def test_seed():
@@ -35,6 +35,18 @@ TESTS = """
     def test_right_fixed():
         manual_seed(0)
         assert torch.randint(10**6, []) == 136044
+
+    @pytest.fixture(scope="class")
+    def calls():
+        class Counting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                seen.append(function)
+                return function(*args, **kwargs or {})
+        seen = []
+        with Counting(): yield seen
+
+    class TestUnderAMode:
+        def test_right_unseen(self, calls): assert calls == []
 """
 
 
@@ -49,5 +61,5 @@ def test_stress_finds_seeds_and_uninitialized_memory(suite):
     }
     for name in ("seed", "seed_of_its_own_generator"):
         assert "times the tolerance (rtol=0, atol=0.4)" in causes[name].evidence[1]
-    assert STRESSED.of(attempts["right"]) == ((50, ""),)
+    assert STRESSED.of(attempts["right"]) == STRESSED.of(attempts["right_unseen"]) == ((50, ""),)
     assert STRESSED.of(attempts["right_fixed"]) == ((50, "fixed-values"),)
