@@ -7,15 +7,17 @@ that a wider fixture has put in their place.
 
 import base64
 import ctypes
+import gc
 import importlib
 import json
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from random import Random
-from types import ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 from pytest_gpushard.compat.seeding import (
@@ -33,6 +35,9 @@ _OFFSET_BYTES = 8
 _MAX_STATE_BYTES = 1 << 20
 _MAX_OWN = 20
 """This many of a project's own generators are followed."""
+_MAX_PARTS = 50
+"""A value is searched for generators in this many of the objects that it holds, the nearest."""
+_OPAQUE = (type, ModuleType, MethodType, BuiltinMethodType)
 
 
 class _Generator(Protocol):
@@ -148,10 +153,25 @@ class Generators:
                 self._global[library] = _NumPy(generator_of_numpy())
 
     def adopt(self, name: str, value: object) -> None:
-        """Follow a value of the suite, if it is a generator."""
-        kind = self._kinds.get(id(type(value)))
-        if kind and (name in self._own or len(self._own) < _MAX_OWN):
-            self._own[name] = kind(value)
+        """Follow the generators that a value of the suite is, or holds."""
+        for number, generator in enumerate(self._generators_in(value)):
+            own = f"{name} {number}" if number else name
+            if own in self._own or len(self._own) < _MAX_OWN:
+                self._own[own] = generator
+
+    def look_through(self, module: object) -> None:
+        """Follow the generators that a module's globals hold now, if it is of the project."""
+        if type(module) is not ModuleType:
+            return
+        name, file = vars(module).get("__name__"), str(vars(module).get("__file__"))
+        if not file.startswith(self._root) or "site-packages" in file:
+            return
+        for attribute, value in list(vars(module).items()):
+            if not str(attribute).startswith("__"):
+                self.adopt(f"{name}:{attribute}", value)
+            if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                for inner, held in list(vars(value).items()):
+                    self.adopt(f"{name}:{attribute}.{inner}", held)
 
     def read(self) -> States:
         """Return the state of each generator."""
@@ -209,16 +229,26 @@ class Generators:
         self._module_count = len(modules)
         for name in sorted(modules.keys() - self._seen_modules):
             self._seen_modules.add(name)
-            if type(module := modules[name]) is not ModuleType:
+            self.look_through(modules[name])
+
+    def _generators_in(self, value: object) -> Iterator[_Generator]:
+        """Search a value without running any of its code."""
+        line, seen = [value], {id(value)}
+        for part in line:
+            if kind := next(filter(None, map(self._kinds.get, map(id, type(part).__mro__))), None):
+                yield kind(part)
                 continue
-            file = str(vars(module).get("__file__"))
-            if not file.startswith(self._root) or "site-packages" in file:
-                continue
-            for attribute, value in list(vars(module).items()):
-                self.adopt(f"{name}:{attribute}", value)
-                if issubclass(type(value), type) and vars(value).get("__module__") == name:
-                    for inner, held in vars(value).items():
-                        self.adopt(f"{name}:{attribute}.{inner}", held)
+            for held in islice(_held_by(part), _MAX_PARTS - len(line)):
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    line.append(held)
+
+
+def _held_by(value: object) -> list[object]:
+    if type(value) is FunctionType:
+        held = value.__defaults__, value.__kwdefaults__, value.__closure__
+        return [each for each in held if each]
+    return [] if issubclass(type(value), _OPAQUE) else gc.get_referents(value)
 
 
 def with_states(

@@ -67,6 +67,7 @@ class Recorder(Feature):
         self._starts: list[States] = []
         """The first states of the test and of the fixtures that are being set up."""
         self._is_in_test = False
+        self._may_have_new_generators = False
         self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
         self._last_words: tuple[object, ...] = ()
         for library in _LIBRARIES:
@@ -91,6 +92,7 @@ class Recorder(Feature):
                 self._fixtures[fixturedef] = _Draws(used, seeds.digest, request, bool(shift))
                 fixturedef.addfinalizer(partial(self._fixtures.pop, fixturedef, None))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
+        self._may_have_new_generators = True
         return value
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest calls the test.
@@ -109,12 +111,21 @@ class Recorder(Feature):
         if self._is_in_test:
             return
         self._is_in_test = True
+        self._find_generators(self._run.item)
         self._begin("", self._shift_for(None))
         if self._run.worker:
             words = self._imposed(), self._starts[-1], self._of_fixtures()
             if words != self._last_words:
                 self._last_words = words
                 self._run.attach_if_killed(CONDITIONS, partial(with_states, *words))
+
+    def _find_generators(self, item: pytest.Item | None) -> None:
+        """Follow those among a test's parameters, and those that were made after its import."""
+        if self._may_have_new_generators:
+            self._may_have_new_generators = False
+            self._generators.look_through(getattr(item, "module", None))
+        for name, value in getattr(getattr(item, "callspec", None), "params", {}).items():
+            self._generators.adopt(f"parameter {name}", value)
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return 0
@@ -197,6 +208,7 @@ class Stage(Recorder):
         crash = failed and getattr(failed.longrepr, "reprcrash", None)
         error = crash.message if crash else failed.longreprtext if failed else ""
         self.wanted, self._seeds.now = None, Seeds()
+        self._may_have_new_generators = True  # A test may make one as it first needs it.
         self._reset()
         return conditions, self._imposer.end(error, seeds)
 

@@ -16,11 +16,13 @@ STRESS = "--gpushard-mode=stress", "--tb=line"
 
 # Each of these passes a plain run.
 PLANTED = """
-    import collections, os, random, unittest
+    import collections, functools, os, random, types, unittest
     import numpy, pytest
     from numpy.random import seed
 
     OWN, RUNS = numpy.random.default_rng(0), collections.Counter()
+    HOLDER = types.SimpleNamespace(own={"cpu": type("Own", (random.Random,), {})(0)})
+    made_once = functools.cache(lambda: numpy.random.default_rng(0))
 
     @pytest.fixture(scope="module")
     def shared(): return random.Random(0).random()
@@ -31,6 +33,10 @@ PLANTED = """
 
     def test_seed_of_a_generator(): assert numpy.random.default_rng(0).random() > 0.3
     def test_seed_of_a_global(): assert OWN.random() > 0.3
+    def test_seed_of_an_attribute(): assert HOLDER.own["cpu"].random() > 0.3
+    def test_seed_of_a_cache(): assert made_once().random() > 0.3
+    @pytest.mark.parametrize("own", [random.Random(0)])
+    def test_seed_of_a_parameter(own): assert own.random() > 0.3
     def test_seed_of_a_fixture(shared): assert shared > 0.3
 
     class TestCase(unittest.TestCase):
