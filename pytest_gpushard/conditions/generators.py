@@ -12,6 +12,7 @@ import importlib
 import json
 import sys
 import zlib
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -30,6 +31,7 @@ from pytest_gpushard.conditions import Conditions
 States = dict[str, Any]
 
 _ACCELERATORS = ("cuda", "xpu")
+_RANDOMLY = "pytest-randomly"
 _OFFSET_BYTES = 8
 """The state of a GPU's generator ends with the count of what it has drawn."""
 _MAX_STATE_BYTES = 1 << 20
@@ -121,6 +123,22 @@ class _Torch:
         self._generator.manual_seed(seed)
 
 
+class _Randomly:
+    """Stands for the seed from which pytest-randomly seeds the generators before each call."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+
+    def read(self) -> Any:
+        return self._options.randomly_seed
+
+    def write(self, state: Any) -> None:
+        self._options.randomly_seed = int(state)
+
+    def seed(self, seed: int) -> None:
+        """Do nothing, as the seeds that it sets are changed like those of a test."""
+
+
 def _as_bytes(value: bytes | str) -> bytearray:
     return bytearray.fromhex(value) if isinstance(value, str) else bytearray(value)
 
@@ -128,11 +146,13 @@ def _as_bytes(value: bytes | str) -> bytearray:
 class Generators:
     """The global generators, and those in the globals of the modules under ``root``."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, options: Namespace) -> None:
         self._root = str(root)
         self._kinds: dict[int, Callable[[Any], _Generator]] = {id(Random): _Python}
         """By the id of a class, since a suite's class may have no hash."""
         self._global: dict[str, _Generator] = {"random": _Python(PYTHONS_GENERATOR)}
+        if hasattr(options, "randomly_seed"):
+            self._global[_RANDOMLY] = _Randomly(options)
         self._own: dict[str, _Generator] = {}
         self._accelerators: dict[str, ModuleType] = {}
         self._seen_modules: set[str] = set()
@@ -194,6 +214,8 @@ class Generators:
                 first = now[:-_OFFSET_BYTES] + bytes(_OFFSET_BYTES)
             if first != now:
                 used[name] = first
+        if used and _RANDOMLY in start:  # It never changes.
+            used[_RANDOMLY] = start[_RANDOMLY]
         return used
 
     def write(self, states: States) -> None:

@@ -61,7 +61,7 @@ class Recorder(Feature):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._generators = Generators(run.config.rootpath)
+        self._generators = Generators(run.config.rootpath, run.config.option)
         self._seeds = PresentSeeds()
         self._steering = run.config.stash[STEERING]
         self._starts: list[States] = []

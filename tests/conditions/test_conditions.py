@@ -112,3 +112,12 @@ def test_recording_meets_no_mock_and_bears_any_global(suite):
         """,
     )
     suite.run("--gpushard", isolated=True).assert_outcomes(passed=1)
+
+
+def test_a_replay_restores_the_seed_of_pytest_randomly(suite):
+    pytest.importorskip("pytest_randomly")
+    suite.write("test_a.py", DRAWS)
+    suite.run("test_a.py::test_draws", "--gpushard", beside=["randomly"])
+    recorded = drawn(suite)
+    suite.run(f"--gpushard-replay={suite.receipt().source}", beside=["randomly"])
+    assert drawn(suite) == recorded
