@@ -69,6 +69,8 @@ class Recorder(Feature):
         self._is_in_test = False
         self._may_have_new_generators = False
         self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
+        self._torn_down: dict[pytest.FixtureDef[Any], _Draws] = {}
+        """The fixtures that have ended with this attempt. Its record still needs them."""
         self._last_words: tuple[object, ...] = ()
         for library in _LIBRARIES:
             run.when_imported(library, partial(self._follow, library))
@@ -90,7 +92,7 @@ class Recorder(Feature):
             self._seeds.now = outer
             if used or seeds.digest:
                 self._fixtures[fixturedef] = _Draws(used, seeds.digest, request, bool(shift))
-                fixturedef.addfinalizer(partial(self._fixtures.pop, fixturedef, None))
+                fixturedef.addfinalizer(partial(self._note_teardown, fixturedef))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
         self._may_have_new_generators = True
         return value
@@ -98,6 +100,10 @@ class Recorder(Feature):
     @pytest.hookimpl(tryfirst=True)  # Before pytest calls the test.
     def pytest_runtest_call(self) -> None:
         self._enter_test()
+
+    def _note_teardown(self, fixture: pytest.FixtureDef[Any]) -> None:
+        if draws := self._fixtures.pop(fixture, None):
+            self._torn_down[fixture] = draws
 
     def _follow(self, library: str) -> None:
         self._generators.follow(library)
@@ -142,7 +148,9 @@ class Recorder(Feature):
 
     def _fixtures_in_use(self) -> list[tuple[pytest.FixtureDef[Any], _Draws]]:
         names = getattr(self._run.item, "fixturenames", ())
-        return [each for each in self._fixtures.items() if each[0].argname in names]
+        return [
+            each for each in (self._torn_down | self._fixtures).items() if each[0].argname in names
+        ]
 
     def _of_fixtures(self) -> dict[str, States]:
         return {of.argname: draws.states for of, draws in self._fixtures_in_use() if draws.states}
@@ -155,6 +163,7 @@ class Recorder(Feature):
     def _reset(self) -> None:
         self._is_in_test = False
         self._starts.clear()
+        self._torn_down.clear()
         self._steering.forget()
 
     def _end_attempt(self, reports: Sequence[pytest.TestReport], *_: float) -> None:

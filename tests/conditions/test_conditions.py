@@ -117,6 +117,7 @@ def test_recording_meets_no_mock_and_bears_any_global(suite):
 def test_a_replay_restores_the_seed_of_pytest_randomly(suite):
     pytest.importorskip("pytest_randomly")
     suite.write("test_a.py", DRAWS)
+    # Being the last test, it also tears its wider fixture down.
     suite.run("test_a.py::test_draws", "--gpushard", beside=["randomly"])
     recorded = drawn(suite)
     suite.run(f"--gpushard-replay={suite.receipt().source}", beside=["randomly"])
