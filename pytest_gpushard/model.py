@@ -465,11 +465,6 @@ class Attempt(NamedTuple):
         return self.failed and not self.excused and self.cause != "teardown"
 
     @property
-    def is_failed_try(self) -> bool:
-        """Return whether a new test failed by its own fault, which no later pass makes up for."""
-        return self.repeat and self.fails_the_job and not self.is_victim
-
-    @property
     def is_victim(self) -> bool:
         """Return whether other tests caused the failure, so that it says nothing of this one."""
         return self.cause in ("oom", "teardown") or (self.cause == "suspected" and not self.final)
@@ -726,6 +721,14 @@ class Receipt:
         return any(attempt.fails_the_job for attempt in self.attempts) or any(
             file.status == "error" for file in self.files
         )
+
+    def is_failed_try(self, attempt: Attempt) -> bool:
+        """Return whether no later pass makes up for an attempt's failure.
+
+        That holds for a new test, and for a nightly check: a rare bug passes most re-runs.
+        """
+        must_always_pass = attempt.repeat or self.header.group.mode_rules.rotates
+        return must_always_pass and attempt.fails_the_job and not attempt.is_victim
 
     @property
     def has_tests_left(self) -> bool:

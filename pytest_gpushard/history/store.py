@@ -158,7 +158,7 @@ class History:
         return {key: samples[test] for test, key in self.keys_by_id().items() if samples.get(test)}
 
     def failed_tries(self, run: str) -> list[FailedTry]:
-        """Return the tries that new tests failed in any attempt of a CI run."""
+        """Return the tries that tests failed for good in any attempt of a CI run."""
         rows = self.database.execute(
             "SELECT group_name, commit_id, key, message FROM receipts "
             "JOIN attempts ON receipt = receipts.id JOIN tests ON tests.id = test "
@@ -277,7 +277,7 @@ class History:
                 pack_seconds(attempt.own_seconds),
                 pack_text(attempt.message[:MAX_MESSAGE]) if attempt.failed else None,
                 int(position in fresh),
-                int(attempt.is_failed_try),
+                int(receipt.is_failed_try(attempt)),
             )
             for position, attempt in enumerate(receipt.attempts)
         )

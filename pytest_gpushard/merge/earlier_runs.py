@@ -228,7 +228,7 @@ def _are_most(skips: int, verdict: GroupVerdict) -> bool:
 
 
 def against_failed_tries(verdict: Verdict, settings: Settings) -> Verdict:
-    """Fail each group with a new test that failed a try in an earlier attempt of its CI run.
+    """Fail each group with a test that failed a try in an earlier attempt of its CI run.
 
     "Re-run all jobs" brings no receipts of earlier attempts, so only their merges' records tell.
     """
@@ -241,10 +241,10 @@ def against_failed_tries(verdict: Verdict, settings: Settings) -> Verdict:
         tries += _in_history(settings, run)
         tries += _in_store(settings, run)
     except GpushardError as error:
-        if not any(_is_re_run(each) and _has_new_tests(each) for each in groups):
+        if not any(_is_re_run(each) and _has_tries(each) for each in groups):
             warn(f"{error} Earlier attempts of this CI run are not checked.")
         else:
-            message = f"cannot tell whether a new test failed a try in an earlier attempt: {error}"
+            message = f"cannot tell whether a test failed a try in an earlier attempt: {error}"
             problem = Problem("unknown-tries", message, "Merge again, or start a new CI run.")
             verdict = replace(verdict, problems=[*verdict.problems, problem])
 
@@ -259,15 +259,15 @@ def against_failed_tries(verdict: Verdict, settings: Settings) -> Verdict:
 def _may_follow_a_failed_try(group: GroupVerdict) -> bool:
     # Some CI systems count no attempts. In a re-run, newer timings may know the new tests.
     is_in_ci = bool(group.shards[0].header.origin.run)
-    return is_in_ci and (_is_re_run(group) or _has_new_tests(group))
+    return is_in_ci and (_is_re_run(group) or _has_tries(group))
 
 
 def _is_re_run(group: GroupVerdict) -> bool:
     return any(shard.header.origin.attempt > 1 for shard in group.shards)
 
 
-def _has_new_tests(group: GroupVerdict) -> bool:
-    return any(attempt.repeat for attempt in group.finals)
+def _has_tries(group: GroupVerdict) -> bool:
+    return group.group.mode_rules.rotates or any(attempt.repeat for attempt in group.finals)
 
 
 def _in_history(settings: Settings, run: str) -> list[FailedTry]:
@@ -287,5 +287,5 @@ def _in_store(settings: Settings, run: str) -> list[FailedTry]:
             for receipts in stored_receipts(store, pushes)
             for each in receipts
             for a in each.attempts
-            if a.is_failed_try
+            if each.is_failed_try(a)
         ]

@@ -1,7 +1,7 @@
 """Check that running a test or a shard again has hidden nothing.
 
 Only a pass makes up for a failure, and only after the same tests and with the same inputs. Nothing
-makes up for a new test's failed try.
+makes up for a failed try of a new test, or of a nightly check.
 """
 
 import os
@@ -169,7 +169,7 @@ def _functions(receipt: Receipt, *fields: str) -> Iterator[str]:
 
 
 def tries_in_receipts(table: Table) -> dict[str, str]:
-    """Return the message of each new test's failed try in a job that was re-run or resumed.
+    """Return the message of each failed try in a job that was re-run or resumed.
 
     Outside CI only a resumed run counts, since a user may have repaired the machine in between.
     """
@@ -179,21 +179,22 @@ def tries_in_receipts(table: Table) -> dict[str, str]:
         for old in table.earlier_of(shard)
         if old.header.origin.run or old.header.id in shard.receipt.resumes
         for attempt in old.attempts
-        if attempt.is_failed_try
+        if old.is_failed_try(attempt)
     }
 
 
 def with_failed_tries(group: GroupVerdict, failed: Mapping[str, str], when: str) -> GroupVerdict:
-    """Fail a group for the new tests in ``failed``, unless they fail now or a list covers them."""
+    """Fail a group for the tests in ``failed``, unless they fail now or a list covers them."""
     if not (unreported := failed.keys() - group.tests_of("failed-try", "failed-then-skipped")):
         return group
     finals = (each for each in group.finals if each.key in unreported)
     hidden = (each.key for each in finals if not (each.failed or each.excused or each.listed))
     if not (keys := list(dict.fromkeys(hidden))):
         return group
+    is_nightly = group.group.mode_rules.rotates
+    kind, rule = ("test", group.group.mode) if is_nightly else ("new test", "repeat-new")
     message = (
-        f"{plural(len(keys), 'new test')} failed a try{when}. "
-        f"The first failed with: {failed[keys[0]]}"
+        f"{plural(len(keys), kind)} failed a try{when}. The first failed with: {failed[keys[0]]}"
     )
-    fix = "Under repeat-new, no pass makes up for that. Fix or quarantine them in a new commit."
+    fix = f"Under {rule}, no pass makes up for that. Fix or quarantine them in a new commit."
     return group.with_problems(Problem("failed-try", message, fix, (), tuple(keys), Status.FAILED))

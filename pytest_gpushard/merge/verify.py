@@ -33,7 +33,7 @@ agreement.py: did each test have one owner?
     ran-twice              A test ran more than once.
 re_runs.py: has a re-run hidden anything?
     failed-then-skipped *  A test failed, and then did not run instead of passing.
-    failed-try *           A new test failed under repeat-new, and passed in a re-run.
+    failed-try *           A test failed repeat-new or a nightly check, and passed in a re-run.
     order-dependent *      A test failed after other tests, and has passed only without them.
     other-inputs           A package, variable or file has changed since a shard ran.
 choosing.py and cli.py: are the receipts up to date, and can they be read?

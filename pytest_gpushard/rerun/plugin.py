@@ -213,11 +213,11 @@ class Resume(Feature):
         self._failed_tries = {
             attempt.key
             for receipt in earlier_attempts(now.header, at_hand)
-            if (tries := [each for each in receipt.attempts if each.is_failed_try])
+            if (tries := [each for each in receipt.attempts if receipt.is_failed_try(each)])
             and not other_code(Shard.of(receipt), now)
             for attempt in tries
         }
-        if self._failed_tries and run.settings.repeat_new > 1:
+        if self._failed_tries and run.settings.repeat_new > 1 and not run.group.mode_rules.rotates:
             run.events.attempted.listen(self._refuse_late_pass)
         if not run.has_source:  # What a queue may reuse depends on which queue it joins.
             run.shared[_REUSABLE] = run.reusable(now, at_hand)

@@ -150,3 +150,18 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
     assert CONDITIONS.of(attempts["wrong"])[0].configs[0].config.startswith("block: 2,")
     replay = f"--gpushard-replay={suite.receipt().source}"
     suite.run("test_a.py::test_wrong", replay, isolated=True).assert_outcomes(failed=1)
+
+
+def test_a_pass_in_a_re_run_does_not_make_up_for_a_finding(suite, gpushard, monkeypatch):
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    suite.write("test_a.py", "import os\ndef test(): assert not os.path.exists('unlucky')")
+    arguments, unlucky = (*STRESS, "--gpushard-repeats=1", "-n0"), suite.write("unlucky", "")
+    assert suite.run(*arguments).ret == gpushard("merge").exit_code == 1
+    unlucky.unlink()
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    assert suite.run(*arguments).ret == 0
+    merged = gpushard("merge")
+    assert merged.exit_code == 1
+    assert "1 test failed a try, and passed when the job ran again" in merged.output
+    suite.receipt_paths()[0].unlink()  # As after "Re-run all jobs".
+    assert "1 test failed a try in an earlier attempt" in gpushard("merge").output
