@@ -12,7 +12,7 @@ from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from os import fsdecode, listdir, mkdir, readlink, sep, symlink, unlink
-from os.path import abspath, isdir, isfile, islink, join
+from os.path import abspath, dirname, isdir, isfile, islink, join
 from shutil import copy2
 from typing import Any
 
@@ -22,11 +22,11 @@ from pytest_gpushard.support import audit
 _WRITTEN_ARGUMENTS = {
     **dict.fromkeys(("open", "sqlite3.connect", "shutil.rmtree"), (0,)),
     **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
-    **dict.fromkeys(("os.chmod", "os.utime"), (0,)),
+    **dict.fromkeys(("os.chmod", "os.utime", "os.chdir"), (0,)),
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
     "os.rename": (0, 1),
 }
-"""By audit event, the positions of the paths that it changes."""
+"""By audit event, the positions of the paths that it changes, or that later writes start from."""
 _LEAVES_THE_CONTENT = ("os.remove", "os.mkdir", "os.link", "os.symlink", "os.rename")
 
 
@@ -80,11 +80,20 @@ def _before_a_write(copy: Copy, event: str, arguments: tuple[Any, ...]) -> None:
     with suppress(Exception):
         for position in _WRITTEN_ARGUMENTS[event]:
             path = abspath(fsdecode(arguments[position]))
-            if not path.startswith(copy.path + sep):
-                continue
-            parts = path[len(copy.path) + 1 :].split(sep)
-            for length in range(1, len(parts) + (event not in _LEAVES_THE_CONTENT)):
-                _unfold(join(copy.path, *parts[:length]), join(copy.original, *parts[:length]))
+            _unfold_along(copy, path, to_the_end=event not in _LEAVES_THE_CONTENT)
+
+
+def _unfold_along(copy: Copy, path: str, *, to_the_end: bool) -> None:
+    if not path.startswith(copy.path + sep):
+        return
+    parts = path[len(copy.path) + 1 :].split(sep)
+    for length in range(1, len(parts) + to_the_end):
+        step = join(copy.path, *parts[:length])
+        _unfold(step, join(copy.original, *parts[:length]))
+        if islink(step):  # The project's own link may lead to one of ours.
+            onward = abspath(join(dirname(step), readlink(step), *parts[length:]))
+            _unfold_along(copy, onward, to_the_end=to_the_end)
+            return
 
 
 def _unfold(link: str, original: str) -> None:

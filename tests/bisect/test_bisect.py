@@ -178,9 +178,11 @@ def test_an_interrupt_or_the_time_budget_tells_what_is_known(suite, gpushard):
 
 def test_a_polluter_of_files_is_found_and_the_checkout_stays(suite, gpushard, monkeypatch):
     monkeypatch.setattr(checkout, "_MAX_FOLDER_ENTRIES", 2)
-    before = {f"data/{name}": "old" for name in "abc"} | {"gone": "old", "src/lib/table": "old"}
+    before = {f"{folder}/{name}": "old" for folder in ("data", "more") for name in "abc"}
+    before |= {"gone": "old", "src/lib/table": "old"}
     for name, text in before.items():
         suite.write(name, text)
+    (suite.path / "alias").symlink_to("data")
     # This is how setuptools installs a package as editable.
     package = suite.write("src/lib/__init__.py", "")
     suite.conftest(
@@ -199,8 +201,11 @@ def test_a_polluter_of_files_is_found_and_the_checkout_stays(suite, gpushard, mo
         import lib, os, pathlib
         def test_tunes():
             os.system("mkdir cache && touch cache/best && rm gone")
-            pathlib.Path("data/a").write_text("new")
+            pathlib.Path("alias/a").write_text("new")
             pathlib.Path(lib.__file__).with_name("table").write_text("new")
+            os.chdir("more")
+            pathlib.Path("a").write_text("new")
+            os.chdir("..")
         """,
     )
     suite.write(
@@ -215,7 +220,8 @@ def test_a_polluter_of_files_is_found_and_the_checkout_stays(suite, gpushard, mo
     for arguments in (["init", "-q"], ["add", "gone", "src"]):
         subprocess.run(["git", *arguments], cwd=suite.path, check=True)
     suite.run("--gpushard", "test_1.py", "test_z.py")  # Its leftovers make the victim fail alone.
-    suite.write("data/a", "the user's edit")
+    for name in ("data/a", "more/a"):
+        suite.write(name, "the user's edit")
 
     def contents():
         files = (each for each in suite.path.rglob("*") if each.is_file())
