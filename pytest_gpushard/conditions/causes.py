@@ -62,7 +62,7 @@ class CauseSearch:
     def __init__(self, run: Run) -> None:
         self.has_recurred = False
         """Whether the test has failed again in the very conditions that were recorded."""
-        self.has_failed = False
+        self.has_failed = self.has_passed = False
         self._run_tries = run
         self._history: list[tuple[Conditions, Try]] = []
         self._tried: list[str] = []
@@ -277,6 +277,7 @@ class CauseSearch:
         tries = self._run_tries(plan)
         self._history += zip(plan, tries, strict=True)
         self.has_failed |= any(each.result == "failed" for each in tries)
+        self.has_passed |= any(each.result == "passed" for each in tries)
         return tries
 
     def _tries_in(self, conditions: Conditions) -> list[Try]:

@@ -99,7 +99,7 @@ class _Stressing:
         if first.result == "passed":
             verdict = self._first_failure(first.conditions) or first
         if verdict.failed and self._run.draft.cause != "oom":  # That one is tried again, alone.
-            self._report(verdict, self._explanation or self._diagnose(verdict))
+            self._report(verdict, self._explanation or self._search().explain(verdict.conditions))
         rewind()  # Later tests draw what they would after one run.
         self._run.attach(STRESSED, Stressed(self._tries, self._note))
         return verdict.reports
@@ -134,7 +134,9 @@ class _Stressing:
             if self._is_over():
                 return again
             # It may yet be a race that compiling has hidden, or a buffer that tuning zeroed.
-            if (explanation := self._diagnose(again)).cause != "unknown" or self._is_over():
+            search = self._search()
+            explanation = search.explain(again.conditions)
+            if explanation.cause != "unknown" or search.has_passed or self._is_over():
                 self._explanation = explanation
                 return again
             self._note = "not-repeatable"
@@ -155,7 +157,7 @@ class _Stressing:
                 break
         return tried
 
-    def _diagnose(self, failure: _Tried) -> Explanation:
+    def _search(self) -> CauseSearch:
         deadline = max(self._deadline, walltime.now() + _GRACE_SECONDS)
 
         def run_tries(plan: Sequence[Conditions]) -> list[Try]:
@@ -167,7 +169,7 @@ class _Stressing:
                 tries.append(Try(tried.result, tried.conditions, tried.symptom))
             return tries
 
-        return CauseSearch(run_tries).explain(failure.conditions)
+        return CauseSearch(run_tries)
 
     def _check(self, deadline: float) -> None:
         """Raise ``StoppedError`` if the diagnosis cannot go on."""

@@ -51,6 +51,10 @@ PLANTED = """
         RUNS["worn"] += 1
         assert RUNS["worn"] < 3
 
+    def test_unknown_that_seldom_passes():
+        RUNS["seldom"] += 1
+        assert RUNS["seldom"] in (1, 7)
+
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
     def test_not_repeatable():
