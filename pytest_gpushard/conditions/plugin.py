@@ -44,12 +44,14 @@ def where_tests_run(run: Run) -> Iterator[Feature]:
 
 
 class _Draws(NamedTuple):
-    """Says what the set-up of a wider fixture has done with random numbers."""
+    """Says what the set-up of a wider fixture has done with random numbers and configs."""
 
     states: States
     seeds: int
     request: Any
     is_varied: bool
+    is_steered: bool
+    """It has launched an autotuned kernel, with the config of its try."""
 
 
 class Recorder(Feature):
@@ -84,14 +86,17 @@ class Recorder(Feature):
             self._enter_test()
             return (yield)
         outer, shift = self._seeds.now, self._shift_for(fixturedef)
+        launches = self._steering.launches
         self._begin(fixturedef.argname, shift)
         try:
             value = yield
         finally:
             seeds, used = self._seeds.now, self._end()
             self._seeds.now = outer
-            if used or seeds.digest:
-                self._fixtures[fixturedef] = _Draws(used, seeds.digest, request, bool(shift))
+            is_steered = self._steering.launches > launches
+            if used or seeds.digest or is_steered:
+                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered)
+                self._fixtures[fixturedef] = draws
                 fixturedef.addfinalizer(partial(self._note_teardown, fixturedef))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
         self._may_have_new_generators = True
@@ -195,7 +200,7 @@ class Stage(Recorder):
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest sets the fixtures up.
     def pytest_runtest_setup(self) -> None:
-        """Begin a try. A wider fixture whose random numbers are not the wanted ones starts anew."""
+        """Begin a try. A wider fixture with other numbers or configs than wanted starts anew."""
         wanted = self.wanted or _NONE
         if self.wanted:
             self._imposer.begin(wanted, measures=self.measures)
@@ -230,7 +235,9 @@ class Stage(Recorder):
 
     def _is_stale(self, fixture: str, draws: _Draws) -> bool:
         wanted = self.wanted or _NONE
-        return draws.is_varied or bool(wanted.seed) or fixture in wanted.fixtures
+        return (
+            draws.is_varied or draws.is_steered or bool(wanted.seed) or fixture in wanted.fixtures
+        )
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return (self.wanted or _NONE).seed if fixture is None or self._renews(fixture) else 0

@@ -139,7 +139,11 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
     suite.write(
         "test_a.py",
         """
+        import pytest
         from tuned_kernel import launch
+        @pytest.fixture(scope="module")
+        def total(): return launch(7)
+        def test_fixture(total): assert total.block != 2
         def test_wrong(): assert launch(5).block != 2
         def test_right(): assert launch(6).block != 1  # That one does not fit the GPU.
         """,
@@ -149,6 +153,7 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
         ["CAUSE *test_wrong - autotune-config: It fails when tuned_kernel.add runs with block: 2,*"]
     )
     attempts = finals(suite)
+    assert EXPLANATIONS.of(attempts["fixture"])[0].cause == "autotune-config"
     assert STRESSED.of(attempts["right"]) == ((3, ""),)
     assert attempts["right"].passed
     assert CONDITIONS.of(attempts["wrong"])[0].configs[0].config.startswith("block: 2,")

@@ -27,6 +27,8 @@ class Steering:
 
     def __init__(self) -> None:
         self.is_on = False
+        self.launches = 0
+        """How many launches have been steered."""
         self._used: dict[tuple[int, int], tuple[Choice, weakref.ref[Any]]] = {}
         self._pins: dict[tuple[str, str], str] = {}
         self._turn = 0
@@ -74,6 +76,7 @@ class Steering:
         self, tuner: Any, key: Any, winner: Any, allowed: Callable[[], Sequence[Any]]
     ) -> Any:
         """Return the config to launch in the winner's place."""
+        self.launches += 1
         known = self._steered.get((id(tuner), key))
         if known is None or known[2]() is not tuner:
             configs = {str(each): each for each in (*allowed(), winner)}
