@@ -11,7 +11,7 @@ import random
 import secrets
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
@@ -67,6 +67,11 @@ def route_seeds(library: str, seeder: Seeder) -> list[Undo]:
     def legacy_seed(real: Any, generator: Any, seed: Any) -> Any:
         if isinstance(seed, Integral) and 0 <= int(seed) < 2**32:
             seed = seeder.change(int(seed), 32)
+        elif isinstance(seed, list | tuple | sys.modules["numpy"].ndarray):
+            with suppress(TypeError, ValueError):
+                first, second, *rest = seed  # An array of one number is not like a list of one.
+                if isinstance(first, Integral) and 0 <= int(first) < 2**32:
+                    seed = [seeder.change(int(first), 32), second, *rest]
         return real(generator, seed)
 
     def generate_state(real: Any, sequence: Any, *args: Any, **kwargs: Any) -> Any:

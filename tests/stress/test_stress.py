@@ -32,6 +32,7 @@ PLANTED = """
         numpy.testing.assert_allclose(numpy.random.rand(2), 0.5, rtol=0, atol=0.4)
 
     def test_seed_of_a_generator(): assert numpy.random.default_rng(0).random() > 0.3
+    def test_seed_as_a_list(): assert numpy.random.RandomState([1, 2, 3]).rand() > 0.3
     def test_seed_of_a_global(): assert OWN.random() > 0.3
     def test_seed_of_an_attribute(): assert HOLDER.own["cpu"].random() > 0.3
     def test_seed_of_a_cache(): assert made_once().random() > 0.3
