@@ -205,9 +205,14 @@ class Stage(Recorder):
         if self.wanted:
             self._imposer.begin(wanted, measures=self.measures)
             self._steering.steer(wanted.configs, wanted.turn)
-        for fixture, draws in self._fixtures_in_use():
-            if self._renews(fixture) and self._is_stale(fixture.argname, draws):
-                fixture.finish(draws.request)
+        self._tear_down_stale()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # Within the capture of its output.
+    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
+        """End a fixture that this try has varied, so that a failure of that is this try's."""
+        result = yield
+        self._tear_down_stale()
+        return result
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
     def pytest_runtest_call_with_cure(self) -> Generator[None, Any, Any]:
@@ -229,6 +234,12 @@ class Stage(Recorder):
     def bookmark(self) -> Callable[[], None]:
         """Return a function that takes the generators back to where they are now."""
         return partial(self._generators.write, self._generators.read())
+
+    def _tear_down_stale(self) -> None:
+        for fixture, draws in reversed(self._fixtures_in_use()):
+            is_set_up = fixture in self._fixtures
+            if is_set_up and self._renews(fixture) and self._is_stale(fixture.argname, draws):
+                fixture.finish(draws.request)
 
     def _renews(self, fixture: pytest.FixtureDef[Any]) -> bool:
         return self._renews_session or fixture.scope in ("class", "module")

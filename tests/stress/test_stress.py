@@ -40,6 +40,14 @@ PLANTED = """
     def test_seed_of_a_parameter(own): assert own.random() > 0.3
     def test_seed_of_a_fixture(shared): assert shared > 0.3
 
+    @pytest.fixture(scope="module")
+    def checked_late():
+        value = random.Random(0).random()
+        yield
+        assert value > 0.3
+
+    def test_seed_of_a_teardown(checked_late): pass
+
     class TestCase(unittest.TestCase):
         def test_seed_in_a_subtest(self):
             with self.subTest(): assert random.Random(0).random() > 0.3
