@@ -1,32 +1,45 @@
 """Find the random generators of Python, NumPy and torch, and read and write their states.
 
 A state is read before every test, so it is plain data that is quick to compare and to pickle. Only
-that of a failure becomes text. Recording imports none of the libraries.
+that of a failure becomes text. Recording imports none of the libraries, and calls no mock or mode
+that a wider fixture has put in their place.
 """
 
 import base64
 import ctypes
+import gc
 import importlib
 import json
-import random
 import sys
 import zlib
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from types import ModuleType
+from random import Random
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
+from pytest_gpushard.compat.seeding import (
+    PYTHONS_GENERATOR,
+    generator_of_numpy,
+    without_torch_modes,
+)
 from pytest_gpushard.conditions import Conditions
 
 States = dict[str, Any]
 
 _ACCELERATORS = ("cuda", "xpu")
+_RANDOMLY = "pytest-randomly"
 _OFFSET_BYTES = 8
 """The state of a GPU's generator ends with the count of what it has drawn."""
 _MAX_STATE_BYTES = 1 << 20
 _MAX_OWN = 20
 """This many of a project's own generators are followed."""
+_MAX_PARTS = 50
+"""A value is searched for generators in this many of the objects that it holds, the nearest."""
+_OPAQUE = (type, ModuleType, MethodType, BuiltinMethodType)
 
 
 class _Generator(Protocol):
@@ -36,28 +49,26 @@ class _Generator(Protocol):
 
 
 class _Python:
-    def __init__(self, generator: Any) -> None:
+    def __init__(self, generator: Random) -> None:
         self._generator = generator
 
     def read(self) -> Any:
-        return self._generator.getstate()
+        return Random.getstate(self._generator)
 
     def write(self, state: Any) -> None:
         version, words, spare = state
-        self._generator.setstate((version, tuple(words), spare))
+        Random.setstate(self._generator, (version, tuple(words), spare))
 
     def seed(self, seed: int) -> None:
-        self._generator.seed(seed)
+        Random.seed(self._generator, seed)
 
 
 class _NumPy:
-    """Takes a ``Generator``, a ``RandomState``, or the module that stands for the global one."""
+    """Takes a ``Generator`` or a ``RandomState``."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
         self._bits = getattr(generator, "bit_generator", None)
-        if isinstance(generator, ModuleType):  # There the name is that of a submodule.
-            self._bits = None
 
     def read(self) -> Any:
         return _with_bytes(self._state())
@@ -73,7 +84,8 @@ class _NumPy:
         if self._bits:
             self._bits.state = type(self._bits)(seed).state
         else:
-            self._generator.seed(seed)
+            with suppress(TypeError):  # It takes a seed only over NumPy's old algorithm.
+                self._generator.seed(seed)
 
     def _state(self) -> Any:
         return self._bits.state if self._bits else self._generator.get_state(legacy=False)
@@ -99,8 +111,9 @@ class _Torch:
         self._generator = generator
 
     def read(self) -> Any:
-        state = self._generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        with without_torch_modes():
+            state = self._generator.get_state()
+            return ctypes.string_at(state.data_ptr(), state.numel())
 
     def write(self, state: Any) -> None:
         torch = sys.modules["torch"]
@@ -110,6 +123,22 @@ class _Torch:
         self._generator.manual_seed(seed)
 
 
+class _Randomly:
+    """Stands for the seed from which pytest-randomly seeds the generators before each call."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+
+    def read(self) -> Any:
+        return self._options.randomly_seed
+
+    def write(self, state: Any) -> None:
+        self._options.randomly_seed = int(state)
+
+    def seed(self, seed: int) -> None:
+        """Do nothing, as the seeds that it sets are changed like those of a test."""
+
+
 def _as_bytes(value: bytes | str) -> bytearray:
     return bytearray.fromhex(value) if isinstance(value, str) else bytearray(value)
 
@@ -117,10 +146,13 @@ def _as_bytes(value: bytes | str) -> bytearray:
 class Generators:
     """The global generators, and those in the globals of the modules under ``root``."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, options: Namespace) -> None:
         self._root = str(root)
-        self._kinds: dict[type, Callable[[Any], _Generator]] = {random.Random: _Python}
-        self._global: dict[str, _Generator] = {"random": _Python(random)}
+        self._kinds: dict[int, Callable[[Any], _Generator]] = {id(Random): _Python}
+        """By the id of a class, since a suite's class may have no hash."""
+        self._global: dict[str, _Generator] = {"random": _Python(PYTHONS_GENERATOR)}
+        if hasattr(options, "randomly_seed"):
+            self._global[_RANDOMLY] = _Randomly(options)
         self._own: dict[str, _Generator] = {}
         self._accelerators: dict[str, ModuleType] = {}
         self._seen_modules: set[str] = set()
@@ -131,20 +163,35 @@ class Generators:
         module = sys.modules[library]
         with suppress(AttributeError):  # It may be a suite's stand-in.
             if library == "torch":
-                self._kinds[module.Generator] = _Torch
+                self._kinds[id(module.Generator)] = _Torch
                 self._global[library] = _Torch(module.default_generator)
                 self._accelerators = {
                     name: getattr(module, name) for name in _ACCELERATORS if hasattr(module, name)
                 }
             else:
-                self._kinds |= {module.Generator: _NumPy, module.RandomState: _NumPy}
-                self._global[library] = _NumPy(module)
+                self._kinds |= {id(module.Generator): _NumPy, id(module.RandomState): _NumPy}
+                self._global[library] = _NumPy(generator_of_numpy())
 
     def adopt(self, name: str, value: object) -> None:
-        """Follow a value of the suite, if it is a generator."""
-        kind = self._kinds.get(type(value))
-        if kind and (name in self._own or len(self._own) < _MAX_OWN):
-            self._own[name] = kind(value)
+        """Follow the generators that a value of the suite is, or holds."""
+        for number, generator in enumerate(self._generators_in(value)):
+            own = f"{name} {number}" if number else name
+            if own in self._own or len(self._own) < _MAX_OWN:
+                self._own[own] = generator
+
+    def look_through(self, module: object) -> None:
+        """Follow the generators that a module's globals hold now, if it is of the project."""
+        if type(module) is not ModuleType:
+            return
+        name, file = vars(module).get("__name__"), str(vars(module).get("__file__"))
+        if not file.startswith(self._root) or "site-packages" in file:
+            return
+        for attribute, value in list(vars(module).items()):
+            if not str(attribute).startswith("__"):
+                self.adopt(f"{name}:{attribute}", value)
+            if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                for inner, held in list(vars(value).items()):
+                    self.adopt(f"{name}:{attribute}.{inner}", held)
 
     def read(self) -> States:
         """Return the state of each generator."""
@@ -167,6 +214,8 @@ class Generators:
                 first = now[:-_OFFSET_BYTES] + bytes(_OFFSET_BYTES)
             if first != now:
                 used[name] = first
+        if used and _RANDOMLY in start:  # It never changes.
+            used[_RANDOMLY] = start[_RANDOMLY]
         return used
 
     def write(self, states: States) -> None:
@@ -202,16 +251,26 @@ class Generators:
         self._module_count = len(modules)
         for name in sorted(modules.keys() - self._seen_modules):
             self._seen_modules.add(name)
-            if type(module := modules[name]) is not ModuleType:
+            self.look_through(modules[name])
+
+    def _generators_in(self, value: object) -> Iterator[_Generator]:
+        """Search a value without running any of its code."""
+        line, seen = [value], {id(value)}
+        for part in line:
+            if kind := next(filter(None, map(self._kinds.get, map(id, type(part).__mro__))), None):
+                yield kind(part)
                 continue
-            file = str(vars(module).get("__file__"))
-            if not file.startswith(self._root) or "site-packages" in file:
-                continue
-            for attribute, value in list(vars(module).items()):
-                self.adopt(f"{name}:{attribute}", value)
-                if issubclass(type(value), type) and vars(value).get("__module__") == name:
-                    for inner, held in vars(value).items():
-                        self.adopt(f"{name}:{attribute}.{inner}", held)
+            for held in islice(_held_by(part), _MAX_PARTS - len(line)):
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    line.append(held)
+
+
+def _held_by(value: object) -> list[object]:
+    if type(value) is FunctionType:
+        held = value.__defaults__, value.__kwdefaults__, value.__closure__
+        return [each for each in held if each]
+    return [] if issubclass(type(value), _OPAQUE) else gc.get_referents(value)
 
 
 def with_states(

@@ -44,12 +44,14 @@ def where_tests_run(run: Run) -> Iterator[Feature]:
 
 
 class _Draws(NamedTuple):
-    """Says what the set-up of a wider fixture has done with random numbers."""
+    """Says what the set-up of a wider fixture has done with random numbers and configs."""
 
     states: States
     seeds: int
     request: Any
     is_varied: bool
+    is_steered: bool
+    """It has launched an autotuned kernel, with the config of its try."""
 
 
 class Recorder(Feature):
@@ -61,13 +63,16 @@ class Recorder(Feature):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._generators = Generators(run.config.rootpath)
+        self._generators = Generators(run.config.rootpath, run.config.option)
         self._seeds = PresentSeeds()
         self._steering = run.config.stash[STEERING]
         self._starts: list[States] = []
         """The first states of the test and of the fixtures that are being set up."""
         self._is_in_test = False
+        self._may_have_new_generators = False
         self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
+        self._torn_down: dict[pytest.FixtureDef[Any], _Draws] = {}
+        """The fixtures that have ended with this attempt. Its record still needs them."""
         self._last_words: tuple[object, ...] = ()
         for library in _LIBRARIES:
             run.when_imported(library, partial(self._follow, library))
@@ -81,21 +86,29 @@ class Recorder(Feature):
             self._enter_test()
             return (yield)
         outer, shift = self._seeds.now, self._shift_for(fixturedef)
+        launches = self._steering.launches
         self._begin(fixturedef.argname, shift)
         try:
             value = yield
         finally:
             seeds, used = self._seeds.now, self._end()
             self._seeds.now = outer
-            if used or seeds.digest:
-                self._fixtures[fixturedef] = _Draws(used, seeds.digest, request, bool(shift))
-                fixturedef.addfinalizer(partial(self._fixtures.pop, fixturedef, None))
+            is_steered = self._steering.launches > launches
+            if used or seeds.digest or is_steered:
+                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered)
+                self._fixtures[fixturedef] = draws
+                fixturedef.addfinalizer(partial(self._note_teardown, fixturedef))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
+        self._may_have_new_generators = True
         return value
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest calls the test.
     def pytest_runtest_call(self) -> None:
         self._enter_test()
+
+    def _note_teardown(self, fixture: pytest.FixtureDef[Any]) -> None:
+        if draws := self._fixtures.pop(fixture, None):
+            self._torn_down[fixture] = draws
 
     def _follow(self, library: str) -> None:
         self._generators.follow(library)
@@ -109,12 +122,21 @@ class Recorder(Feature):
         if self._is_in_test:
             return
         self._is_in_test = True
+        self._find_generators(self._run.item)
         self._begin("", self._shift_for(None))
         if self._run.worker:
             words = self._imposed(), self._starts[-1], self._of_fixtures()
             if words != self._last_words:
                 self._last_words = words
                 self._run.attach_if_killed(CONDITIONS, partial(with_states, *words))
+
+    def _find_generators(self, item: pytest.Item | None) -> None:
+        """Follow those among a test's parameters, and those that were made after its import."""
+        if self._may_have_new_generators:
+            self._may_have_new_generators = False
+            self._generators.look_through(getattr(item, "module", None))
+        for name, value in getattr(getattr(item, "callspec", None), "params", {}).items():
+            self._generators.adopt(f"parameter {name}", value)
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return 0
@@ -131,7 +153,9 @@ class Recorder(Feature):
 
     def _fixtures_in_use(self) -> list[tuple[pytest.FixtureDef[Any], _Draws]]:
         names = getattr(self._run.item, "fixturenames", ())
-        return [each for each in self._fixtures.items() if each[0].argname in names]
+        return [
+            each for each in (self._torn_down | self._fixtures).items() if each[0].argname in names
+        ]
 
     def _of_fixtures(self) -> dict[str, States]:
         return {of.argname: draws.states for of, draws in self._fixtures_in_use() if draws.states}
@@ -144,6 +168,7 @@ class Recorder(Feature):
     def _reset(self) -> None:
         self._is_in_test = False
         self._starts.clear()
+        self._torn_down.clear()
         self._steering.forget()
 
     def _end_attempt(self, reports: Sequence[pytest.TestReport], *_: float) -> None:
@@ -175,14 +200,19 @@ class Stage(Recorder):
 
     @pytest.hookimpl(tryfirst=True)  # Before pytest sets the fixtures up.
     def pytest_runtest_setup(self) -> None:
-        """Begin a try. A wider fixture whose random numbers are not the wanted ones starts anew."""
+        """Begin a try. A wider fixture with other numbers or configs than wanted starts anew."""
         wanted = self.wanted or _NONE
         if self.wanted:
             self._imposer.begin(wanted, measures=self.measures)
             self._steering.steer(wanted.configs, wanted.turn)
-        for fixture, draws in self._fixtures_in_use():
-            if self._renews(fixture) and self._is_stale(fixture.argname, draws):
-                fixture.finish(draws.request)
+        self._tear_down_stale()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # Within the capture of its output.
+    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
+        """End a fixture that this try has varied, so that a failure of that is this try's."""
+        result = yield
+        self._tear_down_stale()
+        return result
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
     def pytest_runtest_call_with_cure(self) -> Generator[None, Any, Any]:
@@ -197,6 +227,7 @@ class Stage(Recorder):
         crash = failed and getattr(failed.longrepr, "reprcrash", None)
         error = crash.message if crash else failed.longreprtext if failed else ""
         self.wanted, self._seeds.now = None, Seeds()
+        self._may_have_new_generators = True  # A test may make one as it first needs it.
         self._reset()
         return conditions, self._imposer.end(error, seeds)
 
@@ -204,12 +235,20 @@ class Stage(Recorder):
         """Return a function that takes the generators back to where they are now."""
         return partial(self._generators.write, self._generators.read())
 
+    def _tear_down_stale(self) -> None:
+        for fixture, draws in reversed(self._fixtures_in_use()):
+            is_set_up = fixture in self._fixtures
+            if is_set_up and self._renews(fixture) and self._is_stale(fixture.argname, draws):
+                fixture.finish(draws.request)
+
     def _renews(self, fixture: pytest.FixtureDef[Any]) -> bool:
         return self._renews_session or fixture.scope in ("class", "module")
 
     def _is_stale(self, fixture: str, draws: _Draws) -> bool:
         wanted = self.wanted or _NONE
-        return draws.is_varied or bool(wanted.seed) or fixture in wanted.fixtures
+        return (
+            draws.is_varied or draws.is_steered or bool(wanted.seed) or fixture in wanted.fixtures
+        )
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return (self.wanted or _NONE).seed if fixture is None or self._renews(fixture) else 0
