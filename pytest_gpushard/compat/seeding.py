@@ -7,9 +7,11 @@ suite that has bound a name early, as with ``from torch import manual_seed``.
 import _random
 import ctypes
 import gc
+import random
 import secrets
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
@@ -17,6 +19,9 @@ from typing import Any, Protocol
 from pytest_gpushard.support.frames import unseen
 
 Undo = Callable[[], None]
+
+PYTHONS_GENERATOR: random.Random = vars(random)["_inst"]
+"""The generator behind the functions of ``random``."""
 
 
 class Seeder(Protocol):
@@ -27,6 +32,16 @@ class Seeder(Protocol):
 
     def draw(self, library: str, from_system: Callable[[], int]) -> int:
         """Return the seed for a generator that was given none."""
+
+
+def generator_of_numpy() -> Any:
+    """Return the ``RandomState`` behind the functions of ``numpy.random``."""
+    return sys.modules["numpy.random"].mtrand._rand
+
+
+def without_torch_modes() -> AbstractContextManager[None]:
+    """Hide our calls from a ``TorchFunctionMode`` of the suite, which may count or change them."""
+    return sys.modules["torch"]._C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
 def route_entropy_of_numpy(seeder: Seeder) -> Undo:
@@ -52,6 +67,11 @@ def route_seeds(library: str, seeder: Seeder) -> list[Undo]:
     def legacy_seed(real: Any, generator: Any, seed: Any) -> Any:
         if isinstance(seed, Integral) and 0 <= int(seed) < 2**32:
             seed = seeder.change(int(seed), 32)
+        elif isinstance(seed, list | tuple | sys.modules["numpy"].ndarray):
+            with suppress(TypeError, ValueError):
+                first, second, *rest = seed  # An array of one number is not like a list of one.
+                if isinstance(first, Integral) and 0 <= int(first) < 2**32:
+                    seed = [seeder.change(int(first), 32), second, *rest]
         return real(generator, seed)
 
     def generate_state(real: Any, sequence: Any, *args: Any, **kwargs: Any) -> Any:

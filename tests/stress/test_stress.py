@@ -16,11 +16,13 @@ STRESS = "--gpushard-mode=stress", "--tb=line"
 
 # Each of these passes a plain run.
 PLANTED = """
-    import collections, os, random, unittest
+    import collections, functools, os, random, types, unittest
     import numpy, pytest
     from numpy.random import seed
 
     OWN, RUNS = numpy.random.default_rng(0), collections.Counter()
+    HOLDER = types.SimpleNamespace(own={"cpu": type("Own", (random.Random,), {})(0)})
+    made_once = functools.cache(lambda: numpy.random.default_rng(0))
 
     @pytest.fixture(scope="module")
     def shared(): return random.Random(0).random()
@@ -30,8 +32,21 @@ PLANTED = """
         numpy.testing.assert_allclose(numpy.random.rand(2), 0.5, rtol=0, atol=0.4)
 
     def test_seed_of_a_generator(): assert numpy.random.default_rng(0).random() > 0.3
+    def test_seed_as_a_list(): assert numpy.random.RandomState([1, 2, 3]).rand() > 0.3
     def test_seed_of_a_global(): assert OWN.random() > 0.3
+    def test_seed_of_an_attribute(): assert HOLDER.own["cpu"].random() > 0.3
+    def test_seed_of_a_cache(): assert made_once().random() > 0.3
+    @pytest.mark.parametrize("own", [random.Random(0)])
+    def test_seed_of_a_parameter(own): assert own.random() > 0.3
     def test_seed_of_a_fixture(shared): assert shared > 0.3
+
+    @pytest.fixture(scope="module")
+    def checked_late():
+        value = random.Random(0).random()
+        yield
+        assert value > 0.3
+
+    def test_seed_of_a_teardown(checked_late): pass
 
     class TestCase(unittest.TestCase):
         def test_seed_in_a_subtest(self):
@@ -44,6 +59,10 @@ PLANTED = """
     def test_unknown():
         RUNS["worn"] += 1
         assert RUNS["worn"] < 3
+
+    def test_unknown_that_seldom_passes():
+        RUNS["seldom"] += 1
+        assert RUNS["seldom"] in (1, 7)
 
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
@@ -129,7 +148,11 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
     suite.write(
         "test_a.py",
         """
+        import pytest
         from tuned_kernel import launch
+        @pytest.fixture(scope="module")
+        def total(): return launch(7)
+        def test_fixture(total): assert total.block != 2
         def test_wrong(): assert launch(5).block != 2
         def test_right(): assert launch(6).block != 1  # That one does not fit the GPU.
         """,
@@ -139,8 +162,24 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
         ["CAUSE *test_wrong - autotune-config: It fails when tuned_kernel.add runs with block: 2,*"]
     )
     attempts = finals(suite)
+    assert EXPLANATIONS.of(attempts["fixture"])[0].cause == "autotune-config"
     assert STRESSED.of(attempts["right"]) == ((3, ""),)
     assert attempts["right"].passed
     assert CONDITIONS.of(attempts["wrong"])[0].configs[0].config.startswith("block: 2,")
     replay = f"--gpushard-replay={suite.receipt().source}"
     suite.run("test_a.py::test_wrong", replay, isolated=True).assert_outcomes(failed=1)
+
+
+def test_a_pass_in_a_re_run_does_not_make_up_for_a_finding(suite, gpushard, monkeypatch):
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    suite.write("test_a.py", "import os\ndef test(): assert not os.path.exists('unlucky')")
+    arguments, unlucky = (*STRESS, "--gpushard-repeats=1", "-n0"), suite.write("unlucky", "")
+    assert suite.run(*arguments).ret == gpushard("merge").exit_code == 1
+    unlucky.unlink()
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    assert suite.run(*arguments).ret == 0
+    merged = gpushard("merge")
+    assert merged.exit_code == 1
+    assert "1 test failed a try, and passed when the job ran again" in merged.output
+    suite.receipt_paths()[0].unlink()  # As after "Re-run all jobs".
+    assert "1 test failed a try in an earlier attempt" in gpushard("merge").output
