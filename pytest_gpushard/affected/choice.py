@@ -18,7 +18,12 @@ from pytest_gpushard.affected.spread import (
     is_test_file,
     whole,
 )
-from pytest_gpushard.affected.tree import is_native_source, is_prose, sets_the_job_up
+from pytest_gpushard.affected.tree import (
+    is_build_script,
+    is_native_source,
+    is_prose,
+    sets_the_job_up,
+)
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import EVERY_VARIABLE
 from pytest_gpushard.receipts.inputs import differing, file_digests, package_folders
@@ -35,6 +40,7 @@ _NOT_PASSED = {
     "error": "it had an error in the recorded run",
     "untraced": "the recorded run has no trace of it",
 }
+_NO_DATA = (is_prose, is_build_script, sets_the_job_up)
 _NO_PASS = ("skipped", "xfailed", "xpassed")
 
 
@@ -130,13 +136,17 @@ class Choice:
             yield from record.machine.differences(self._machine)
         yield from (self._reads[each] for each in record.everywhere if each in self._reads)
         for path in self._changed_files:
-            if is_native_source(path):
+            if is_native_source(path) or (is_build_script(path) and self._has_native_code):
                 yield f"{path} has changed, and we cannot follow what is built from it"
             elif path.endswith(".py"):
                 if path not in record.modules and (package := self._installed_copy(path)):
                     yield f"{path} has changed, and the tests use an installed copy of {package}"
-            elif not (path in record.files or is_prose(path) or sets_the_job_up(path)):
+            elif path not in record.files and not any(kind(path) for kind in _NO_DATA):
                 yield f"{path} has changed, and native code may read it unseen"
+
+    @cached_property
+    def _has_native_code(self) -> bool:
+        return any(map(is_native_source, self._tree))
 
     def _installed_copy(self, path: str) -> str:
         """Return the name under which a file's package is also installed, or ""."""
@@ -190,9 +200,13 @@ class Choice:
         except (OSError, ValueError):
             self._broken.append(f"{path} cannot be read as Python")
         old = old or Module("", (), docstrings=new.docstrings)
-        ran = {unit.label: unit.ran for unit in old.units if unit.is_function}
+        earlier = {unit.label: unit for unit in old.units if unit.is_function}
         known = {unit.digest for unit in old.units}
-        fresh = [x._replace(ran=ran.get(x.label, "")) for x in new.units if x.digest not in known]
+        fresh = [
+            unit._replace(ran=earlier.get(unit.label, unit).ran)
+            for unit in new.units
+            if unit.digest not in known
+        ]
         imports = {x: (*old.imports.get(x, ()), *new.imports.get(x, ())) for x in new.imports}
         self._modules[path] = old._replace(
             units=(*old.units, *fresh), imports={**old.imports, **imports}

@@ -28,6 +28,7 @@ Ran = Literal["", "in-tests", "early"]
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
+_MODULE_NAME = re.compile(r"\w[\w.]*")
 _HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
 """These read a function, or run it only once, and later calls run none of its code."""
 _REMEMBERS = re.compile(r"cache|memo|lazy|once", re.IGNORECASE)
@@ -73,6 +74,8 @@ class Unit(NamedTuple):
     """A test may depend on the calls of this unit, or even on the unit, without running them.
     With a decorator that we do not know, that holds for a function that no test has run."""
     ran: Ran = ""
+    occasions: str = "0"
+    """In hex, a bit for each test file in which it has run. The lowest is for ``early``."""
     reads: tuple[str, ...] = ()
 
 
@@ -314,8 +317,10 @@ class _Uses(ast.NodeVisitor):
             self._asked.add(chain)
         if chain != "__doc__":  # That is a global of the module's own.
             self._loads.update(_WORDS[word] for word in chain.split(".") if word in _WORDS)
-        if chain in ("eval", "exec", "sys.modules") or chain.startswith("sys.modules."):
+        if chain in ("exec", "sys.modules.get", "sys.modules.values", "sys.modules.items"):
             self._loads.add(ANY_MODULE)
+        elif chain == "eval":
+            self._loads.add(EVERY_GLOBAL)
 
     def _ask(self, nodes: Iterable[ast.AST]) -> None:
         self._asking += 1
@@ -355,8 +360,10 @@ class _Uses(ast.NodeVisitor):
             self._change(node.value)
         if _chain(node.value) == "sys.modules" and _chain(node.slice) == "__name__":
             self._loads.add(EVERY_GLOBAL)
-        elif _chain(node.value) == "sys.modules" and (name := _text_in(node.slice)):
-            self._loads.add(f"={name}")
+        elif _chain(node.value) == "sys.modules" and isinstance(node.ctx, ast.Load):
+            name = _text_in(node.slice)
+            self._loads.add(f"={name}" if _MODULE_NAME.fullmatch(name) else ANY_MODULE)
+            self.visit(node.slice)
         else:
             self.generic_visit(node)
 
@@ -472,7 +479,7 @@ class _Uses(ast.NodeVisitor):
             self._change(node.func.value, "~")
         elif chain in ("setattr", "delattr") and node.args:
             self._change(node.args[0])
-        elif chain == "exec":
+        elif chain == "exec" and not node.args[1:]:
             self.changes.add(EVERY_GLOBAL)
         if name in ("get", "setdefault"):
             self._asked.add(owner)
@@ -480,7 +487,7 @@ class _Uses(ast.NodeVisitor):
             self._asked.add(f"{_chain(node.args[0])}.{_text_in(node.args[1])}")
         elif name in _IMPORTS_BY_NAME:
             module = _text_in(node.args[0]) if node.args else ""
-            is_plain = re.fullmatch(r"\w[\w.]*", module)
+            is_plain = _MODULE_NAME.fullmatch(module)
             self._loads.update([f"={module}", f"@{module}"] if is_plain else [ANY_MODULE])
         self._hides_calls |= bool(node.args) and _hides(_callee(node))
         self.generic_visit(node)

@@ -27,6 +27,7 @@ from pytest_gpushard.support.text import plural
 
 VERSION = 1
 _FIX = "Delete it. The next run then records a new one."
+_OCCASIONS = 127
 _FLAKY_FOR = 50
 """A test that was flaky runs until this many records have been made without another flake."""
 
@@ -156,6 +157,7 @@ class _Joining:
         everywhere = {read for each in self._news for read in each.everywhere}
         everywhere.update(self._unattributed(reads))
         reads |= everywhere
+        modules = self._annotated_modules()  # It may add parts.
         receipts = [run for shard in self._results.shards for run in shard.runs]
         variables = {each.removeprefix(VARIABLE) for each in reads if each.startswith(VARIABLE)}
         return Record(
@@ -165,7 +167,7 @@ class _Joining:
             agreed([each.inputs.tree if each.inputs else {} for each in receipts]),
             {path: digest for path, digest in self._files.items() if FILE + path in reads},
             tuple(sorted(everywhere)),
-            self._annotated_modules(),
+            modules,
             tuple(self._parts),
             tuple(traces),
             {file: names for file, names in tests.items() if names},
@@ -214,6 +216,20 @@ class _Joining:
             self._units_at[path, line] = found if found and line != WHOLE_MODULE else [-1]
         return self._units_at[path, line]
 
+    def _occasions(self) -> defaultdict[tuple[str, int], int]:
+        """Return the bits of the test files in which each unit has run. Some files share a bit."""
+        bits: dict[str, int] = {}
+        of_parts: defaultdict[int, int] = defaultdict(int)
+        for attempt in self._results.finals:
+            bit = bits.setdefault(split_key(attempt.key)[0], 2 << len(bits) % _OCCASIONS)
+            for place in self._places_of(self._own.get(id(attempt), "")):
+                of_parts[place] |= bit
+        occasions: defaultdict[tuple[str, int], int] = defaultdict(int)
+        for part, place in self._parts.items():
+            for at in part.units:
+                occasions[part.file, at] |= of_parts[place]
+        return occasions
+
     def _annotated_modules(self) -> dict[str, Module]:
         """Return the outlines with what each unit has done in this run."""
         ran: dict[tuple[str, int], Ran] = {}
@@ -224,6 +240,7 @@ class _Joining:
             for place in self._places_in([trace.code]):
                 ran[place] = "early" if imported else ran.get(place, "in-tests")
         ran |= dict.fromkeys(self._places_in(each.early for each in self._news), "early")
+        occasions = self._occasions()
         reads = defaultdict(set)
         names = defaultdict(set)
         for news in self._news:
@@ -234,15 +251,17 @@ class _Joining:
                 names[path].add(name)
         unwatched = {path for each in self._news for path in each.unwatched}
         tops = {name.partition(".")[0] for each in names.values() for name in each}
+
+        def annotated(path: str, at: int, unit: Unit) -> Unit:
+            when = "early" if path in unwatched else ran.get((path, at), "")
+            bits = occasions[path, at] | (when == "early" or not unit.is_function)
+            return _without_foreign_text(unit, tops)._replace(
+                ran=when, occasions=f"{bits:x}", reads=tuple(sorted(reads.get((path, at), ())))
+            )
+
         return {
             path: module._replace(
-                units=tuple(
-                    _without_foreign_text(unit, tops)._replace(
-                        ran="early" if path in unwatched else ran.get((path, at), ""),
-                        reads=tuple(sorted(reads.get((path, at), ()))),
-                    )
-                    for at, unit in enumerate(module.units)
-                ),
+                units=tuple(annotated(path, *each) for each in enumerate(module.units)),
                 names=tuple(sorted(names[path])),
                 is_lazy=path in lazy,
             )

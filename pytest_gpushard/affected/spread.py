@@ -60,6 +60,7 @@ class Spread:
         self._units: dict[Node, Unit] = {}
         self._users: defaultdict[Node, list[Node]] = defaultdict(list)
         self._callers: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._takers: defaultdict[str, list[tuple[Node, int]]] = defaultdict(list)
         if changes or reads:
             for path, module in modules.items():
                 self._link(path, module)
@@ -67,8 +68,10 @@ class Spread:
 
     def nodes_of(self, path: str, chain: str) -> Iterator[Node]:
         """Yield what the value of a chain in a module depends on."""
-        if chain in (ANY_MODULE, ANY_DOCSTRING):
-            yield "", chain
+        if chain == ANY_DOCSTRING:
+            yield DOCSTRINGS
+        elif chain == ANY_MODULE:
+            yield from (ANYTHING, whole(path))
         elif chain.startswith("@"):  # An error in any other module fails the whole collection.
             files = self.names.imported_by(chain[1:])
             yield from (whole(each) for each in files if self._modules[each].is_lazy)
@@ -83,27 +86,30 @@ class Spread:
             return
         yield target.path, f".{target.name}"
         yield target.path, _ANY_BINDING
-        if self.names.is_defined(target.path, target.name):
-            yield from (("", f"method {each}") for each in target.rest)
 
     def _link(self, path: str, module: Module) -> None:
         users, callers = self._users, self._callers
         statements = {unit.digest: unit for unit in module.units if not unit.is_function}
-        users[whole(path)].append(ANYTHING)
+        if not is_test_file(path):
+            users[whole(path)].append(ANYTHING)
         for target in {target for each in module.imports.values() for target in each}:
             for node in self.nodes_of(path, f"={target}"):
                 users[node].append(whole(path))
         sources: dict[str, list[Node]] = {}
+        attributes: dict[str, set[str]] = {}
         for unit in module.units:
             node = path, unit.digest
             self._units.setdefault(node, unit)
+            methods = set(unit.methods.split())
             for chain in unit.loads.split():
                 if chain not in sources:
                     sources[chain] = list(self.nodes_of(path, chain))
+                    attributes[chain] = self._attributes_in(path, chain)
+                methods |= attributes[chain]
                 for source in sources[chain]:
                     users[source].append(node)
-            for name in unit.methods.split():
-                users["", f"method {name}"].append(node)
+            for name in methods:
+                self._takers[name].append((node, int(unit.occasions, 16)))
             if unit.within:
                 users[path, unit.within].append(node)
             if not unit.is_function:
@@ -111,20 +117,35 @@ class Spread:
                 continue
             names = statements[unit.within].binds.split()
             callers[node] += [whole(path), *((path, f".{name}") for name in names)]
-            if unit.ran and "." in unit.label:
-                callers[node].append(("", f"method {unit.label.rpartition('.')[2]}"))
+
+    def _attributes_in(self, path: str, chain: str) -> set[str]:
+        """Return the attributes that a chain takes of the project's own values."""
+        targets = self.names.resolve(path, chain) if "." in chain and chain[0] != "@" else ()
+        own = (x for x in targets if isinstance(x, Global) and self.names.is_defined(*x[:2]))
+        return {name for each in own for name in each.rest}
+
+    def _callers_of(self, node: Node) -> Iterator[Node]:
+        """Yield the names of a function, and what has run beside it and takes such an attribute."""
+        if (unit := self._units.get(node)) and unit.is_function:
+            yield from self._callers[node]
+            occasions, name = int(unit.occasions, 16), unit.label.rpartition(".")[2]
+            yield from (taker for taker, its in self._takers.get(name, ()) if its & occasions)
 
     def _spread(self, changes: Reasons, reads: Reasons) -> None:
         """Spread in all three ways by turns, since each can give the others more to spread."""
-        found = changes
+        found = {node: reason for node, reason in changes.items() if node != DOCSTRINGS}
         while (found or reads) and not self.everything:
             plainly = self._flood(self.plainly, found, follows_calls=False)
-            deeply = self._flood(self.deeply, found | reads, follows_calls=True)
+            deeply = self._flood(
+                self.deeply, found | reads, follows_calls=True, passes=self._is_named
+            )
             early = self._flood(
                 self.early, found | reads, follows_calls=True, passes=self._is_early
             )
             more = [*self._by_effects(plainly), *self._by_hidden(deeply), *self._by_imports(early)]
             found, reads = {node: why for node, why in more if node not in self.plainly}, {}
+        # Every wrapper copies docstrings, so they count only for what reads them itself.
+        self._flood(self.plainly, changes, follows_calls=False)
 
     def _flood(
         self,
@@ -142,12 +163,17 @@ class Spread:
                 new[node] = reached[node] = reason
                 waiting += ((each, reason) for each in self._users.get(node, ()))
                 if follows_calls:
-                    waiting += ((each, reason) for each in self._callers.get(node, ()))
+                    waiting += ((each, reason) for each in self._callers_of(node))
         return new
 
+    def _is_named(self, node: Node) -> bool:
+        """Code that looks modules up by name is taken to call only the functions that it names."""
+        return node != ANYTHING or node in self.plainly
+
     def _is_early(self, node: Node) -> bool:
-        unit = self._units.get(node)
-        return unit is None or not unit.is_function or unit.ran == "early"
+        if unit := self._units.get(node):
+            return not unit.is_function or unit.ran == "early"
+        return self._is_named(node)
 
     def _among(self, reasons: Reasons) -> Iterator[tuple[str, Unit, str]]:
         for node, reason in reasons.items():

@@ -19,6 +19,9 @@ _SETS_THE_JOB_UP = re.compile(
     r"|[^/]*\.pyi)$"
 )
 _NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hip|inl|inc|pyx|pxd|rs|ptx|mlir|td|so)$")
+_BUILDS = re.compile(
+    r"(^|/)(setup\.py|(Make|Docker|[jJ]ust)file|CMakeLists\.txt|meson\.build|[^/]*\.(cmake|sh))$"
+)
 _CODE_OR_DATA = re.compile(r"\.(py|np[yz]|pth?|safetensors|h5|onnx|bin|parquet|png|jpe?g|wav)$")
 _MAX_HASHED = 64 << 20
 _MAX_FILES = 200_000
@@ -37,6 +40,11 @@ def sets_the_job_up(path: str) -> bool:
 def is_native_source(path: str) -> bool:
     """Return whether a compiler that we cannot follow may read a file."""
     return bool(_NATIVE.search(path))
+
+
+def is_build_script(path: str) -> bool:
+    """Return whether a file may say how native sources are compiled."""
+    return bool(_BUILDS.search(path))
 
 
 def list_tree(root: Path) -> dict[str, str]:

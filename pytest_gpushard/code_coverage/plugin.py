@@ -40,9 +40,9 @@ _SCOPE_OPTIONS = (*_SOURCE_OPTIONS, "run:branch", "run:include", "run:omit")
 
 
 def in_main_process(run: Run) -> Iterator[Feature]:
-    """Take the threshold over from pytest-cov, if this run is a shard."""
-    is_shard = run.runs_tests and run.settings.shard and not run.settings.replay
-    if is_shard and (pytest_cov := PytestCov.of(run.config)):
+    """Take the threshold over from pytest-cov, if this run is a shard or a selection."""
+    is_partial = (run.settings.shard or run.omits_tests) and not run.settings.replay
+    if run.runs_tests and is_partial and (pytest_cov := PytestCov.of(run.config)):
         yield ShardCoverage(run, pytest_cov)
 
 

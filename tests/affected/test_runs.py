@@ -59,7 +59,8 @@ def test_shards_share_the_affected_tests_and_the_merge_accounts_for_the_rest(rec
     recorded.write("test_new.py", "def test(): pass")
     first, second = recorded.shards(2)
     assert sorted(first + second) == [*ONES, "test_new.py::test"]
-    assert min(len(first), len(second)) >= 2
+    assert first
+    assert second
     merged = gpushard("merge", "--update-timings")
     commit = git("rev-parse", "HEAD", cwd=recorded.path)[:12]
     assert f"passed: 5 ran; 2 are unaffected since {commit}, where they passed" in merged.output

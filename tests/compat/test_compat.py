@@ -72,6 +72,7 @@ IMPORTABLE = [
     "xdist.workermanage:WorkerController.sendcommand",
 ]
 ON_A_REQUEST = [
+    "node._request._fixture_defs",
     "config._parser._anonymous",
     "config._parser._groups",
     "config._parser.optparser._option_string_actions",
