@@ -4,12 +4,15 @@
 bug from a normal run's failure, or from that of stress if no normal run has failed.
 
 `liger` stresses ten files of Liger-Kernel 0.8.5, and `opinfo` PyTorch's OpInfo samples. Both print
-every finding. The cost of a repeat is the tests' time that the further repeats add, per repeat, as
-a share of the tests' time in a normal run. Both runs have a filled kernel cache.
+every finding.
+
+`cost` runs Liger-Kernel's files normally, and then with one repeat of stress, and compares the
+tests' times. Fill the kernel cache first, as by `liger`.
 """
 
 import argparse
 import json
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -27,6 +30,7 @@ from pytest_gpushard.stress import STRESSED
 
 STRESS = "--gpushard-mode=stress"
 NORMAL_RUNS = 4
+PLANTED = Path(__file__).resolve().with_name("planted")
 
 
 def run(project: Path, name: str, *options: str) -> dict[str, Attempt]:
@@ -59,7 +63,7 @@ def bisect(project: Path, key: str, source: str) -> dict[str, object]:
 
 def planted() -> None:
     with scratch_project() as project, ThreadPoolExecutor(16) as pool:
-        shutil.copy(Path(__file__).with_name("planted") / "bugs.py", project / "tests/test_bugs.py")
+        shutil.copy(PLANTED / "bugs.py", project / "tests/test_bugs.py")
         names = [f"normal-{number}" for number in range(NORMAL_RUNS)]
         stressing = pool.submit(run, project, "stress", STRESS, "-n4", "--gpushard-repeats=20")
         normal = dict(zip(names, pool.map(lambda x: run(project, x), names), strict=True))
@@ -99,7 +103,7 @@ def planted() -> None:
     )
 
 
-def real_suite(project: Path, arguments: Sequence[str], repeats: int) -> None:
+def findings(project: Path, arguments: Sequence[str], repeats: int) -> None:
     stressed = run(project, "stress", *arguments, STRESS, f"--gpushard-repeats={repeats}")
     for key, attempt in stressed.items():
         if attempt.failed:
@@ -107,36 +111,40 @@ def real_suite(project: Path, arguments: Sequence[str], repeats: int) -> None:
         for each in STRESSED.of(attempt):
             if each.note:
                 print(key, each.note)
-    normal = run(project, "normal", *arguments)
+
+
+def cost(project: Path, arguments: Sequence[str]) -> None:
+    log = project / ".gpushard" / "recording.log"
+    log.unlink(missing_ok=True)
+    os.environ |= {"RECORDING_LOG": str(log), "PYTHONPATH": str(PLANTED)}
+    normal = run(project, "normal", *arguments, "-ptime_recording")
+    recording = sum(map(float, log.read_text().split())) / sum(x.elapsed for x in normal.values())
     once = run(project, "once", *arguments, STRESS, "--gpushard-repeats=1")
-    plain = [key for key, each in stressed.items() if STRESSED.of(each) == ((repeats, ""),)]
-    plain = [key for key in plain if stressed[key].passed]
-    # The first run has compiled, so its first tries are left out by the count of a second one.
-    again = run(project, "again", *arguments, STRESS, "--gpushard-repeats=3")
-    plain = [key for key in plain if again[key].passed and once[key].passed]
-    usual, first, three = (sum(x[key].elapsed for key in plain) for x in (normal, once, again))
-    ratios = {"the first try": first / usual, "each further try": (three - first) / 2 / usual}
-    print_table(["Cost", "Share of a normal run"], [[k, f"{v:.2f}"] for k, v in ratios.items()])
-    check_targets({f"{name} costs at most 1.2": ratio <= 1.2 for name, ratio in ratios.items()})
+    plain = [key for key, each in once.items() if each.passed and STRESSED.of(each) == ((1, ""),)]
+    repeat = sum(once[key].elapsed for key in plain) / sum(normal[key].elapsed for key in plain)
+    print_table(["Recording", "One repeat"], [[f"{recording:.2%}", f"{repeat:.2f}"]])
+    check_targets({"recording costs 1%": recording <= 0.01, "a repeat costs 1.2": repeat <= 1.2})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=("planted", "liger", "opinfo"))
+    parser.add_argument("suite", choices=("planted", "liger", "opinfo", "cost"))
     parser.add_argument("source", type=Path, nargs="?", help="Liger-Kernel's unpacked source")
     parser.add_argument("--repeats", type=int, default=10)
-    arguments = parser.parse_args()
+    arguments, options = parser.parse_known_args()
+    liger = [*SUITES["liger"].arguments, "-olog_cli=false", *options]
     if arguments.suite == "planted":
         planted()
     elif arguments.suite == "liger":
-        options = [*SUITES["liger"].arguments, "-olog_cli=false"]
-        real_suite(arguments.source.resolve(), options, arguments.repeats)
+        findings(arguments.source.resolve(), liger, arguments.repeats)
+    elif arguments.suite == "cost":
+        cost(arguments.source.resolve(), liger)
     else:
         with project_with("opinfo") as project:
             tests = "tests/test_opinfo.py::TestOperatorsCUDA"
-            real_suite(project, ["-n4", tests], arguments.repeats)
+            findings(project, ["-n4", tests, *options], arguments.repeats)
 
 
 if __name__ == "__main__":

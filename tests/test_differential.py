@@ -6,6 +6,7 @@
 import json
 import re
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
@@ -314,6 +315,20 @@ def test_sanitize_runs_the_same_tests_and_fails_none_without_a_finding(suite, fa
     ours, our_setups = observe(suite, "--gpushard-mode=sanitize")
     assert (plain["status"], ours["status"]) == (1, 0)
     assert (ours["ran"], our_setups) == (plain["ran"], plain_setups)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_recording_changes_no_result_and_a_selection_keeps_every_failure(suite, gpushard):
+    def failures(seen):
+        return {(name, tag) for name, parts in seen["cases"] for tag, _, _ in parts if tag in TAGS}
+
+    select = "--gpushard-select=affected", "--doctest-modules"
+    assert observe(suite, *select) == observe(suite, "-pno:gpushard", "--doctest-modules")
+    gpushard("merge", "--update-timings")
+    suite.write("kernels.py", KERNELS.replace("a + b", "a + b + 1"))
+    ours, plain = observe(suite, *select)[0], observe(suite, "-pno:gpushard", select[1])[0]
+    assert failures(ours) == failures(plain)
+    assert "test_outcomes.py::test_alone" in set(plain["ran"]) - set(ours["ran"])
 
 
 def test_failures_first(suite, monkeypatch):

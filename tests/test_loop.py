@@ -401,3 +401,15 @@ def test_a_hidden_bug_fails_the_night_in_spite_of_retries(play, night, bug):
     faults = [Fault("teardown", f"test_0:{value}", [bug]) for value in FEW[1:]]
     game = play(Scenario(functions, options=["--reruns=2"], faults=faults, night=night))
     assert game.verdict["status"] == "failed"
+
+
+# Selection
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_only_the_reader_of_an_edited_file_runs(play):
+    needs = {"test_1:v0": ["old", "newer"]}
+    selecting = Scenario(TWO_FILES, workers=0, has_timings=True, world="data", selects=True)
+    game = play(replace(selecting, needs=needs))
+    assert logged(game, "call", "target") == ["test_1:v0"]
+    assert game.is_green

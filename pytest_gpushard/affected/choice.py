@@ -47,7 +47,7 @@ _NO_PASS = ("skipped", "xfailed", "xpassed")
 class Choice:
     """Says of each test why it must run, or that it need not.
 
-    Without ``machine``, only the files that git knows are compared, as on a machine with no GPU.
+    Without ``machine``, only the checkout's files are compared, as on a machine with no GPU.
     """
 
     def __init__(
@@ -116,7 +116,8 @@ class Choice:
     # Files and variables
 
     def _can_see(self, path: str) -> bool:
-        return self._machine is not None or path in self.record.tree or path in self._tree
+        # A job that only plans may lack what the test job builds or downloads.
+        return bool(self._machine) or path in self.record.tree or (self._root / path).exists()
 
     def _changed_reads(self) -> dict[str, str]:
         record = self.record

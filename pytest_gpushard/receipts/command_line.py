@@ -8,6 +8,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -33,6 +34,15 @@ _SCHEDULING_OPTIONS = {
 
 _OUR_TEST_OPTIONS = {"gpushard_env", "gpushard_problems"}
 
+_REPORTS = {
+    "xmlpath": "--junitxml",
+    "htmlpath": "--html",
+    "report_log": "--report-log",
+    "json_report": "--json-report-file",
+    "log_file": "--log-file",
+}
+"""By option, the flag that names the file of a report."""
+
 Option = tuple[str, ...]
 
 
@@ -57,6 +67,14 @@ def with_options(arguments: Sequence[str], options: Sequence[str]) -> list[str]:
     """Return pytest's arguments with further options, which come last so that they win."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     return [*arguments[:end], *options, *arguments[end:]]
+
+
+def own_outputs(config: pytest.Config, folder: Path) -> list[str]:
+    """Return the options that keep a replay from overwriting this run's reports and caches."""
+    own = [f"--basetemp={folder / 'tmp'}", f"-olog_file={folder / 'log_file'}"]
+    own += (f"{flag}={folder / x}" for x, flag in _REPORTS.items() if config.getoption(x, None))
+    plugins = {"pytest_cov": "--no-cov", "cacheprovider": f"-ocache_dir={folder / 'cache'}"}
+    return own + [flag for name, flag in plugins.items() if config.pluginmanager.has_plugin(name)]
 
 
 def sort_options(config: pytest.Config, words: Sequence[str]) -> Options:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +26,8 @@ class Command(NamedTuple):
     environ: Mapping[str, str]
     cwd: Path
     has_xdist: bool
-    has_cache: bool
+    outputs_in: Callable[[Path], list[str]]
+    """Returns the options that send the replay's own files to a folder."""
 
 
 class Finding(NamedTuple):
@@ -80,12 +81,10 @@ def _replay(suspect: Suspect, until: str, command: Command) -> tuple[list[Receip
             f"--gpushard-replay={os.path.abspath(receipt.source)}",
             f"--gpushard-replay-until={until}",
             *("--maxfail=0", "--gpushard-store=off"),
-            f"--basetemp={folder / 'tmp'}",
+            *command.outputs_in(folder),
         ]
         if worker:
             own.append(f"--gpushard-replay-worker={worker}")
-        if command.has_cache:
-            own.append(f"-ocache_dir={folder / 'cache'}")
         if command.has_xdist:  # A worker's hang is ended by the timeout, as it was then.
             own.append("-n1" if worker else "-n0")
         with (folder / "log").open("wb") as log, interrupted_by_sigterm():

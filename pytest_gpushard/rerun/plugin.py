@@ -17,7 +17,7 @@ from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import normalize_key
 from pytest_gpushard.model import CONFIRMING, Activity, Attempt, Receipt, Shard
 from pytest_gpushard.receipts import find_receipts, read_receipt, receipts_at_hand
-from pytest_gpushard.receipts.command_line import command_words, sort_options, with_options
+from pytest_gpushard.receipts.command_line import command_words, own_outputs, sort_options
 from pytest_gpushard.runner.api import Feature, Reuse, Run, SharedKey
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
 _RECEIPT = pytest.StashKey[Receipt]()
 _REUSABLE: "SharedKey[Reusable | str]" = SharedKey("reusable")
-_NO_REPORTS = {"junitxml": "--junitxml=", "pytest_cov": "--no-cov"}
-"""By plugin, the flag that keeps a replay from overwriting the resumed run's report."""
 
 
 def in_main_process(run: Run) -> Iterator[Feature]:
@@ -317,15 +315,13 @@ class Confirmation(Feature):
             f"{last.attempt.key} had failed after {plural(last.place, 'other test')}, "
             "so it must also pass in a replay of that order"
         )
-        config, has_plugin = run.config, run.config.pluginmanager.has_plugin
-        quiet = [flag for name, flag in _NO_REPORTS.items() if has_plugin(name)]
-        arguments = with_options(list(map(str, config.invocation_params.args)), quiet)
+        config = run.config
         command = Command(
-            arguments,
+            list(map(str, config.invocation_params.args)),
             run.environ,
             config.invocation_params.dir,
             has_xdist=hasattr(config.option, "numprocesses"),
-            has_cache=has_plugin("cacheprovider"),
+            outputs_in=partial(own_outputs, config),
         )
         for key, doubt, details in confirm(suspects, command):
             if doubt:

@@ -18,7 +18,7 @@ from pytest_gpushard.gpu.health import dead_context_in
 from pytest_gpushard.keys import function_of, split_key
 from pytest_gpushard.model import Attempt, KernelFault, Receipt
 from pytest_gpushard.receipts import ReceiptWriter, read_receipt
-from pytest_gpushard.receipts.command_line import with_options
+from pytest_gpushard.receipts.command_line import own_outputs, with_options
 from pytest_gpushard.receipts.format import append_to
 from pytest_gpushard.runner.api import Run
 from pytest_gpushard.runner.core.faults import EXIT_SECONDS
@@ -32,14 +32,6 @@ LEAST_SECONDS = 60.0
 TOTAL_SECONDS = 300.0
 _MAX_NAME = 250
 _LOG, _DUMP = "log", "dump"
-_REPORTS = {
-    "xmlpath": "--junitxml",
-    "htmlpath": "--html",
-    "report_log": "--report-log",
-    "json_report": "--json-report-file",
-    "log_file": "--log-file",
-}
-"""By option, the flag with which the extra run leaves this run's report alone."""
 
 
 def name_faulting_kernels(run: Run, path: Path) -> None:
@@ -112,17 +104,9 @@ def _arguments(run: Run, receipt: Path, folder: Path) -> list[str]:
     config = run.config
     # CUDA prints to standard error, which pytest must not capture.
     own = [f"--gpushard-replay={receipt}", "--gpushard-store=off", "--capture=no"]
-    own += [f"--basetemp={folder / 'tmp'}", f"-olog_file={folder / 'log_file'}"]
-    own += (
-        f"{flag}={folder / name}" for name, flag in _REPORTS.items() if config.getoption(name, None)
-    )
-    for plugin, flag in (
-        ("xdist", "-n0"),
-        ("pytest_cov", "--no-cov"),
-        ("cacheprovider", f"-ocache_dir={folder / 'cache'}"),
-    ):
-        if config.pluginmanager.has_plugin(plugin):
-            own.append(flag)
+    own += own_outputs(config, folder)
+    if config.pluginmanager.has_plugin("xdist"):
+        own.append("-n0")
     return with_options(list(map(str, config.invocation_params.args)), own)
 
 

@@ -217,3 +217,15 @@ def test_a_damaged_or_newer_record_runs_every_test(project):
         assert (result.ret, project.ran()) == (0, ALL)
         cause = "gpushard-inputs.json.gz" if sys.version_info >= (3, 12) else "needs Python 3.12"
         assert cause in result.stdout.str()
+
+
+@needs_monitoring
+def test_a_re_run_cannot_leave_out_a_test_that_has_failed(recorded, gpushard, monkeypatch):
+    monkeypatch.setenv("GITHUB_RUN_ID", "1")
+    git("checkout", "-qb", "topic", cwd=recorded.path)
+    monkeypatch.setenv("SIZE", "large")
+    assert recorded.run().ret == 1
+    monkeypatch.delenv("SIZE")
+    monkeypatch.setenv("GITHUB_RUN_ATTEMPT", "2")
+    assert recorded.run().ret == 0
+    assert gpushard("merge").exit_code == 1

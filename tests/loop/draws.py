@@ -1,6 +1,7 @@
 """Draw a scenario from a seed. A seed's scenario changes whenever this module does."""
 
 import random
+from dataclasses import replace
 
 from tests.loop.scenario import (
     DEADLY,
@@ -52,6 +53,8 @@ def draw(seed):
     _use_the_gpu(chance, scenario)
     if chance.random() < 0.12:
         return _at_night(chance, scenario)
+    if chance.random() < 0.15:
+        return _after_an_edit(chance, scenario)
     return scenario
 
 
@@ -76,6 +79,23 @@ def _use_the_gpu(chance, scenario):
             function.gib = chance.choice((0, 1, 30, 60))
     if chance.random() < 0.2:
         scenario.autotune = chance.choice(("reuse", "reuse", "first"))
+
+
+def _after_an_edit(chance, scenario):
+    """Select the tests that a changed input affects. Some of those that read it now fail."""
+    world, labels = chance.choice(WORLDS), scenario.labels
+    # Plain pytest knows nothing of quarantine.
+    functions = [replace(each, quarantined=False, gib=0) for each in scenario.functions]
+    readers = chance.sample(labels, min(len(labels), chance.randint(1, 2)))
+    return Scenario(
+        functions,
+        shards=scenario.shards,
+        workers=scenario.workers,
+        has_timings=True,
+        world=world,
+        needs={label: chance.choice((["old"], ["old", "newer"])) for label in readers},
+        selects=True,
+    )
 
 
 def _at_night(chance, scenario):

@@ -29,6 +29,7 @@ from tests.loop.scenario import (
     PROCESS_POINTS,
     RESUMES,
     TRIES,
+    UNSTABLE_ORDERS,
     Fault,
     measured_source,
     source_of,
@@ -86,6 +87,8 @@ class Play:
         self._set_faults(scenario.faults + self._faults_of_mishap(), scenario.needs)
         self._shards()
         self._merge()
+        if scenario.selects:
+            return [*self._leftovers(), *self._against_selection(), *self._leaked_secrets()]
         if scenario.night:
             verdict = judge_night(scenario, self.log(), self.verdict)
             return [*self._leftovers(), *verdict, *self._leaked_secrets()]
@@ -156,12 +159,12 @@ class Play:
 
     def _earlier_round(self):
         """A round without faults, whose receipts stay where they are."""
-        self._set_faults([])
+        self._set_faults([], self.scenario.needs if self.scenario.selects else ())
         is_stale = self.scenario.mishap == "stale"
         for shard in range(1, self.scenario.shards + 1) if is_stale else ():
             self._pytest(f"--shard={shard}/{self.scenario.shards}", "-n0", run="1")
         if not is_stale:
-            self._pytest("--gpushard", "-n0", run="1")
+            self._pytest("--gpushard", "-n0", *self._selecting(), run="1")
             store = [each for each in self.scenario.options if each.startswith("--gpushard-store")]
             self._gpushard(
                 "merge", *store, "--push" if store else "--update-timings", "--run=newest"
@@ -169,8 +172,13 @@ class Play:
             shutil.rmtree(self.runs)
         (self.state / "log").unlink()
 
+    def _selecting(self):
+        return ["--gpushard-select=affected"] * self.scenario.selects
+
     def _shards(self):
         scenario = self.scenario
+        if scenario.selects:
+            self._set_world("newer")
         shards = range(1, scenario.shards + 1)
         again = []
         if scenario.mishap in ("rerun", *RESUMES):
@@ -190,8 +198,8 @@ class Play:
     def _arguments(self, shard):
         scenario = self.scenario
         arguments = [f"--shard={shard}/{scenario.shards}", f"-n{scenario.workers}"]
-        arguments += scenario.options
-        if scenario.workers:
+        arguments += [*scenario.options, *self._selecting()]
+        if scenario.workers and not scenario.selects:  # The record has no timeout.
             arguments.append(f"--gpushard-timeout={TIMEOUT}")
         if scenario.coverage:
             arguments += ["-ppytest_cov", "--cov=measured", "--cov-fail-under=100"]
@@ -365,6 +373,17 @@ class Play:
         self.transcript.append(f"== plain pytest exits {plain.returncode}\n{plain.stdout}")
         if plain.returncode:
             yield "green though a fresh plain run fails"
+
+    def _against_selection(self):
+        """Each test that reads the world has run, and a green merge means that all tests pass."""
+        scenario, ran = self.scenario, self._lines_run(self.statuses)
+        is_stable = {x.parameters for x in scenario.functions}.isdisjoint({"set", *UNSTABLE_ORDERS})
+        if is_stable and not any(self.statuses.values()) and not self.is_green:
+            yield "every shard is green, and the merge is red"
+        if self.is_green:
+            if left_out := scenario.needs.keys() - ran:
+                yield f"green though {left_out} read the new {scenario.world}, and did not run"
+            yield from self._against_plain_pytest()
 
     def _against_bisect(self):
         """From the run's receipts, the search must name the polluter that was planted."""

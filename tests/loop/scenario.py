@@ -83,6 +83,8 @@ class Scenario:
     module also has a line that no test runs."""
     autotune: str = ""
     """With a value for that setting, each test launches an autotuned kernel."""
+    selects: bool = False
+    """The world changes right after the earlier round, and only the affected tests run."""
     night: str = ""
     """The mode ``stress``, or ``sanitize`` with a fake sanitizer."""
 

@@ -111,7 +111,7 @@ def launch_kernel():
         log("launch", {"block": total.block, "is_timed": total.is_timed}, "ok")
 
 
-def visit(point, target=""):
+def visit(point, target="", fits_the_world=True):
     kind = fault_at(point, target) if RUNS_TESTS else ""
     if context["is_dead"] and point == "call":
         log(point, target, "victim")
@@ -121,8 +121,8 @@ def visit(point, target=""):
         context["polluter"], kind = context["id"], ""
     elif context["polluter"] and point == "call":
         kind = "fail"
-    elif point == "call" and not kind and target in SCENARIO["needs"]:
-        kind = "" if read_world() in SCENARIO["needs"][target] else "fail"
+    elif not kind and not fits_the_world:
+        kind = "fail"
     if kind == "unlucky":  # Its own seed passes.
         kind = "fail" if random.Random(0).random() < 0.4 else ""
     if kind == "overrun":
@@ -192,7 +192,12 @@ def pytest_runtest_setup(item):
 def body(request):
     name = label(request.node)
     visit("setup", name)
-    yield lambda: visit("call", name)
+
+    def call():
+        needs = SCENARIO["needs"].get(name)
+        visit("call", name, fits_the_world=not needs or read_world() in needs)
+
+    yield call
     visit("teardown", name)
 
 
