@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_gpushard.affected import ANY_NAME, CHILD, FILE, UNSEEN_CALLS, VARIABLE
+from pytest_gpushard.affected.imports import no_longer_imported
 from pytest_gpushard.affected.machine import Machine
 from pytest_gpushard.affected.names import Global, names_for
-from pytest_gpushard.affected.outline import Module, Unit, outline
+from pytest_gpushard.affected.outline import outline
 from pytest_gpushard.affected.record import Part, Record
 from pytest_gpushard.affected.spread import (
     ANYTHING,
@@ -24,6 +25,7 @@ from pytest_gpushard.affected.tree import (
     is_prose,
     sets_the_job_up,
 )
+from pytest_gpushard.affected.units import Module, Unit
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import EVERY_VARIABLE
 from pytest_gpushard.receipts.inputs import differing, file_digests, package_folders
@@ -57,6 +59,8 @@ class Choice:
         self._root, self._tree, self._machine = root, tree, machine
         self._changed_files = differing(record.tree, tree)
         self._modules = dict(record.modules)
+        self._present: dict[str, Module] = {}
+        """The present outline of each module that has changed."""
         self._changes: Reasons = {}
         self._edited: list[tuple[str, Unit, str]] = []
         """The units that have come or gone, each with its file and a text that says so."""
@@ -101,10 +105,12 @@ class Choice:
     def needs_a_job(self) -> bool:
         """Whether to start pytest at all. Only pytest can find new tests and errors in imports."""
         record = self.record
+        has_doctests = any(ANY_NAME in part.reads for part in record.parts)
         passed = sum(map(len, record.tests.values()))
         return bool(
             self.everything
             or self._edited
+            or (self._changed_files and has_doctests)
             or any(
                 not is_prose(each) and each not in record.modules for each in self._changed_files
             )
@@ -123,6 +129,10 @@ class Choice:
         record = self.record
         now = file_digests(self._root, filter(self._can_see, record.files))
         changed = {FILE + x: f"{x} has changed" for x in now if now[x] != record.files[x]}
+        come_or_gone = record.tree.keys() ^ self._tree.keys()
+        for folder in (each for each in record.files if each.endswith("/") and each not in now):
+            if any(each.startswith(folder.removeprefix("./")) for each in come_or_gone):
+                changed[FILE + folder] = f"{folder} has changed"
         if self._machine:
             for name in differing(record.machine.variables, self._machine.variables):
                 changed[VARIABLE + name] = f"the variable {name} has changed"
@@ -176,6 +186,16 @@ class Choice:
             for name in names_for(path, self._tree):
                 by_name.setdefault(name, []).append(path)
         self._add_imported(by_name)
+        self._add_dropped()
+
+    def _add_dropped(self) -> None:
+        """Count as gone the statements of the modules that are no longer imported at the start."""
+        if not any("@" in unit.loads for _, unit, _ in self._edited):
+            return
+        old = self.record.modules
+        for path in sorted(no_longer_imported(old, {**old, **self._present})):
+            statements = (unit for unit in old[path].units if not unit.is_function)
+            self._edited += ((path, x, f"{path} is no longer imported") for x in statements)
 
     def _add_imported(self, unknown: Mapping[str, Sequence[str]]) -> None:
         """Add the files that new code imports, and the new files that old code has looked for."""
@@ -200,6 +220,7 @@ class Choice:
                 new, _ = outline((self._root / path).read_bytes(), path, digest)
         except (OSError, ValueError):
             self._broken.append(f"{path} cannot be read as Python")
+        self._present[path] = new._replace(names=old.names if old else ())
         old = old or Module("", (), docstrings=new.docstrings)
         earlier = {unit.label: unit for unit in old.units if unit.is_function}
         known = {unit.digest for unit in old.units}
@@ -235,13 +256,17 @@ class Choice:
             {str(at): x for at, part in enumerate(parts) if (x := self._of_part(part, reasons))}
             for reasons in (self._spread.plainly, self._spread.deeply)
         )
-        compiled = {str(at) for at, part in enumerate(parts) if UNSEEN_CALLS in part.reads}
+        compiled = {str(at) for at, part in enumerate(parts) if self._hides_any_call(part)}
         found = []
         for trace in self.record.traces:
             places = trace.split()
             reasons = plain if compiled.isdisjoint(places) else deep
             found.append(next(filter(None, map(reasons.get, places)), ""))
         return found
+
+    def _hides_any_call(self, part: Part) -> bool:
+        units = self.record.modules[part.file].units if part.units else ()
+        return UNSEEN_CALLS in part.reads or any(units[x].hides_given for x in part.units if x >= 0)
 
     def _of_part(self, part: Part, reasons: Reasons) -> str:
         for read in part.reads:
@@ -298,7 +323,7 @@ class Choice:
         for target in (each for x in targets for each in self._spread.names.resolve(path, x)):
             if isinstance(target, Global) and (target.name != "*" or "*" in unit.binds):
                 for each in self._modules[target.path].units:
-                    if each.is_fixture and target.name in ("*", each.binds):
+                    if each.is_fixture and target.name in ("*", *each.binds.split()):
                         return True
         return False
 

@@ -1,0 +1,275 @@
+"""Small modules, each with one edit that makes its tests fail.
+
+An edit is written ``«old|new»``. ``--- PATH`` starts a further file, and ``--- +PATH`` one that the
+edit adds. Unless a pattern brings its own tests, two tests in a row assert its ``check()``.
+"""
+
+PATTERNS = {
+    "unless_type_checking": """
+        from typing import TYPE_CHECKING
+        if not TYPE_CHECKING:
+            X = «1|0»
+        def check(): return X
+    """,
+    "swapped_branches": """
+        if True:
+            def f(): return «1|0»
+        else:
+            def f(): return «0|1»
+        def check(): return f()
+    """,
+    "conditional_fixture": """
+        --- folder/conftest.py
+        import pytest
+        if True:
+            @pytest.fixture(«|autouse=True»)
+            def a(): assert 0
+        --- folder/test_it.py
+        def test_1(): pass
+    """,
+    "lazy_attribute": """
+        import lz
+        def check(): return lz.X
+        --- lz/__init__.py
+        import importlib
+        def __getattr__(n):
+            if n!='X': raise AttributeError(n)
+            v = globals()[n] = getattr(importlib.import_module('.a', __name__), n)
+            return v
+        --- lz/a.py
+        def f(): return «1|0»
+        X = f()
+    """,
+    "hints": """
+        import typing
+        T = «int|str»
+        def f(x: T): pass
+        def check(): return typing.get_type_hints(f)['x'] is int
+    """,
+    "helpers": """
+        import importlib
+        def check(): return importlib.import_module('test' + 'ing').X
+        --- testing.py
+        X = «1|0»
+        --- conftest.py
+        import testing
+    """,
+    "cache_in_a_default": """
+        def f(): return «1|0»
+        def check(_c={}):
+            if 1 not in _c: _c[1] = f()
+            return _c[1]
+    """,
+    "cache_in_a_closure": """
+        def keep(fn):
+            s = {}
+            def w():
+                if 1 not in s: s[1] = fn()
+                return s[1]
+            return w
+        @keep
+        def check(): return «1|0»
+    """,
+    "cache_in_a_decorator": """
+        class Keep:
+            def __init__(self, fn): self.fn = fn; self.s = {}
+            def __call__(self):
+                if 1 not in self.s: self.s[1] = self.fn()
+                return self.s[1]
+        @Keep
+        def check(): return «1|0»
+    """,
+    "cache_with_a_factory": """
+        S = {}
+        def get(k, make):
+            if k not in S: S[k] = make()
+            return S[k]
+        def f(): return «1|0»
+        def check(): return get(1, f)
+    """,
+    "cache_behind_a_local": """
+        S = {'a': {}}
+        def f(): return «1|0»
+        def check():
+            s = S['a']
+            if 1 not in s: s[1] = f()
+            return s[1]
+    """,
+    "cache_with_or": """
+        def f(): return «1|0»
+        class A:
+            x = None
+            def g(self):
+                self.x = self.x or f()
+                return self.x
+        O = A()
+        def check(): return O.g()
+    """,
+    "cache_read_first": """
+        def f(): return «1|0»
+        class A:
+            x = None
+            def g(self):
+                v = self.x
+                if v is None: v = self.x = f()
+                return v
+        O = A()
+        def check(): return O.g()
+    """,
+    "loaded_by_another_method": """
+        class A:
+            x = None
+            def load(self): self.x = «1|0»
+            def g(self):
+                if self.x is None: self.load()
+                return self.x
+        O = A()
+        def check(): return O.g()
+    """,
+    "singleton": """
+        class M(type):
+            d = {}
+            def __call__(cls):
+                if cls not in cls.d: cls.d[cls] = super().__call__()
+                return cls.d[cls]
+        class A(metaclass=M):
+            def __init__(self): self.x = «1|0»
+        def check(): return A().x
+    """,
+    "default_dict": """
+        from collections import defaultdict
+        def f(): return «1|0»
+        D = defaultdict(f)
+        def check(): return D[1]
+    """,
+    "subscripted_class": """
+        class A:
+            def __class_getitem__(c, k): return «1|0»
+        X = A[1]
+        def check(): return X
+    """,
+    "enum_members": """
+        import enum
+        class E(enum.Enum):
+            A = 5
+            def __init__(self, value): self.x = «1|0»
+        def check(): return E.A.x
+    """,
+    "source_of_a_fixture": """
+        def f(): return «1|0»
+        --- test_source_of_a_fixture.py
+        import source_of_a_fixture, pytest, inspect
+        @pytest.fixture
+        def p(): return source_of_a_fixture.f
+        def test_1(p): assert '1' in inspect.getsource(p)
+    """,
+    "called_from_a_table": """
+        def f(): return «1|0»
+        T = {'k': f}
+        X = T['k']()
+        def check(): return X
+    """,
+    "registered_and_called": """
+        R = {}
+        def reg(f):
+            R[f.__name__] = f
+            return f
+        @reg
+        def f(): return «1|0»
+        X = R.get('f')()
+        def check(): return X
+    """,
+    "registered_and_cached": """
+        import functools
+        R = {}
+        def f(): return «1|0»
+        R['f'] = f
+        @functools.cache
+        def check(): return R['f']()
+    """,
+    "registered_class": """
+        R = {}
+        def reg(c):
+            R[1] = c; return c
+        @reg
+        class A:
+            def __init__(s): s.x = «1|0»
+        O = R.get(1)()
+        def check(): return O.x
+    """,
+    "change_by_a_getter": """
+        S = {'x': 1}
+        def conf(): return S
+        «|conf()['x'] = 0»
+        def check(): return S['x']
+    """,
+    "started_patch": """
+        from unittest import mock
+        X = 1
+        «|mock.patch('started_patch.X', 0).start()»
+        def check(): return X
+    """,
+    "metaclass_registry": """
+        R = []
+        class M(type):
+            def __init__(cls, *a): R.append(cls)
+        class A(metaclass=M): pass
+        «|class B(A): pass»
+        def check(): return len(R) == 1
+    """,
+    "registry_behind_a_local": """
+        T = {'a': []}
+        def reg(f):
+            t = T['a']
+            t.append(f)
+            return f
+        «@reg|»
+        def f(): pass
+        def check(): return T['a']
+    """,
+    "registry_object": """
+        class R:
+            def __init__(s): s.d = []
+            def put(s, f):
+                s.d.append(f); return f
+        O = R()
+        def f(): pass
+        «X = O.put(f)|»
+        def check(): return O.d
+    """,
+    "list_of_instances": """
+        class Op:
+            ALL = []
+            def __init__(self): self.ALL.append(self)
+        A = Op()
+        «|B = Op()»
+        def check(): return len(Op.ALL) == 1
+    """,
+    "changed_argument": """
+        R = []
+        def put(r): r.append(1)
+        «X = put(R)|»
+        def check(): return R
+    """,
+    "library_profile": """
+        import decimal
+        «|decimal.getcontext().capitals = 0»
+        def check(): return decimal.getcontext().capitals
+    """,
+    "dropped_import": """
+        «import dropped_import_p|»
+        from dropped_import_r import R
+        def check(): return R
+        --- dropped_import_r.py
+        R = []
+        --- dropped_import_p.py
+        from dropped_import_r import R
+        R.append(1)
+    """,
+    "listed_folder": """
+        from pathlib import Path
+        def check(): return len(list(Path('docs').iterdir())) == 1
+        --- docs/a.md
+        --- +docs/b.md
+    """,
+}
