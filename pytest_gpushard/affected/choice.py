@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_gpushard.affected import ANY_NAME, CHILD, FILE, UNSEEN_CALLS, VARIABLE
 from pytest_gpushard.affected.machine import Machine
 from pytest_gpushard.affected.names import Global, names_for
-from pytest_gpushard.affected.outline import Module, Unit, outline
+from pytest_gpushard.affected.outline import outline
 from pytest_gpushard.affected.record import Part, Record
 from pytest_gpushard.affected.spread import (
     ANYTHING,
@@ -24,6 +24,7 @@ from pytest_gpushard.affected.tree import (
     is_prose,
     sets_the_job_up,
 )
+from pytest_gpushard.affected.units import Module, Unit
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.model import EVERY_VARIABLE
 from pytest_gpushard.receipts.inputs import differing, file_digests, package_folders

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from pytest_gpushard.affected.names import Global, Names, Target
-from pytest_gpushard.affected.outline import EVERY_GLOBAL, MUTATORS, Module, Unit
+from pytest_gpushard.affected.units import EVERY_GLOBAL, MUTATORS, Module, Unit
 
 _WITHOUT_EFFECT = re.compile(
     r"(abc|builtins|contextlib|dataclasses|enum|functools|typing\w*|attrs?|warnings\.warn"

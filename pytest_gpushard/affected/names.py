@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from pytest_gpushard.affected.outline import EVERY_GLOBAL, Module, dotted
+from pytest_gpushard.affected.units import EVERY_GLOBAL, Module, dotted
 
 _BUILTINS = frozenset(vars(builtins))
 

@@ -16,7 +16,8 @@ from pytest_gpushard.affected import (
     Trace,
 )
 from pytest_gpushard.affected.machine import Machine, agreed, machine_of
-from pytest_gpushard.affected.outline import Module, Ran, Spans, Unit, opaque, outline
+from pytest_gpushard.affected.outline import Spans, opaque, outline
+from pytest_gpushard.affected.units import Module, Ran, Unit
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge_api import Artifact, Kept, Refreshed, Results
 from pytest_gpushard.model import Attempt, Selection, TimingTable

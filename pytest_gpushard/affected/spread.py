@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pytest_gpushard.affected.effects import Effects
 from pytest_gpushard.affected.names import Global, Names
-from pytest_gpushard.affected.outline import (
+from pytest_gpushard.affected.units import (
     ANY_DOCSTRING,
     ANY_MODULE,
     EVERY_GLOBAL,

@@ -1,0 +1,56 @@
+"""Read chains, decorators and text off a syntax tree."""
+
+import ast
+import re
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
+"""These read a function, or run it only once, and later calls run none of its code."""
+_REMEMBERS = re.compile(r"cache|memo|lazy|once", re.IGNORECASE)
+_LEAVES_ALONE = re.compile(
+    r"(.*\.)?(mark\..*|fixture|hookimpl|\w*method|property|[sg]etter|overload|wraps|contextmanager)"
+)
+"""Decorators that neither hide a function's calls nor read its docstring or annotations."""
+
+
+def chain_of(node: ast.AST) -> str:
+    """Return ``a.b.c`` for such an expression, and "" for any other."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (owner := chain_of(node.value)):
+        return f"{owner}.{node.attr}"
+    return ""
+
+
+def callee_of(node: ast.expr) -> str:
+    """Return ``a.b`` for each of ``a.b``, ``a.b(1)`` and ``a.b(1)(2)``."""
+    while isinstance(node, ast.Call):
+        node = node.func
+    return chain_of(node)
+
+
+def decorators_of(node: Function | ast.ClassDef) -> list[str]:
+    """Return the chain of each decorator."""
+    return [callee_of(each) or "<expression>" for each in node.decorator_list]
+
+
+def hides_calls(chain: str) -> bool:
+    """Return whether calls of what this function returns may run none of the wrapped code."""
+    name = chain.rpartition(".")[2]
+    is_wrapper = _HIDES_CALLS.search(name) or _REMEMBERS.search(name)
+    return bool(is_wrapper) and chain not in ("re.compile", "compile")
+
+
+def has_odd_decorator(node: Function | ast.ClassDef) -> bool:
+    """Return whether a decorator may do anything with a definition."""
+    return not all(map(_LEAVES_ALONE.fullmatch, decorators_of(node)))
+
+
+def is_compiled(node: Function | ast.ClassDef) -> bool:
+    """Return whether a definition is a kernel or the like."""
+    return any(each.endswith("jit") for each in decorators_of(node))
+
+
+def text_in(node: ast.AST) -> str:
+    """Return the value of a string literal, and "" for any other expression."""
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

@@ -1,0 +1,80 @@
+"""Describe a module as units, each with the names that it binds, reads and changes.
+
+A *unit* is a statement of the module without the bodies of its functions, or one such function with
+all that is nested in it. Its digest ignores comments, layout and docstrings.
+
+A *chain* is a name with its attributes, such as ``config.WIDTH``. One that starts with ``=`` begins
+at the top of the import system, and any other at a global of the unit's module. Among a unit's
+loads, one that starts with ``@`` is only imported.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+EVERY_GLOBAL = "*"
+"""Among the names that a unit binds or loads, it stands for all of its module's."""
+ANY_MODULE = "**"
+ANY_DOCSTRING = "*doc"
+
+Ran = Literal["", "in-tests", "early"]
+"""``early`` is outside a test, or in a test that has imported a module."""
+
+MUTATORS = frozenset(
+    {"append", "extend", "insert", "add", "update", "setdefault", "appendleft"}
+    | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
+)
+
+
+class Unit(NamedTuple):
+    """Describes one statement or function. Lists of words are joined by spaces, to load quickly."""
+
+    digest: str
+    label: str
+    """A function's qualified name, or what a statement is about."""
+    binds: str = ""
+    loads: str = ""
+    calls: str = ""
+    """The chains that it calls. A ``!`` comes before one whose effect is all that matters, and a
+    ``^`` before a base class."""
+    changes: str = ""
+    """The chains that it assigns to. A ``~`` comes before one whose method of ``MUTATORS`` it
+    calls, and a ``?`` before the argument of a call that may change it."""
+    methods: str = ""
+    """The attributes that it takes of values whose class we do not know."""
+    within: str = ""
+    """For a function, the digest of its statement. For a test method's, that of its class."""
+    is_function: bool = False
+    is_fixture: bool = False
+    hides: Literal["", "calls", "itself", "itself-if-idle"] = ""
+    """A test may depend on the calls of this unit, or even on the unit, without running them.
+    With a decorator that we do not know, that holds for a function that no test has run."""
+    ran: Ran = ""
+    occasions: str = "0"
+    """In hex, a bit for each test file in which it has run. The lowest is for ``early``."""
+    reads: tuple[str, ...] = ()
+
+
+class Module(NamedTuple):
+    """Describes one source file."""
+
+    digest: str
+    units: tuple[Unit, ...]
+    imports: Mapping[str, tuple[str, ...]] = {}
+    """By each global that an import binds, what it names. Star imports are under ``*``."""
+    docstrings: str = ""
+    """A digest of them all."""
+    names: tuple[str, ...] = ()
+    """What it was imported as."""
+    is_lazy: bool = False
+    """A test has imported it, so an error in it would fail only some tests."""
+
+
+def is_package(path: str) -> bool:
+    """Return whether a file stands for its folder."""
+    return path.rpartition("/")[2] == "__init__.py"
+
+
+def dotted(path: str) -> str:
+    """Return the name that a file would have if the rootdir were on ``sys.path``."""
+    parts = path.removesuffix(".py").split("/")[: -1 if is_package(path) else None]
+    return ".".join(["<root>", *(each.replace(".", "_").replace(" ", "_") for each in parts)])

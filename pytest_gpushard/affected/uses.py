@@ -1,0 +1,297 @@
+"""Gather the names that a statement or a function binds, reads, calls and changes."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytest_gpushard.affected.syntax import (
+    Function,
+    callee_of,
+    chain_of,
+    decorators_of,
+    has_odd_decorator,
+    hides_calls,
+    text_in,
+)
+from pytest_gpushard.affected.units import (
+    ANY_DOCSTRING,
+    ANY_MODULE,
+    EVERY_GLOBAL,
+    MUTATORS,
+    Unit,
+)
+
+_DOTTED = re.compile(r"[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
+_MODULE_NAME = re.compile(r"\w[\w.]*")
+_IMPORTS_BY_NAME = ("import_module", "__import__", "importorskip")
+_WORDS = {
+    **dict.fromkeys(("globals", "__globals__", "f_globals"), EVERY_GLOBAL),
+    **dict.fromkeys(("spec_from_file_location", "SourceFileLoader", "resolve_name"), ANY_MODULE),
+    **dict.fromkeys(("run_path", "run_module", "__subclasses__", "testmod"), ANY_MODULE),
+    **dict.fromkeys(("__doc__", "getdoc", "testmod", "render_doc"), ANY_DOCSTRING),
+}
+"""What code may read that has one of these words."""
+
+
+class Uses(ast.NodeVisitor):
+    """Gathers what one unit does with names."""
+
+    def __init__(self, package: Sequence[str], *, is_statement: bool, owner: str = "") -> None:
+        self.binds: set[str] = set()
+        self.calls: set[str] = set()
+        self.changes: set[str] = set()
+        self.aliases: defaultdict[str, list[str]] = defaultdict(list)
+        self._package, self._is_statement, self._owner = package, is_statement, owner
+        self._loads: set[str] = set()
+        self._methods: set[str] = set()
+        self._globals: set[str] = set()
+        self._own_locals: set[str] = set()
+        self._locals: set[str] = set()
+        """Those of any scope within the unit."""
+        self._asked: set[str] = set()
+        """The chains that a condition looks at, as before a cache is filled."""
+        self._depth = self._asking = 0
+        self._hides_calls = False
+
+    def unit(self, digest: str, label: str) -> Unit:
+        """Return what has been gathered, without the names that are surely local."""
+        shadowed = self._own_locals - self._globals
+        changes = set(self._outside(self.changes, self._locals - self._globals))
+        changed = {each.lstrip("~?") for each in self.changes}
+        if "cls" in {each.partition(".")[0] for each in changed} and self._owner:
+            changes.add(self._owner.partition(".")[0])
+        kept = changed - shadowed  # An attribute of a local, such as self, may outlast it.
+        fills_a_cache = not self._is_statement and not self._asked.isdisjoint(kept)
+        for chain in self._loads:
+            root, *attributes = chain.split(".")
+            if root in self._locals and root not in self.aliases:
+                self._methods.update(attributes)
+        return Unit(
+            digest,
+            label,
+            _words(self.binds),
+            _words(self._outside(self._loads, shadowed)),
+            _words(self._outside(self.calls, self._locals - self._globals)),
+            _words(changes),
+            _words(self._methods),
+            hides="calls" if self._hides_calls or fills_a_cache else "",
+        )
+
+    def _outside(self, chains: Iterable[str], local: set[str]) -> Iterator[str]:
+        for each in chains:
+            sign = each[0] if each[0] in "!^?~" else ""
+            root, dot, rest = each.removeprefix(sign).partition(".")
+            if not self._is_statement:
+                yield from (f"{sign}={target}{dot}{rest}" for target in self.aliases.get(root, ()))
+            if root not in local:
+                yield each
+
+    def visit_function(self, node: Function) -> None:
+        """Gather from a function that is the unit itself. Its header belongs to its statement."""
+        for each in ast.walk(node.args):
+            if isinstance(each, ast.arg):
+                self._bind(each.arg)
+        for statement in node.body:
+            self.visit(statement)
+
+    def _bind(self, name: str) -> None:
+        if self._is_statement and not self._depth:
+            self.binds.add(name)
+            return
+        self._locals.add(name)
+        if not self._depth:
+            self._own_locals.add(name)
+        if name in self._globals:
+            self.changes.add(name)
+
+    def _nested(self, nodes: Iterable[ast.AST]) -> None:
+        self._depth += 1
+        for each in nodes:
+            self.visit(each)
+        self._depth -= 1
+
+    def _load(self, chain: str) -> None:
+        self._loads.add(chain)
+        if self._asking:
+            self._asked.add(chain)
+        if chain != "__doc__":  # That is a global of the module's own.
+            self._loads.update(_WORDS[word] for word in chain.split(".") if word in _WORDS)
+        if chain in ("exec", "sys.modules.get", "sys.modules.values", "sys.modules.items"):
+            self._loads.add(ANY_MODULE)
+        elif chain == "eval":
+            self._loads.add(EVERY_GLOBAL)
+
+    def _ask(self, nodes: Iterable[ast.AST]) -> None:
+        self._asking += 1
+        for each in nodes:
+            self.visit(each)
+        self._asking -= 1
+
+    # Names
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self._load(node.id)
+        else:
+            self._bind(node.id)
+
+    def visit_arg(self, node: ast.arg) -> None:
+        self._locals.add(node.arg)
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> None:
+        self._globals.update(node.names)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        if not isinstance(node.ctx, ast.Load):
+            self._change(node)
+            self.visit(node.value)
+        elif chain := chain_of(node):
+            self._load(chain)
+        else:
+            self._methods.add(node.attr)
+            self._loads.update(filter(None, [_WORDS.get(node.attr)]))
+            self.visit(node.value)
+
+    def visit_Subscript(self, node: ast.Subscript) -> None:
+        if not isinstance(node.ctx, ast.Load):
+            self._change(node.value)
+        if chain_of(node.value) == "sys.modules" and chain_of(node.slice) == "__name__":
+            self._loads.add(EVERY_GLOBAL)
+        elif chain_of(node.value) == "sys.modules" and isinstance(node.ctx, ast.Load):
+            name = text_in(node.slice)
+            self._loads.add(f"={name}" if _MODULE_NAME.fullmatch(name) else ANY_MODULE)
+            self.visit(node.slice)
+        else:
+            self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str) and _DOTTED.fullmatch(node.value):  # As for mock.patch.
+            self._loads.add("=" + node.value.replace(":", "."))
+
+    def _change(self, node: ast.expr, sign: str = "") -> None:
+        while not (chain := chain_of(node)):
+            if isinstance(node, ast.Call) and chain_of(node.func) in ("globals", "vars", "locals"):
+                self.changes.add(EVERY_GLOBAL)
+            if not isinstance(node, ast.Attribute | ast.Subscript):
+                return
+            node = node.value
+        self.changes.add(sign + chain)
+
+    # Statements
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            target = alias.name if alias.asname else name
+            if isinstance(node, ast.ImportFrom):
+                package = self._package[: len(self._package) + 1 - node.level] if node.level else []
+                parts = [*package, node.module, name != EVERY_GLOBAL and alias.name]
+                target = ".".join(str(each) for each in parts if each)
+                if node.module == "__future__":
+                    name = EVERY_GLOBAL
+            self._bind(name)
+            self.aliases[name].append(target)
+            self._loads.add(f"@{target if isinstance(node, ast.ImportFrom) else alias.name}")
+
+    visit_ImportFrom = visit_Import
+
+    def visit_FunctionDef(self, node: Function) -> None:
+        self._bind(node.name)
+        self._decorate(node)
+        arguments = [each for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+        for each in filter(None, (*node.args.defaults, *node.args.kw_defaults)):
+            self.visit(each)
+        if has_odd_decorator(node):  # Only a decorator makes use of annotations.
+            for each in filter(None, (node.returns, *(x.annotation for x in arguments))):
+                self.visit(each)
+        self._nested([*([] if self._is_statement else arguments), *node.body])
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self._bind(node.name)
+        self._decorate(node)
+        self.calls.update(f"^{chain}" for chain in map(chain_of, node.bases) if chain)
+        self.calls.update(filter(None, (chain_of(each.value) for each in node.keywords)))
+        for each in (*node.bases, *node.keywords):
+            self.visit(each)
+        self._nested(node.body)
+
+    def _decorate(self, node: Function | ast.ClassDef) -> None:
+        self.calls.update(f"!{chain}" for chain in decorators_of(node))
+        before = self._hides_calls
+        for each in node.decorator_list:
+            self.visit(each)
+        if self._is_statement:  # The function's own unit says what its decorators hide.
+            self._hides_calls = before
+        else:
+            self._hides_calls |= any(map(hides_calls, decorators_of(node)))
+
+    def visit_Lambda(self, node: ast.expr) -> None:
+        self._nested(ast.iter_child_nodes(node))
+
+    visit_GeneratorExp = visit_ListComp = visit_SetComp = visit_DictComp = visit_Lambda
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if chain := chain_of(node.target):  # It may change a list that another module has bound.
+            self._load(chain)
+            self.changes.update([chain] if self._is_statement else ())
+        self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        had_docstrings = ANY_DOCSTRING in self._loads
+        self.generic_visit(node)
+        is_copy = all(chain_of(each).endswith(".__doc__") for each in node.targets)
+        if is_copy and not had_docstrings:
+            self._loads.discard(ANY_DOCSTRING)
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> None:
+        self._ask([node.test])
+        for each in ast.iter_child_nodes(node):
+            if each is not node.test:
+                self.visit(each)
+
+    visit_IfExp = visit_If
+
+    def visit_Try(self, node: ast.Try) -> None:
+        self._ask(node.body[:1])
+        for each in (*node.body[1:], *node.handlers, *node.orelse, *node.finalbody):
+            self.visit(each)
+
+    # Calls
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        if isinstance(call := node.value, ast.Call) and (chain := callee_of(call)):
+            self.calls.add(f"!{chain}")
+            is_mutator = chain.rpartition(".")[2] in MUTATORS
+            for each in call.args if self._is_statement and not is_mutator else ():
+                self._change(each, "?")
+        self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        chain = chain_of(node.func)
+        owner, _, name = chain.rpartition(".")
+        self.calls.update(filter(None, [chain]))
+        if isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
+            self._change(node.func.value, "~")
+        elif chain in ("setattr", "delattr") and node.args:
+            self._change(node.args[0])
+        elif chain == "exec" and not node.args[1:]:
+            self.changes.add(EVERY_GLOBAL)
+        if name in ("get", "setdefault"):
+            self._asked.add(owner)
+        elif chain in ("hasattr", "getattr") and node.args[1:]:
+            self._asked.add(f"{chain_of(node.args[0])}.{text_in(node.args[1])}")
+        elif name in _IMPORTS_BY_NAME:
+            module = text_in(node.args[0]) if node.args else ""
+            is_plain = _MODULE_NAME.fullmatch(module)
+            self._loads.update([f"={module}", f"@{module}"] if is_plain else [ANY_MODULE])
+        self._hides_calls |= bool(node.args) and hides_calls(callee_of(node))
+        self.generic_visit(node)
+
+
+def _words(chains: Iterable[str]) -> str:
+    return " ".join(sorted(set(chains)))
