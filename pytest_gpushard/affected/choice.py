@@ -298,7 +298,7 @@ class Choice:
         for target in (each for x in targets for each in self._spread.names.resolve(path, x)):
             if isinstance(target, Global) and (target.name != "*" or "*" in unit.binds):
                 for each in self._modules[target.path].units:
-                    if each.is_fixture and target.name in ("*", each.binds):
+                    if each.is_fixture and target.name in ("*", *each.binds.split()):
                         return True
         return False
 

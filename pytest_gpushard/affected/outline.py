@@ -2,8 +2,9 @@
 
 import ast
 import copy
+import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_gpushard.affected.syntax import (
@@ -68,7 +69,7 @@ class _Outliner:
                     single = copy.copy(node)
                     single.names = [alias]
                     self._add_statement(single)
-            elif not _is_guard(node, "TYPE_CHECKING"):
+            elif not _is_guard(node, r"(\w+\.)?TYPE_CHECKING"):
                 self._add_statement(node)
 
     def _add(self, unit: Unit, node: ast.stmt) -> None:
@@ -91,20 +92,23 @@ class _Outliner:
             self.imports[name] += targets
         digest = digest_of([prefix, ast.unparse(node)])
         label = prefix + getattr(node, "name", ", ".join(sorted(uses.binds)[:3]))
-        is_fixture = isinstance(node, Function) and any(
-            each.endswith("fixture") for each in decorators_of(node)
+        is_fixture = not isinstance(node, ast.ClassDef) and any(
+            each.endswith("fixture") for each in uses.calls
         )
         unit = uses.unit(digest, label or f"the statement at line {node.lineno}")
         self._add(unit._replace(within=within, is_fixture=is_fixture), node)
+        seen: Counter[str] = Counter()
         for name, function in cutter.functions:
-            self._add_function(name, function, digest)
+            self._add_function(name, function, digest, seen[name])
+            seen[name] += 1
         for owner, method in cutter.tests:
             self._add_statement(method, owner, digest)
 
-    def _add_function(self, name: str, node: Function, statement: str) -> None:
+    def _add_function(self, name: str, node: Function, statement: str, namesakes: int) -> None:
+        """Add a function. ``namesakes`` tells apart the versions in the branches of an ``if``."""
         uses = Uses(self._package, is_statement=False, owner=name.rpartition(".")[0])
         uses.visit_function(node)
-        unit = uses.unit(digest_of([name, ast.unparse(node)]), name)
+        unit = uses.unit(digest_of([name, namesakes, ast.unparse(node)]), name)
         is_implicit = node.name in ("__init_subclass__", "__set_name__") or name == "__getattr__"
         if is_implicit or any(map(hides_calls, decorators_of(node))):
             unit = unit._replace(hides="itself")
@@ -163,4 +167,6 @@ def _is_text(node: ast.stmt) -> bool:
 
 
 def _is_guard(node: ast.stmt, test: str) -> bool:
-    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test).endswith(test)
+    if not isinstance(node, ast.If) or node.orelse:
+        return False
+    return bool(re.fullmatch(test, ast.unparse(node.test)))
