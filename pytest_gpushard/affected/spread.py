@@ -136,12 +136,9 @@ class Spread:
         found = {node: reason for node, reason in changes.items() if node != DOCSTRINGS}
         while (found or reads) and not self.everything:
             plainly = self._flood(self.plainly, found, follows_calls=False)
-            deeply = self._flood(
-                self.deeply, found | reads, follows_calls=True, passes=self._is_named
-            )
-            early = self._flood(
-                self.early, found | reads, follows_calls=True, passes=self._is_early
-            )
+            start = plainly | reads
+            deeply = self._flood(self.deeply, start, follows_calls=True, passes=self._is_named)
+            early = self._flood(self.early, start, follows_calls=True, passes=self._is_early)
             more = [*self._by_effects(plainly), *self._by_hidden(deeply), *self._by_imports(early)]
             found, reads = {node: why for node, why in more if node not in self.plainly}, {}
         # Every wrapper copies docstrings, so they count only for what reads them itself.
@@ -232,4 +229,4 @@ def _sets_pytest_up(path: str, names: Iterable[str]) -> bool:
 def is_test_file(path: str) -> bool:
     """Return whether pytest collects a file by default."""
     name = path.rpartition("/")[2]
-    return name.startswith("test") or name.endswith("_test.py")
+    return name.startswith(("test_", "test.", "tests.")) or name.endswith("_test.py")

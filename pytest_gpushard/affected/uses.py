@@ -28,7 +28,7 @@ _IMPORTS_BY_NAME = ("import_module", "__import__", "importorskip")
 _WORDS = {
     **dict.fromkeys(("globals", "__globals__", "f_globals"), EVERY_GLOBAL),
     **dict.fromkeys(("spec_from_file_location", "SourceFileLoader", "resolve_name"), ANY_MODULE),
-    **dict.fromkeys(("run_path", "run_module", "__subclasses__", "testmod"), ANY_MODULE),
+    **dict.fromkeys(("run_path", "run_module", "__subclasses__", "get_type_hints"), ANY_MODULE),
     **dict.fromkeys(("__doc__", "getdoc", "testmod", "render_doc"), ANY_DOCSTRING),
 }
 """What code may read that has one of these words."""

@@ -27,4 +27,31 @@ PATTERNS = {
         --- folder/test_it.py
         def test_1(): pass
     """,
+    "lazy_attribute": """
+        import lz
+        def check(): return lz.X
+        --- lz/__init__.py
+        import importlib
+        def __getattr__(n):
+            if n!='X': raise AttributeError(n)
+            v = globals()[n] = getattr(importlib.import_module('.a', __name__), n)
+            return v
+        --- lz/a.py
+        def f(): return «1|0»
+        X = f()
+    """,
+    "hints": """
+        import typing
+        T = «int|str»
+        def f(x: T): pass
+        def check(): return typing.get_type_hints(f)['x'] is int
+    """,
+    "helpers": """
+        import importlib
+        def check(): return importlib.import_module('test' + 'ing').X
+        --- testing.py
+        X = «1|0»
+        --- conftest.py
+        import testing
+    """,
 }
