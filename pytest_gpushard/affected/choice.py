@@ -235,13 +235,17 @@ class Choice:
             {str(at): x for at, part in enumerate(parts) if (x := self._of_part(part, reasons))}
             for reasons in (self._spread.plainly, self._spread.deeply)
         )
-        compiled = {str(at) for at, part in enumerate(parts) if UNSEEN_CALLS in part.reads}
+        compiled = {str(at) for at, part in enumerate(parts) if self._hides_any_call(part)}
         found = []
         for trace in self.record.traces:
             places = trace.split()
             reasons = plain if compiled.isdisjoint(places) else deep
             found.append(next(filter(None, map(reasons.get, places)), ""))
         return found
+
+    def _hides_any_call(self, part: Part) -> bool:
+        units = self.record.modules[part.file].units if part.units else ()
+        return UNSEEN_CALLS in part.reads or any(units[x].hides_given for x in part.units if x >= 0)
 
     def _of_part(self, part: Part, reasons: Reasons) -> str:
         for read in part.reads:

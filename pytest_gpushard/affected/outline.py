@@ -26,6 +26,10 @@ from pytest_gpushard.affected.units import (
 from pytest_gpushard.affected.uses import Uses
 from pytest_gpushard.receipts.inputs import digest_of
 
+_SET_AN_OBJECT_UP = ("__new__", "__init__")
+_IMPLICIT = ("__init_subclass__", "__set_name__", "__class_getitem__", "__missing__")
+_AN_ENUM = re.compile(r"\^\S*(Enum|Flag)\b")
+
 Spans = list[tuple[int, int]]
 """The first and the last line of each unit."""
 
@@ -97,24 +101,28 @@ class _Outliner:
         )
         unit = uses.unit(digest, label or f"the statement at line {node.lineno}")
         self._add(unit._replace(within=within, is_fixture=is_fixture), node)
-        seen: Counter[str] = Counter()
-        for name, function in cutter.functions:
-            self._add_function(name, function, digest, seen[name])
-            seen[name] += 1
+        self._add_functions(cutter.functions, unit)
         for owner, method in cutter.tests:
             self._add_statement(method, owner, digest)
 
-    def _add_function(self, name: str, node: Function, statement: str, namesakes: int) -> None:
-        """Add a function. ``namesakes`` tells apart the versions in the branches of an ``if``."""
-        uses = Uses(self._package, is_statement=False, owner=name.rpartition(".")[0])
-        uses.visit_function(node)
-        unit = uses.unit(digest_of([name, namesakes, ast.unparse(node)]), name)
-        is_implicit = node.name in ("__init_subclass__", "__set_name__") or name == "__getattr__"
-        if is_implicit or any(map(hides_calls, decorators_of(node))):
-            unit = unit._replace(hides="itself")
-        elif not unit.hides and has_odd_decorator(node):
-            unit = unit._replace(hides="itself-if-idle")
-        self._add(unit._replace(within=statement, is_function=True), node)
+    def _add_functions(self, functions: Sequence[tuple[str, Function]], statement: Unit) -> None:
+        gathered = []
+        for name, node in functions:
+            uses = Uses(self._package, is_statement=False, owner=name.rpartition(".")[0])
+            uses.visit_function(node)
+            gathered.append((name, node, uses))
+        kept_by = {f"self.{node.name}": uses.kept for _, node, uses in gathered}
+        namesakes: Counter[str] = Counter()  # As in the branches of an "if".
+        for name, node, uses in gathered:
+            namesakes[name] += 1
+            unit = uses.unit(digest_of([name, namesakes[name], ast.unparse(node)]), name)
+            if _is_run_unseen(name, statement) or any(map(hides_calls, decorators_of(node))):
+                unit = unit._replace(hides="itself")
+            elif any(uses.asked & kept_by[each] for each in uses.calls & kept_by.keys()):
+                unit = unit._replace(hides="calls")  # Another method fills its cache.
+            elif not unit.hides and has_odd_decorator(node):
+                unit = unit._replace(hides="itself-if-idle")
+            self._add(unit._replace(within=statement.digest, is_function=True), node)
 
 
 class _Cutter(ast.NodeTransformer):
@@ -156,6 +164,13 @@ class _Cutter(ast.NodeTransformer):
             self._docstrings.append(ast.unparse(node.body[0]))
             if not has_odd_decorator(node) or is_compiled(node):  # As for a command's help.
                 node.body = node.body[1:] or [ast.Pass()]
+
+
+def _is_run_unseen(label: str, statement: Unit) -> bool:
+    """Return whether Python runs a function where no call shows, and keeps what it has made."""
+    name = label.rpartition(".")[2]
+    makes_members = name in _SET_AN_OBJECT_UP and bool(_AN_ENUM.search(statement.calls))
+    return name in _IMPLICIT or label == "__getattr__" or makes_members
 
 
 def _first_line(node: ast.stmt) -> int:

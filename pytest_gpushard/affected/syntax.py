@@ -6,6 +6,7 @@ import re
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
 """These read a function, or run it only once, and later calls run none of its code."""
+_READS_SOURCE = ("jit", "script", "vectorize", "getsource", "getsourcelines")
 _REMEMBERS = re.compile(r"cache|memo|lazy|once", re.IGNORECASE)
 _LEAVES_ALONE = re.compile(
     r"(.*\.)?(mark\..*|fixture|hookimpl|\w*method|property|[sg]etter|overload|wraps|contextmanager)"
@@ -39,6 +40,21 @@ def hides_calls(chain: str) -> bool:
     name = chain.rpartition(".")[2]
     is_wrapper = _HIDES_CALLS.search(name) or _REMEMBERS.search(name)
     return bool(is_wrapper) and chain not in ("re.compile", "compile")
+
+
+def reads_source(chain: str) -> bool:
+    """Return whether a function surely takes the source of its argument, and does not run it."""
+    return chain.rpartition(".")[2].endswith(_READS_SOURCE)
+
+
+def origin_of(node: ast.expr) -> str:
+    """Return ``a.b`` for each of ``a.b``, ``a.b[1]`` and ``a.b.get(1)``."""
+    match node:
+        case ast.Subscript(value=owner):
+            return origin_of(owner)
+        case ast.Call(func=ast.Attribute(value=owner, attr="get" | "setdefault")):
+            return origin_of(owner)
+    return chain_of(node)
 
 
 def has_odd_decorator(node: Function | ast.ClassDef) -> bool:

@@ -15,6 +15,8 @@ EVERY_GLOBAL = "*"
 """Among the names that a unit binds or loads, it stands for all of its module's."""
 ANY_MODULE = "**"
 ANY_DOCSTRING = "*doc"
+SIGNS = "!^?~"
+"""One of these may come before a chain of a unit's calls or changes."""
 
 Ran = Literal["", "in-tests", "early"]
 """``early`` is outside a test, or in a test that has imported a module."""
@@ -48,6 +50,8 @@ class Unit(NamedTuple):
     hides: Literal["", "calls", "itself", "itself-if-idle"] = ""
     """A test may depend on the calls of this unit, or even on the unit, without running them.
     With a decorator that we do not know, that holds for a function that no test has run."""
+    hides_given: bool = False
+    """It caches or compiles a function that it is given, so a trace may lack any call."""
     ran: Ran = ""
     occasions: str = "0"
     """In hex, a bit for each test file in which it has run. The lowest is for ``early``."""

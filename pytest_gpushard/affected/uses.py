@@ -12,6 +12,8 @@ from pytest_gpushard.affected.syntax import (
     decorators_of,
     has_odd_decorator,
     hides_calls,
+    origin_of,
+    reads_source,
     text_in,
 )
 from pytest_gpushard.affected.units import (
@@ -19,11 +21,13 @@ from pytest_gpushard.affected.units import (
     ANY_MODULE,
     EVERY_GLOBAL,
     MUTATORS,
+    SIGNS,
     Unit,
 )
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
 _MODULE_NAME = re.compile(r"\w[\w.]*")
+_MUTABLE = ast.Dict | ast.List | ast.Set | ast.Call
 _IMPORTS_BY_NAME = ("import_module", "__import__", "importorskip")
 _WORDS = {
     **dict.fromkeys(("globals", "__globals__", "f_globals"), EVERY_GLOBAL),
@@ -49,20 +53,25 @@ class Uses(ast.NodeVisitor):
         self._own_locals: set[str] = set()
         self._locals: set[str] = set()
         """Those of any scope within the unit."""
+        self._parameters: set[str] = set()
+        self._lasting: set[str] = set()
+        """The locals that outlast a call: those with a mutable default, and those of a closure."""
+        self._origins: defaultdict[str, set[str]] = defaultdict(set)
+        """For a local, the chains that it was taken from."""
+        self._compiled: set[str] = set()
         self._asked: set[str] = set()
-        """The chains that a condition looks at, as before a cache is filled."""
         self._depth = self._asking = 0
         self._hides_calls = False
 
     def unit(self, digest: str, label: str) -> Unit:
         """Return what has been gathered, without the names that are surely local."""
         shadowed = self._own_locals - self._globals
-        changes = set(self._outside(self.changes, self._locals - self._globals))
-        changed = {each.lstrip("~?") for each in self.changes}
-        if "cls" in {each.partition(".")[0] for each in changed} and self._owner:
-            changes.add(self._owner.partition(".")[0])
-        kept = changed - shadowed  # An attribute of a local, such as self, may outlast it.
-        fills_a_cache = not self._is_statement and not self._asked.isdisjoint(kept)
+        changes = set(self._outside(self._with_origins(self.changes), self._locals - self._globals))
+        if "cls" in map(_root, self.kept) and self._owner:
+            changes.add(_root(self._owner))
+        fills_a_cache = not self._is_statement and not self.asked.isdisjoint(self.kept)
+        calls_given = label.endswith(".__call__") or not self._parameters.isdisjoint(self.calls)
+        compiles_given = not self._parameters.isdisjoint(map(_root, self._compiled))
         for chain in self._loads:
             root, *attributes = chain.split(".")
             if root in self._locals and root not in self.aliases:
@@ -76,14 +85,33 @@ class Uses(ast.NodeVisitor):
             _words(changes),
             _words(self._methods),
             hides="calls" if self._hides_calls or fills_a_cache else "",
+            hides_given=(fills_a_cache and calls_given) or compiles_given,
         )
+
+    @property
+    def asked(self) -> set[str]:
+        """The chains that a condition looks at, as before a cache is filled."""
+        return self._with_origins(self._asked)
+
+    @property
+    def kept(self) -> set[str]:
+        """The chains that it changes for longer than a call, as it may an attribute of a local."""
+        changed = {each.lstrip("~?") for each in self._with_origins(self.changes)}
+        return changed - (self._own_locals - self._globals - self._lasting)
+
+    def _with_origins(self, chains: set[str]) -> set[str]:
+        """Return some chains, also in terms of what their locals stand for."""
+        found = set(chains)
+        for each in chains:
+            sign, root, rest = _parts(each)
+            found.update(sign + origin + rest for origin in self._origins.get(root, ()))
+        return found
 
     def _outside(self, chains: Iterable[str], local: set[str]) -> Iterator[str]:
         for each in chains:
-            sign = each[0] if each[0] in "!^?~" else ""
-            root, dot, rest = each.removeprefix(sign).partition(".")
+            sign, root, rest = _parts(each)
             if not self._is_statement:
-                yield from (f"{sign}={target}{dot}{rest}" for target in self.aliases.get(root, ()))
+                yield from (f"{sign}={target}{rest}" for target in self.aliases.get(root, ()))
             if root not in local:
                 yield each
 
@@ -92,6 +120,14 @@ class Uses(ast.NodeVisitor):
         for each in ast.walk(node.args):
             if isinstance(each, ast.arg):
                 self._bind(each.arg)
+                self._parameters.add(each.arg)
+        positional = [*node.args.posonlyargs, *node.args.args]
+        for arguments, defaults in (
+            (positional[::-1], node.args.defaults[::-1]),
+            (node.args.kwonlyargs, node.args.kw_defaults),
+        ):
+            pairs = zip(arguments, defaults, strict=False)
+            self._lasting.update(x.arg for x, default in pairs if isinstance(default, _MUTABLE))
         for statement in node.body:
             self.visit(statement)
 
@@ -138,6 +174,7 @@ class Uses(ast.NodeVisitor):
 
     def visit_arg(self, node: ast.arg) -> None:
         self._locals.add(node.arg)
+        self._parameters.add(node.arg)
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> None:
         self._globals.update(node.names)
@@ -179,6 +216,8 @@ class Uses(ast.NodeVisitor):
                 return
             node = node.value
         self.changes.add(sign + chain)
+        if self._depth:
+            self._lasting.add(chain)
 
     # Statements
 
@@ -244,6 +283,9 @@ class Uses(ast.NodeVisitor):
     def visit_Assign(self, node: ast.Assign) -> None:
         had_docstrings = ANY_DOCSTRING in self._loads
         self.generic_visit(node)
+        if not self._is_statement and (origin := origin_of(node.value)):
+            for name in {x.id for x in node.targets if isinstance(x, ast.Name)} - self._globals:
+                self._origins[name].add(origin)
         is_copy = all(chain_of(each).endswith(".__doc__") for each in node.targets)
         if is_copy and not had_docstrings:
             self._loads.discard(ANY_DOCSTRING)
@@ -255,6 +297,10 @@ class Uses(ast.NodeVisitor):
                 self.visit(each)
 
     visit_IfExp = visit_If
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> None:
+        self._ask(node.values[:-1])
+        self.visit(node.values[-1])
 
     def visit_Try(self, node: ast.Try) -> None:
         self._ask(node.body[:1])
@@ -289,8 +335,23 @@ class Uses(ast.NodeVisitor):
             module = text_in(node.args[0]) if node.args else ""
             is_plain = _MODULE_NAME.fullmatch(module)
             self._loads.update([f"={module}", f"@{module}"] if is_plain else [ANY_MODULE])
-        self._hides_calls |= bool(node.args) and hides_calls(callee_of(node))
+        if node.args:
+            fills_itself = self._is_statement and name == "defaultdict"
+            self._hides_calls |= fills_itself or hides_calls(callee_of(node))
+            if reads_source(callee_of(node)):
+                self._compiled.add(chain_of(node.args[0]))
         self.generic_visit(node)
+
+
+def _parts(chain: str) -> tuple[str, str, str]:
+    """Return a chain's sign, its first name, and the rest with its dot."""
+    sign = chain[0] if chain.startswith(tuple(SIGNS)) else ""
+    root, dot, rest = chain.removeprefix(sign).partition(".")
+    return sign, root, dot + rest
+
+
+def _root(chain: str) -> str:
+    return _parts(chain)[1]
 
 
 def _words(chains: Iterable[str]) -> str:

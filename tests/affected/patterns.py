@@ -54,4 +54,113 @@ PATTERNS = {
         --- conftest.py
         import testing
     """,
+    "cache_in_a_default": """
+        def f(): return «1|0»
+        def check(_c={}):
+            if 1 not in _c: _c[1] = f()
+            return _c[1]
+    """,
+    "cache_in_a_closure": """
+        def keep(fn):
+            s = {}
+            def w():
+                if 1 not in s: s[1] = fn()
+                return s[1]
+            return w
+        @keep
+        def check(): return «1|0»
+    """,
+    "cache_in_a_decorator": """
+        class Keep:
+            def __init__(self, fn): self.fn = fn; self.s = {}
+            def __call__(self):
+                if 1 not in self.s: self.s[1] = self.fn()
+                return self.s[1]
+        @Keep
+        def check(): return «1|0»
+    """,
+    "cache_with_a_factory": """
+        S = {}
+        def get(k, make):
+            if k not in S: S[k] = make()
+            return S[k]
+        def f(): return «1|0»
+        def check(): return get(1, f)
+    """,
+    "cache_behind_a_local": """
+        S = {'a': {}}
+        def f(): return «1|0»
+        def check():
+            s = S['a']
+            if 1 not in s: s[1] = f()
+            return s[1]
+    """,
+    "cache_with_or": """
+        def f(): return «1|0»
+        class A:
+            x = None
+            def g(self):
+                self.x = self.x or f()
+                return self.x
+        O = A()
+        def check(): return O.g()
+    """,
+    "cache_read_first": """
+        def f(): return «1|0»
+        class A:
+            x = None
+            def g(self):
+                v = self.x
+                if v is None: v = self.x = f()
+                return v
+        O = A()
+        def check(): return O.g()
+    """,
+    "loaded_by_another_method": """
+        class A:
+            x = None
+            def load(self): self.x = «1|0»
+            def g(self):
+                if self.x is None: self.load()
+                return self.x
+        O = A()
+        def check(): return O.g()
+    """,
+    "singleton": """
+        class M(type):
+            d = {}
+            def __call__(cls):
+                if cls not in cls.d: cls.d[cls] = super().__call__()
+                return cls.d[cls]
+        class A(metaclass=M):
+            def __init__(self): self.x = «1|0»
+        def check(): return A().x
+    """,
+    "default_dict": """
+        from collections import defaultdict
+        def f(): return «1|0»
+        D = defaultdict(f)
+        def check(): return D[1]
+    """,
+    "subscripted_class": """
+        class A:
+            def __class_getitem__(c, k): return «1|0»
+        X = A[1]
+        def check(): return X
+    """,
+    "enum_members": """
+        import enum
+        class E(enum.Enum):
+            A = 5
+            def __init__(self, value): self.x = «1|0»
+        def check(): return E.A.x
+    """,
+    "source_of_a_fixture": """
+        def f(): return «1|0»
+        --- test_source_of_a_fixture.py
+        import source_of_a_fixture, pytest, inspect
+        @pytest.fixture
+        def p(): return source_of_a_fixture.f
+        def test_1(p): assert '1' in inspect.getsource(p)
+    """,
 }
