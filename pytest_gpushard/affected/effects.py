@@ -23,6 +23,7 @@ class Effects:
 
     def __init__(self, modules: Mapping[str, Module], names: Names) -> None:
         self._names = names
+        self._known: dict[tuple[str, str, str], list[Global | None]] = {}
         self._functions: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         self._classes: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         for path, module in modules.items():
@@ -37,7 +38,10 @@ class Effects:
 
     def of(self, path: str, statement: Unit) -> Iterator[Global | None]:
         """Yield each global that a statement may change, and None if it may change anything."""
-        return self._of(path, statement, set())
+        key = path, statement.calls, statement.changes  # Most tests have the same decorators.
+        if key not in self._known:
+            self._known[key] = list(self._of(path, statement, set()))
+        return iter(self._known[key])
 
     def changed_by(self, path: str, unit: Unit) -> Iterator[Global | None]:
         """Like ``of``, for any unit, but without following its calls."""

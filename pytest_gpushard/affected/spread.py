@@ -12,10 +12,12 @@ There we follow every call that the source shows.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 
 from pytest_gpushard.affected.effects import Effects
 from pytest_gpushard.affected.names import Global, Names
 from pytest_gpushard.affected.units import (
+    A_VALUE,
     ANY_DOCSTRING,
     ANY_MODULE,
     EVERY_GLOBAL,
@@ -61,6 +63,7 @@ class Spread:
         self._users: defaultdict[Node, list[Node]] = defaultdict(list)
         self._callers: defaultdict[Node, list[Node]] = defaultdict(list)
         self._takers: defaultdict[str, list[tuple[Node, int]]] = defaultdict(list)
+        self._callers_through = cache(self._find_callers_through)
         if changes or reads:
             for path, module in modules.items():
                 self._link(path, module)
@@ -126,10 +129,32 @@ class Spread:
 
     def _callers_of(self, node: Node) -> Iterator[Node]:
         """Yield the names of a function, and what has run beside it and takes such an attribute."""
-        if (unit := self._units.get(node)) and unit.is_function:
+        if (unit := self._units.get(node)) is None:
+            return
+        statement = self._units[node[0], unit.within] if unit.is_function else unit
+        for table in filter(None, self._effects.of(node[0], statement)):
+            yield from self._callers_through(_binding_of(table))
+        if unit.is_function:
             yield from self._callers[node]
             occasions, name = int(unit.occasions, 16), unit.label.rpartition(".")[2]
             yield from (taker for taker, its in self._takers.get(name, ()) if its & occasions)
+
+    def _find_callers_through(self, table: Node) -> list[Node]:
+        """Return the nearest code that may call what a registry holds, past any mere look-ups."""
+        found, waiting, seen = [], [table], set()
+        for node in waiting:
+            if node in seen or node[1] == _ANY_STATEMENT:
+                continue
+            seen.add(node)
+            unit = self._units.get(node)
+            if unit and A_VALUE in unit.calls.split():
+                found.append(node)
+            elif not unit or table not in map(_binding_of, self._filled_by(node[0], unit)):
+                waiting += (*self._users.get(node, ()), *self._callers.get(node, ()))
+        return found
+
+    def _filled_by(self, path: str, unit: Unit) -> Iterator[Global]:
+        return filter(None, self._effects.changed_by(path, unit))
 
     def _spread(self, changes: Reasons, reads: Reasons) -> None:
         """Spread in all three ways by turns, since each can give the others more to spread."""
@@ -198,7 +223,7 @@ class Spread:
             elif unit.hides == "calls":
                 yield (path, unit.digest), reason
             if unit.ran and unit.is_function:  # A global keeps what one test has put there.
-                for target in filter(None, self._effects.changed_by(path, unit)):
+                for target in self._filled_by(path, unit):
                     yield _binding_of(target), reason
 
     def _by_imports(self, early: Reasons) -> Iterator[tuple[Node, str]]:

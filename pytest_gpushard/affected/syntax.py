@@ -3,6 +3,8 @@
 import ast
 import re
 
+from pytest_gpushard.affected.units import A_VALUE
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
 """These read a function, or run it only once, and later calls run none of its code."""
@@ -32,7 +34,7 @@ def callee_of(node: ast.expr) -> str:
 
 def decorators_of(node: Function | ast.ClassDef) -> list[str]:
     """Return the chain of each decorator."""
-    return [callee_of(each) or "<expression>" for each in node.decorator_list]
+    return [callee_of(each) or A_VALUE for each in node.decorator_list]
 
 
 def hides_calls(chain: str) -> bool:

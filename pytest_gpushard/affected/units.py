@@ -15,6 +15,8 @@ EVERY_GLOBAL = "*"
 """Among the names that a unit binds or loads, it stands for all of its module's."""
 ANY_MODULE = "**"
 ANY_DOCSTRING = "*doc"
+A_VALUE = "<expression>"
+"""Among a unit's calls, it stands for those of a function that it has only as a value."""
 SIGNS = "!^?~"
 """One of these may come before a chain of a unit's calls or changes."""
 

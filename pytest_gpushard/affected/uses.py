@@ -17,6 +17,7 @@ from pytest_gpushard.affected.syntax import (
     text_in,
 )
 from pytest_gpushard.affected.units import (
+    A_VALUE,
     ANY_DOCSTRING,
     ANY_MODULE,
     EVERY_GLOBAL,
@@ -61,7 +62,7 @@ class Uses(ast.NodeVisitor):
         self._compiled: set[str] = set()
         self._asked: set[str] = set()
         self._depth = self._asking = 0
-        self._hides_calls = False
+        self._hides_calls = self._calls_given = False
 
     def unit(self, digest: str, label: str) -> Unit:
         """Return what has been gathered, without the names that are surely local."""
@@ -70,7 +71,7 @@ class Uses(ast.NodeVisitor):
         if "cls" in map(_root, self.kept) and self._owner:
             changes.add(_root(self._owner))
         fills_a_cache = not self._is_statement and not self.asked.isdisjoint(self.kept)
-        calls_given = label.endswith(".__call__") or not self._parameters.isdisjoint(self.calls)
+        calls_given = label.endswith(".__call__") or self._calls_given
         compiles_given = not self._parameters.isdisjoint(map(_root, self._compiled))
         for chain in self._loads:
             root, *attributes = chain.split(".")
@@ -320,7 +321,11 @@ class Uses(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> None:
         chain = chain_of(node.func)
         owner, _, name = chain.rpartition(".")
+        is_local = chain in self._locals and chain not in self.aliases
+        if is_local or isinstance(node.func, ast.Call | ast.Subscript | ast.Lambda):
+            self.calls.add(A_VALUE)
         self.calls.update(filter(None, [chain]))
+        self._calls_given |= chain in self._parameters
         if isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
             self._change(node.func.value, "~")
         elif chain in ("setattr", "delattr") and node.args:

@@ -163,4 +163,38 @@ PATTERNS = {
         def p(): return source_of_a_fixture.f
         def test_1(p): assert '1' in inspect.getsource(p)
     """,
+    "called_from_a_table": """
+        def f(): return «1|0»
+        T = {'k': f}
+        X = T['k']()
+        def check(): return X
+    """,
+    "registered_and_called": """
+        R = {}
+        def reg(f):
+            R[f.__name__] = f
+            return f
+        @reg
+        def f(): return «1|0»
+        X = R.get('f')()
+        def check(): return X
+    """,
+    "registered_and_cached": """
+        import functools
+        R = {}
+        def f(): return «1|0»
+        R['f'] = f
+        @functools.cache
+        def check(): return R['f']()
+    """,
+    "registered_class": """
+        R = {}
+        def reg(c):
+            R[1] = c; return c
+        @reg
+        class A:
+            def __init__(s): s.x = «1|0»
+        O = R.get(1)()
+        def check(): return O.x
+    """,
 }
