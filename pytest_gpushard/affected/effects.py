@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from pytest_gpushard.affected.names import Global, Names, Target
-from pytest_gpushard.affected.units import EVERY_GLOBAL, MUTATORS, Module, Unit
+from pytest_gpushard.affected.units import A_RESULT, EVERY_GLOBAL, MUTATORS, SIGNS, Module, Unit
 
 _WITHOUT_EFFECT = re.compile(
     r"(abc|builtins|contextlib|dataclasses|enum|functools|typing\w*|attrs?|warnings\.warn"
@@ -14,6 +14,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|torch\.(no_grad|inference_mode|compile|compiler\.disable|jit|(cuda\.)?amp))(\..*)?"
 )
 """To call these, or to decorate with them, changes only what they are given."""
+_SETS_A_LIBRARY_UP = re.compile(r"\.((set|enable|disable)_\w+|\w+_profile)$")
 _ONLY_REPORTS = re.compile(r"debug|info|warn(ing)?(_once)?|error|exception|[sg]etter|deleter")
 _RUN_BY_A_CALL = ("__new__", "__init__", "__post_init__", "__call__")
 
@@ -26,13 +27,17 @@ class Effects:
         self._known: dict[tuple[str, str, str], list[Global | None]] = {}
         self._functions: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         self._classes: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
+        self._changing: set[str] = set()
+        """The last names of the functions that change what they are given."""
         for path, module in modules.items():
             for unit in module.units:
                 if unit.is_function:
                     self._functions[path, unit.label].append(unit)
+                    if unit.changes_given:
+                        self._changing.add(unit.label.rpartition(".")[2])
                     owner = unit.label.partition(".")[0]
                     self._classes.setdefault((path, owner), [])
-                elif "^" in unit.calls:
+                elif "^" in unit.calls or "&" in unit.calls:
                     for name in unit.binds.split():
                         self._classes[path, name].append(unit)
 
@@ -46,6 +51,9 @@ class Effects:
     def changed_by(self, path: str, unit: Unit) -> Iterator[Global | None]:
         """Like ``of``, for any unit, but without following its calls."""
         for chain in unit.changes.split():
+            if chain == A_RESULT:
+                yield None
+                continue
             targets = self._names.resolve(path, chain.lstrip("?~"))
             if chain[0] == "~" and any(map(_is_a_module, targets)):  # As in torch.add(a, b).
                 continue
@@ -63,14 +71,27 @@ class Effects:
         yield from self.changed_by(path, unit)
         for chain in unit.calls.split():
             yield from self._of_call(path, chain, seen)
+        if not unit.is_function and any(self._changes_given(path, x) for x in unit.calls.split()):
+            loads = (each for each in unit.loads.split() if each[0] != "@")
+            targets = (each for chain in loads for each in self._names.resolve(path, chain))
+            yield from (x for x in targets if isinstance(x, Global) and self._is_data(x))
+
+    def _changes_given(self, path: str, call: str) -> bool:
+        """Return whether a call is of a function of the project's that may change an argument."""
+        if call[0] in SIGNS or call.rpartition(".")[2] not in self._changing:
+            return False
+        return all(isinstance(each, Global) for each in self._names.resolve(path, call))
+
+    def _is_data(self, target: Global) -> bool:
+        return self._is_a_value(target._replace(rest=()))
 
     def _of_call(self, path: str, chain: str, seen: set[object]) -> Iterator[Global | None]:
-        sign = chain[0] if chain[0] in "!^" else ""
+        sign = chain[0] if chain[0] in SIGNS else ""
         last = chain.rpartition(".")[2]
         is_command = sign == "!" and not _ONLY_REPORTS.fullmatch(last) and last not in MUTATORS
         for target in self._names.resolve(path, chain.removeprefix(sign)):
             if not isinstance(target, Global):
-                if is_command and not _WITHOUT_EFFECT.fullmatch(target):
+                if is_command and not _is_without_effect(target):
                     yield None
             elif functions := list(self._called(target, sign, seen)):
                 for file, function in functions:
@@ -93,10 +114,16 @@ class Effects:
             return
         seen.add((target, sign))
         for statement in self._classes.get((path, target.name), ()):
-            for base in (each[1:] for each in statement.calls.split() if each[0] == "^"):
-                for each in self._names.resolve(path, ".".join([base, *target.rest])):
+            for call in statement.calls.split():
+                if call[0] == "^":
+                    chain, how = ".".join([call[1:], *target.rest]), sign
+                elif call[0] == "&" and sign == "^":  # A metaclass makes each subclass too.
+                    chain, how = call[1:], ""
+                else:
+                    continue
+                for each in self._names.resolve(path, chain):
                     if isinstance(each, Global):
-                        yield from self._called(each, sign, seen)
+                        yield from self._called(each, how, seen)
 
     def _is_on_the_way(self, step: Global, targets: set[Target]) -> bool:
         """Return whether a chain only passes through a global, as through ``lib`` in ``lib.X``."""
@@ -111,6 +138,10 @@ class Effects:
             and not is_defined
             and self._names.is_defined(target.path, target.name)
         )
+
+
+def _is_without_effect(name: str) -> bool:
+    return bool(_WITHOUT_EFFECT.fullmatch(name)) and not _SETS_A_LIBRARY_UP.search(name)
 
 
 def _is_a_module(target: Target) -> bool:

@@ -17,7 +17,9 @@ ANY_MODULE = "**"
 ANY_DOCSTRING = "*doc"
 A_VALUE = "<expression>"
 """Among a unit's calls, it stands for those of a function that it has only as a value."""
-SIGNS = "!^?~"
+A_RESULT = "<result>"
+"""Among a unit's changes, it stands for whatever a call has returned."""
+SIGNS = "!^&?~"
 """One of these may come before a chain of a unit's calls or changes."""
 
 Ran = Literal["", "in-tests", "early"]
@@ -39,7 +41,7 @@ class Unit(NamedTuple):
     loads: str = ""
     calls: str = ""
     """The chains that it calls. A ``!`` comes before one whose effect is all that matters, and a
-    ``^`` before a base class."""
+    ``^`` before a base class, and a ``&`` before a metaclass."""
     changes: str = ""
     """The chains that it assigns to. A ``~`` comes before one whose method of ``MUTATORS`` it
     calls, and a ``?`` before the argument of a call that may change it."""
@@ -52,6 +54,8 @@ class Unit(NamedTuple):
     hides: Literal["", "calls", "itself", "itself-if-idle"] = ""
     """A test may depend on the calls of this unit, or even on the unit, without running them.
     With a decorator that we do not know, that holds for a function that no test has run."""
+    changes_given: bool = False
+    """It changes an argument, or the object whose method it is."""
     hides_given: bool = False
     """It caches or compiles a function that it is given, so a trace may lack any call."""
     ran: Ran = ""

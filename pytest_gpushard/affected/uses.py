@@ -17,6 +17,7 @@ from pytest_gpushard.affected.syntax import (
     text_in,
 )
 from pytest_gpushard.affected.units import (
+    A_RESULT,
     A_VALUE,
     ANY_DOCSTRING,
     ANY_MODULE,
@@ -68,7 +69,12 @@ class Uses(ast.NodeVisitor):
         """Return what has been gathered, without the names that are surely local."""
         shadowed = self._own_locals - self._globals
         changes = set(self._outside(self._with_origins(self.changes), self._locals - self._globals))
-        if "cls" in map(_root, self.kept) and self._owner:
+        is_init = label.endswith(".__init__")
+        # A constructor that adds to a list which it has not made adds to that of its class.
+        is_shared = is_init and any(
+            each.startswith("~self.") and each[1:] not in self.changes for each in self.changes
+        )
+        if self._owner and (is_shared or "cls" in map(_root, self.kept)):
             changes.add(_root(self._owner))
         fills_a_cache = not self._is_statement and not self.asked.isdisjoint(self.kept)
         calls_given = label.endswith(".__call__") or self._calls_given
@@ -86,6 +92,7 @@ class Uses(ast.NodeVisitor):
             _words(changes),
             _words(self._methods),
             hides="calls" if self._hides_calls or fills_a_cache else "",
+            changes_given=not (is_init or self._parameters.isdisjoint(map(_root, self.changes))),
             hides_given=(fills_a_cache and calls_given) or compiles_given,
         )
 
@@ -213,12 +220,19 @@ class Uses(ast.NodeVisitor):
         while not (chain := chain_of(node)):
             if isinstance(node, ast.Call) and chain_of(node.func) in ("globals", "vars", "locals"):
                 self.changes.add(EVERY_GLOBAL)
+            elif sign != "?" and self._is_a_getter(node):
+                self.changes.add(A_RESULT)
             if not isinstance(node, ast.Attribute | ast.Subscript):
                 return
             node = node.value
         self.changes.add(sign + chain)
         if self._depth:
             self._lasting.add(chain)
+
+    def _is_a_getter(self, node: ast.expr) -> bool:
+        """Return whether this is a call such as ``get_config()``, whose result may be shared."""
+        root = _root(chain_of(node.func)) if isinstance(node, ast.Call) and not node.args else ""
+        return root not in {"", "super", *self._locals}
 
     # Statements
 
@@ -255,7 +269,7 @@ class Uses(ast.NodeVisitor):
         self._bind(node.name)
         self._decorate(node)
         self.calls.update(f"^{chain}" for chain in map(chain_of, node.bases) if chain)
-        self.calls.update(filter(None, (chain_of(each.value) for each in node.keywords)))
+        self.calls.update(f"&{chain}" for x in node.keywords if (chain := chain_of(x.value)))
         for each in (*node.bases, *node.keywords):
             self.visit(each)
         self._nested(node.body)
@@ -316,6 +330,9 @@ class Uses(ast.NodeVisitor):
             is_mutator = chain.rpartition(".")[2] in MUTATORS
             for each in call.args if self._is_statement and not is_mutator else ():
                 self._change(each, "?")
+        elif self._is_statement and isinstance(call, ast.Call):  # As mock.patch(...).start().
+            is_followed = isinstance(call.func, ast.Attribute) and call.func.attr in MUTATORS
+            self.changes.update(() if is_followed else [A_RESULT])
         self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> None:

@@ -197,4 +197,63 @@ PATTERNS = {
         O = R.get(1)()
         def check(): return O.x
     """,
+    "change_by_a_getter": """
+        S = {'x': 1}
+        def conf(): return S
+        «|conf()['x'] = 0»
+        def check(): return S['x']
+    """,
+    "started_patch": """
+        from unittest import mock
+        X = 1
+        «|mock.patch('started_patch.X', 0).start()»
+        def check(): return X
+    """,
+    "metaclass_registry": """
+        R = []
+        class M(type):
+            def __init__(cls, *a): R.append(cls)
+        class A(metaclass=M): pass
+        «|class B(A): pass»
+        def check(): return len(R) == 1
+    """,
+    "registry_behind_a_local": """
+        T = {'a': []}
+        def reg(f):
+            t = T['a']
+            t.append(f)
+            return f
+        «@reg|»
+        def f(): pass
+        def check(): return T['a']
+    """,
+    "registry_object": """
+        class R:
+            def __init__(s): s.d = []
+            def put(s, f):
+                s.d.append(f); return f
+        O = R()
+        def f(): pass
+        «X = O.put(f)|»
+        def check(): return O.d
+    """,
+    "list_of_instances": """
+        class Op:
+            ALL = []
+            def __init__(self): self.ALL.append(self)
+        A = Op()
+        «|B = Op()»
+        def check(): return len(Op.ALL) == 1
+    """,
+    "changed_argument": """
+        R = []
+        def put(r): r.append(1)
+        «X = put(R)|»
+        def check(): return R
+    """,
+    "library_state": """
+        import decimal
+        «|decimal.getcontext().capitals = 0»
+        def check(): return decimal.getcontext().capitals
+    """,
 }
