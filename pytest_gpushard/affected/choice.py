@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_gpushard.affected import ANY_NAME, CHILD, FILE, UNSEEN_CALLS, VARIABLE
+from pytest_gpushard.affected.imports import no_longer_imported
 from pytest_gpushard.affected.machine import Machine
 from pytest_gpushard.affected.names import Global, names_for
 from pytest_gpushard.affected.outline import outline
@@ -58,6 +59,8 @@ class Choice:
         self._root, self._tree, self._machine = root, tree, machine
         self._changed_files = differing(record.tree, tree)
         self._modules = dict(record.modules)
+        self._present: dict[str, Module] = {}
+        """The present outline of each module that has changed."""
         self._changes: Reasons = {}
         self._edited: list[tuple[str, Unit, str]] = []
         """The units that have come or gone, each with its file and a text that says so."""
@@ -176,6 +179,16 @@ class Choice:
             for name in names_for(path, self._tree):
                 by_name.setdefault(name, []).append(path)
         self._add_imported(by_name)
+        self._add_dropped()
+
+    def _add_dropped(self) -> None:
+        """Count as gone the statements of the modules that are no longer imported at the start."""
+        if not any("@" in unit.loads for _, unit, _ in self._edited):
+            return
+        old = self.record.modules
+        for path in sorted(no_longer_imported(old, {**old, **self._present})):
+            statements = (unit for unit in old[path].units if not unit.is_function)
+            self._edited += ((path, x, f"{path} is no longer imported") for x in statements)
 
     def _add_imported(self, unknown: Mapping[str, Sequence[str]]) -> None:
         """Add the files that new code imports, and the new files that old code has looked for."""
@@ -200,6 +213,7 @@ class Choice:
                 new, _ = outline((self._root / path).read_bytes(), path, digest)
         except (OSError, ValueError):
             self._broken.append(f"{path} cannot be read as Python")
+        self._present[path] = new._replace(names=old.names if old else ())
         old = old or Module("", (), docstrings=new.docstrings)
         earlier = {unit.label: unit for unit in old.units if unit.is_function}
         known = {unit.digest for unit in old.units}

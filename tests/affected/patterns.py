@@ -256,4 +256,14 @@ PATTERNS = {
         «|decimal.getcontext().capitals = 0»
         def check(): return decimal.getcontext().capitals
     """,
+    "dropped_import": """
+        «import dropped_import_p|»
+        from dropped_import_r import R
+        def check(): return R
+        --- dropped_import_r.py
+        R = []
+        --- dropped_import_p.py
+        from dropped_import_r import R
+        R.append(1)
+    """,
 }
