@@ -105,10 +105,12 @@ class Choice:
     def needs_a_job(self) -> bool:
         """Whether to start pytest at all. Only pytest can find new tests and errors in imports."""
         record = self.record
+        has_doctests = any(ANY_NAME in part.reads for part in record.parts)
         passed = sum(map(len, record.tests.values()))
         return bool(
             self.everything
             or self._edited
+            or (self._changed_files and has_doctests)
             or any(
                 not is_prose(each) and each not in record.modules for each in self._changed_files
             )
@@ -126,6 +128,10 @@ class Choice:
         record = self.record
         now = file_digests(self._root, filter(self._can_see, record.files))
         changed = {FILE + x: f"{x} has changed" for x in now if now[x] != record.files[x]}
+        come_or_gone = record.tree.keys() ^ self._tree.keys()
+        for folder in (each for each in record.files if each.endswith("/") and each not in now):
+            if any(each.startswith(folder.removeprefix("./")) for each in come_or_gone):
+                changed[FILE + folder] = f"{folder} has changed"
         if self._machine:
             for name in differing(record.machine.variables, self._machine.variables):
                 changed[VARIABLE + name] = f"the variable {name} has changed"

@@ -266,4 +266,10 @@ PATTERNS = {
         from dropped_import_r import R
         R.append(1)
     """,
+    "listed_folder": """
+        from pathlib import Path
+        def check(): return len(list(Path('docs').iterdir())) == 1
+        --- docs/a.md
+        --- +docs/b.md
+    """,
 }
