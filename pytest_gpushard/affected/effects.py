@@ -12,8 +12,10 @@ _WITHOUT_EFFECT = re.compile(
     r"|pytest\w*|unittest|mock|hypothesis|parameterized|absl\.testing|flaky"
     r"|triton|numba|jax\.(jit|custom_[jv][vj]p)"
     r"|torch\.(no_grad|inference_mode|compile|compiler\.disable|jit|(cuda\.)?amp))(\..*)?"
+    r"|.*\.(\w*jit|kernel|once_differentiable|requires?_\w+(?<!_grad_)|skip\w*)"
 )
 """To call these, or to decorate with them, changes only what they are given."""
+_MARKS = re.compile(r"pytest\.mark\b|unittest\.skip|hypothesis\.(given|settings)$|triton\.")
 _SETS_A_LIBRARY_UP = re.compile(r"\.((set|enable|disable)_\w+|\w+_profile)$")
 _ONLY_REPORTS = re.compile(r"debug|info|warn(ing)?(_once)?|error|exception|[sg]etter|deleter")
 _RUN_BY_A_CALL = ("__new__", "__init__", "__post_init__", "__call__")
@@ -23,7 +25,7 @@ class Effects:
     """Follows the calls of a statement through the project's functions."""
 
     def __init__(self, modules: Mapping[str, Module], names: Names) -> None:
-        self._names = names
+        self._modules, self._names = modules, names
         self._known: dict[tuple[str, str, str], list[Global | None]] = {}
         self._functions: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         self._classes: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
@@ -98,7 +100,7 @@ class Effects:
                     yield from self._of(file, function, seen)
                 if target.rest:  # A class method may change its class.
                     yield target
-            elif is_command and self._is_a_value(target):
+            elif is_command and self._is_a_value(target) and not self._is_a_mark(target):
                 yield target
                 # Of an object that we know nothing about, only a registry is taken to be closed.
                 if not last.startswith("register"):
@@ -129,6 +131,17 @@ class Effects:
         """Return whether a chain only passes through a global, as through ``lib`` in ``lib.X``."""
         is_the_object = self._names.is_defined(*step[:2]) and step.name != "__all__"
         return bool(step.rest) and len(targets) > 1 and not is_the_object
+
+    def _is_a_mark(self, target: Global) -> bool:
+        """Return whether a global is only a name for a decorator that has no effect."""
+        units = self._modules[target.path].units
+        chains = [unit.made_by for unit in units if target.name in unit.binds.split()]
+        for chain in chains:
+            found = self._names.resolve(target.path, chain) if chain else ()
+            names = [each for each in found if isinstance(each, str)]
+            if not names or not all(map(_MARKS.match, names)):
+                return False
+        return True
 
     def _is_a_value(self, target: Global) -> bool:
         """Return whether a global is the project's own, and neither a function nor a class."""

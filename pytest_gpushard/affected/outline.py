@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from pytest_gpushard.affected.syntax import (
     Function,
+    callee_of,
     decorators_of,
     has_odd_decorator,
     hides_calls,
@@ -100,7 +101,8 @@ class _Outliner:
             each.endswith("fixture") for each in uses.calls
         )
         unit = uses.unit(digest, label or f"the statement at line {node.lineno}")
-        self._add(unit._replace(within=within, is_fixture=is_fixture), node)
+        made_by = callee_of(node.value) if isinstance(node, ast.Assign) else ""
+        self._add(unit._replace(within=within, is_fixture=is_fixture, made_by=made_by), node)
         self._add_functions(cutter.functions, unit)
         for owner, method in cutter.tests:
             self._add_statement(method, owner, digest)

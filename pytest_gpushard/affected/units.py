@@ -49,6 +49,8 @@ class Unit(NamedTuple):
     """The attributes that it takes of values whose class we do not know."""
     within: str = ""
     """For a function, the digest of its statement. For a test method's, that of its class."""
+    made_by: str = ""
+    """For an assignment, the chain whose value or result it binds."""
     is_function: bool = False
     is_fixture: bool = False
     hides: Literal["", "calls", "itself", "itself-if-idle"] = ""

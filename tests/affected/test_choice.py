@@ -23,6 +23,7 @@ CORE, CONFIG, TESTS = "lib/core.py", "lib/config.py", "tests/test_a.py"
 OTHER, CONFTEST = "tests/other/test_b.py", "tests/conftest.py"
 EVERYTHING = "everything"
 AUTOUSE = "import pytest\n@pytest.fixture(autouse=True)\ndef new(): pass\n"
+NAMED_MARK = "import pytest\ngpu = pytest.mark.skipif(False)\n@gpu\ndef test_new(): pass"
 
 # The file, the old text or "" to append, the new text, and the tests that must then run.
 EDITS = {
@@ -65,11 +66,14 @@ EDITS = {
     "fixture in a file": (OTHER, "", AUTOUSE, "b c"),
     "new conftest": ("tests/other/conftest.py", "", AUTOUSE, "b c"),
     "new test file": ("tests/test_new.py", "", "def test(): pass", ""),
+    "test with a named mark": (OTHER, "", NAMED_MARK, ""),
+    "kernel of another compiler": (CORE, "", "import cute\n@cute.kernel\ndef new(): pass", ""),
     "script": ("tools/script.py", "", "import os\nos.nice(0)", ""),
     "hook": (CONFTEST, "(config): pass", "(config): return", EVERYTHING),
     "new hook": (CONFTEST, "", "def pytest_runtest_setup(): pass", EVERYTHING),
     "library's state": (OTHER, "", "import os\nos.environ['A'] = 'b'", EVERYTHING),
     "library's switch": ("tests/test_new.py", "", "import gc\ngc.disable()", EVERYTHING),
+    "Triton's switch": (OTHER, "", "import triton\ntriton.set_allocator(None)", EVERYTHING),
     "native source": ("op.cu", "native", "other", EVERYTHING),
     "file that nothing opened": ("model.npy", "0", "1", EVERYTHING),
     "syntax error": (CONFIG, "", "def (", EVERYTHING),
