@@ -18,6 +18,7 @@ from pytest_gpushard.affected import (
 from pytest_gpushard.affected.machine import Machine, agreed, machine_of
 from pytest_gpushard.affected.outline import Spans, opaque, outline
 from pytest_gpushard.affected.units import Module, Ran, Unit
+from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge_api import Artifact, Kept, Refreshed, Results
 from pytest_gpushard.model import Attempt, Selection, TimingTable
@@ -105,7 +106,25 @@ def load_record(settings: Settings) -> Record | None:
 
 
 def _read(kept: Kept | None) -> Records:
-    return kept.read(Records, VERSION, _FIX) if kept else Records()
+    records = kept.read(Records, VERSION, _FIX) if kept else Records()
+    if kept and not all(map(_is_whole, records.configs.values())):
+        raise GpushardError(f"{kept.source} is damaged: it lacks entries that it refers to. {_FIX}")
+    return records
+
+
+def _is_whole(record: Record) -> bool:
+    """Return whether each place in a record is that of an entry."""
+    sizes = {path: len(module.units) for path, module in record.modules.items()}
+    last_parts = {trace.rpartition(" ")[2] for trace in record.traces}
+    return (
+        all(max(x.values(), default=-1) < len(record.traces) for x in record.tests.values())
+        and last_parts <= {"", *map(str, range(len(record.parts)))}
+        and all(max(x.units) < sizes.get(x.file, -1) for x in record.parts if x.units)
+        and all(
+            {x.within for x in module.units} <= {"", *(x.digest for x in module.units)}
+            for module in record.modules.values()
+        )
+    )
 
 
 def _count(record: Record) -> int:

@@ -1,5 +1,6 @@
 """Which tests each kind of edit selects. One real run makes the record for all of them."""
 
+import gzip
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 
 from pytest_gpushard.affected.choice import Choice
 from pytest_gpushard.affected.outline import outline
-from pytest_gpushard.affected.record import load_record
+from pytest_gpushard.affected.record import VERSION, Records, load_record
 from pytest_gpushard.affected.tree import list_tree
+from pytest_gpushard.errors import GpushardError
+from pytest_gpushard.merge_api import Refreshed
 from pytest_gpushard.settings import Settings
 from tests.affected.project import ALWAYS, FILES
 from tests.git import git
@@ -139,3 +142,12 @@ def test_comments_and_blank_lines_change_no_digest(name, data):
         lines.insert(place, data.draw(st.sampled_from(["", "# words", "    # x = 1"])))
     after, _ = outline("\r\n".join(lines).encode(), name, "")
     assert [each.digest for each in after.units] == [each.digest for each in before.units]
+
+
+@pytest.mark.parametrize("lost", [{"traces": ()}, {"parts": ()}, {"modules": {}}], ids=str)
+def test_a_record_that_has_lost_entries_is_refused(recorded, tmp_path, lost):
+    document = Records({"default": recorded[1]._replace(**lost)})
+    data = gzip.compress(Refreshed.of(document, VERSION, "").data)
+    (tmp_path / "gpushard-inputs.json.gz").write_bytes(data)
+    with pytest.raises(GpushardError, match="lacks entries"):
+        load_record(Settings(tmp_path))
