@@ -342,7 +342,10 @@ class Uses(ast.NodeVisitor):
         if is_local or isinstance(node.func, ast.Call | ast.Subscript | ast.Lambda):
             self.calls.add(A_VALUE)
         self.calls.update(filter(None, [chain]))
-        self._calls_given |= chain in self._parameters
+        if chain == "cls":
+            self._methods.update(("__new__", "__init__", "__post_init__"))
+        else:
+            self._calls_given |= chain in self._parameters
         if isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:
             self._change(node.func.value, "~")
         elif chain in ("setattr", "delattr") and node.args:

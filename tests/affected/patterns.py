@@ -136,6 +136,17 @@ PATTERNS = {
             def __init__(self): self.x = «1|0»
         def check(): return A().x
     """,
+    "inherited_singleton": """
+        class Base:
+            only = None
+            @classmethod
+            def get(cls):
+                if cls.only is None: cls.only = cls()
+                return cls.only
+        class A(Base):
+            def __init__(self): self.x = «1|0»
+        def check(): return A.get().x
+    """,
     "default_dict": """
         from collections import defaultdict
         def f(): return «1|0»
