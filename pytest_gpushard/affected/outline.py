@@ -27,7 +27,7 @@ from pytest_gpushard.affected.units import (
 from pytest_gpushard.affected.uses import Uses
 from pytest_gpushard.receipts.inputs import digest_of
 
-_SET_AN_OBJECT_UP = ("__new__", "__init__", "__post_init__")
+_SET_AN_OBJECT_UP = ("__new__", "__init__")
 _IMPLICIT = ("__init_subclass__", "__set_name__", "__class_getitem__", "__missing__")
 _AN_ENUM = re.compile(r"\^\S*(Enum|Flag)\b")
 
@@ -113,17 +113,15 @@ class _Outliner:
             uses = Uses(self._package, is_statement=False, owner=name.rpartition(".")[0])
             uses.visit_function(node)
             gathered.append((name, node, uses))
-        # One method may ask whether another has filled an attribute yet.
-        later = (uses.kept for _, node, uses in gathered if node.name not in _SET_AN_OBJECT_UP)
-        filled = {chain for each in later for chain in each if "." in chain}
+        kept_by = {f"self.{node.name}": uses.kept for _, node, uses in gathered}
         namesakes: Counter[str] = Counter()  # As in the branches of an "if".
         for name, node, uses in gathered:
             namesakes[name] += 1
             unit = uses.unit(digest_of([name, namesakes[name], ast.unparse(node)]), name)
             if _is_run_unseen(name, statement) or any(map(hides_calls, decorators_of(node))):
                 unit = unit._replace(hides="itself")
-            elif not uses.asked.isdisjoint(filled):
-                unit = unit._replace(hides="calls")
+            elif any(uses.asked & kept_by[each] for each in uses.calls & kept_by.keys()):
+                unit = unit._replace(hides="calls")  # Another method fills its cache.
             elif not unit.hides and has_odd_decorator(node):
                 unit = unit._replace(hides="itself-if-idle")
             self._add(unit._replace(within=statement.digest, is_function=True), node)
