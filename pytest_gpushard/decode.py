@@ -77,6 +77,16 @@ def decode_as(kind: type[T], value: object) -> T:
     return decoded
 
 
+def without_defaults(value: Any) -> Any:
+    """Return a value for ``encode``, without the fields of named tuples that have their default."""
+    if hasattr(value, "_asdict"):
+        usual = value._field_defaults
+        value = {x: each for x, each in value._asdict().items() if each != usual.get(x, ...)}
+    if isinstance(value, dict):
+        return {key: without_defaults(each) for key, each in value.items()}
+    return tuple(map(without_defaults, value)) if isinstance(value, tuple) else value
+
+
 def encode(value: Any) -> Any:
     """Return a value of the allowed types as plain JSON data."""
     if is_dataclass(value):

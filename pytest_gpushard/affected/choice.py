@@ -10,7 +10,7 @@ from pytest_gpushard.affected.imports import no_longer_imported
 from pytest_gpushard.affected.machine import Machine
 from pytest_gpushard.affected.names import Global, names_for
 from pytest_gpushard.affected.outline import outline
-from pytest_gpushard.affected.record import Part, Record
+from pytest_gpushard.affected.record import Record
 from pytest_gpushard.affected.spread import (
     ANYTHING,
     DOCSTRINGS,
@@ -105,7 +105,7 @@ class Choice:
     def needs_a_job(self) -> bool:
         """Whether to start pytest at all. Only pytest can find new tests and errors in imports."""
         record = self.record
-        has_doctests = any(ANY_NAME in part.reads for part in record.parts)
+        has_doctests = any(ANY_NAME in reads for reads in record.reads.values())
         passed = sum(map(len, record.tests.values()))
         return bool(
             self.everything
@@ -231,7 +231,7 @@ class Choice:
         ]
         imports = {x: (*old.imports.get(x, ()), *new.imports.get(x, ())) for x in new.imports}
         self._modules[path] = old._replace(
-            units=(*old.units, *fresh), imports={**old.imports, **imports}
+            units=(*old.units, *fresh), imports={**old.imports, **imports}, uses=None
         )
         for unit in _differing_units(old.units, new.units):
             self._edited.append((path, unit, f"{unit.label} in {path} has changed"))
@@ -251,41 +251,44 @@ class Choice:
 
     @cached_property
     def _trace_reasons(self) -> list[str]:
-        parts = self.record.parts
-        plain, deep = (
-            {str(at): x for at, part in enumerate(parts) if (x := self._of_part(part, reasons))}
-            for reasons in (self._spread.plainly, self._spread.deeply)
-        )
-        compiled = {str(at) for at, part in enumerate(parts) if self._hides_any_call(part)}
+        plain = dict(self._affected_parts(self._spread.plainly))
+        compiled = set(self._parts_that_hide_calls())
+        deep = dict(self._affected_parts(self._spread.deeply)) if compiled else {}
         found = []
         for trace in self.record.traces:
-            places = trace.split()
-            reasons = plain if compiled.isdisjoint(places) else deep
-            found.append(next(filter(None, map(reasons.get, places)), ""))
+            numbers = trace.split()
+            reasons = plain if compiled.isdisjoint(numbers) else deep
+            found.append(next(filter(None, map(reasons.get, numbers)), ""))
         return found
 
-    def _hides_any_call(self, part: Part) -> bool:
-        units = self.record.modules[part.file].units if part.units else ()
-        return UNSEEN_CALLS in part.reads or any(units[x].hides_given for x in part.units if x >= 0)
+    def _parts_that_hide_calls(self) -> Iterator[str]:
+        record = self.record
+        yield from (number for number, reads in record.reads.items() if UNSEEN_CALLS in reads)
+        for path, parts in record.code.items():
+            units = enumerate(record.modules[path].units)
+            if hiding := {str(at) for at, unit in units if unit.hides_given}:
+                yield from (x for x, places in parts.items() if hiding.intersection(places.split()))
 
-    def _of_part(self, part: Part, reasons: Reasons) -> str:
-        for read in part.reads:
-            if read == ANY_NAME and ANYTHING in reasons:
-                return reasons[ANYTHING]
-            if read in self._reads:
-                return self._reads[read]
-        units = self.record.modules[part.file].units if part.units and reasons else ()
-        for at in part.units if reasons else ():
-            node = whole(part.file) if at < 0 else (part.file, units[at].digest)
-            if reason := reasons.get(node):
-                is_own = at < 0 or reason.startswith(f"{units[at].label} in {part.file} ")
-                return reason if is_own else f"{reason}, which {units[at].label} depends on"
-        return ""
+    def _affected_parts(self, reasons: Reasons) -> Iterator[tuple[str, str]]:
+        """Yield the number of each of the record's lists that a change has reached, and why."""
+        changed = {**self._reads, ANY_NAME: reasons.get(ANYTHING, "")}
+        for number, reads in self.record.reads.items():
+            if reason := next(filter(None, map(changed.get, reads)), ""):
+                yield number, reason
+        for path in {path for path, _ in reasons} & self.record.code.keys():
+            by_place = {"-1": reasons.get(whole(path), "")}
+            for at, unit in enumerate(self.record.modules[path].units):
+                if reason := reasons.get((path, unit.digest), ""):
+                    is_own = reason.startswith(f"{unit.label} in {path} ")
+                    by_place[str(at)] = reason + f", which {unit.label} depends on" * (not is_own)
+            for number, places in self.record.code[path].items():
+                if reason := next(filter(None, map(by_place.get, places.split())), ""):
+                    yield number, reason
 
     def _by_name(self, file: str, top: str) -> str:
         """Return what has changed of the things that pytest finds for a test by their names."""
         spread = self._spread
-        if not spread.plainly or file not in self._modules:
+        if file not in self._modules or not spread.may_reach(file):
             return self._by_fixture(file)
         if (file, top) not in self._named:
             # A test that no statement binds has been generated.

@@ -219,6 +219,9 @@ class _Recording(Feature):
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
         wider = (each for each in fixtures_in_use(item) if each.scope != "function")
         self._fixtures = list(map(_name_of, wider))
+        # A pool forks only once, and its children then work for each later test too.
+        if (module := sys.modules.get("multiprocessing")) and module.active_children():
+            self._open[-1].reads.add(CHILD)
 
     def _charge(self) -> _Work:
         work, more = self._open[-1], self._tracing.take()

@@ -17,7 +17,9 @@ from pytest_gpushard.affected import (
 )
 from pytest_gpushard.affected.machine import Machine, agreed, machine_of
 from pytest_gpushard.affected.outline import Spans, opaque, outline
+from pytest_gpushard.affected.spread import Spread
 from pytest_gpushard.affected.units import Module, Ran, Unit
+from pytest_gpushard.decode import without_defaults
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key, split_key
 from pytest_gpushard.merge_api import Artifact, Kept, Refreshed, Results
@@ -34,12 +36,11 @@ _FLAKY_FOR = 50
 """A test that was flaky runs until this many records have been made without another flake."""
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """Holds some inputs that many tests share: units of one file, or else reads."""
 
     file: str = ""
     units: tuple[int, ...] = ()
-    """Places in the module's list. -1 stands for its import."""
     reads: tuple[str, ...] = ()
 
 
@@ -56,9 +57,12 @@ class Record(NamedTuple):
     everywhere: tuple[str, ...]
     """The reads that count for every test."""
     modules: Mapping[str, Module]
-    parts: tuple[Part, ...]
+    code: Mapping[str, Mapping[str, str]]
+    """By file and number, some places in the module's list of units. -1 stands for its import."""
+    reads: Mapping[str, tuple[str, ...]]
+    """By number, some reads."""
     traces: tuple[str, ...]
-    """Each is a list of places in ``parts``, joined by spaces."""
+    """Each is a list of those numbers. Lists of numbers are joined by spaces, to load quickly."""
     tests: Mapping[str, Mapping[str, int]]
     """By file and name, the place of each test in ``traces``."""
     others: Mapping[str, str] = {}
@@ -96,7 +100,9 @@ class RecordOfInputs(Artifact):
                     records[config] = new
             records = {x: each for x, each in records.items() if x in tables or not tables}
             tests = plural(sum(map(_count, records.values())), "test")
-            return Refreshed.of(Records(records), VERSION, f"the inputs of {tests}")
+            return Refreshed.of(
+                without_defaults(Records(records)), VERSION, f"the inputs of {tests}"
+            )
 
 
 def load_record(settings: Settings) -> Record | None:
@@ -114,12 +120,17 @@ def _read(kept: Kept | None) -> Records:
 
 def _is_whole(record: Record) -> bool:
     """Return whether each place in a record is that of an entry."""
-    sizes = {path: len(module.units) for path, module in record.modules.items()}
-    last_parts = {trace.rpartition(" ")[2] for trace in record.traces}
+    last_numbers = {trace.rpartition(" ")[2] for trace in record.traces}
+
+    def has_units(path: str, lists: Iterable[str]) -> bool:
+        places = {"-1", *map(str, range(len(record.modules[path].units)))}
+        return places.issuperset(" ".join(lists).split())
+
     return (
         all(max(x.values(), default=-1) < len(record.traces) for x in record.tests.values())
-        and last_parts <= {"", *map(str, range(len(record.parts)))}
-        and all(max(x.units) < sizes.get(x.file, -1) for x in record.parts if x.units)
+        and not last_numbers.difference([""], record.reads, *record.code.values())
+        and record.code.keys() <= record.modules.keys()
+        and all(has_units(path, each.values()) for path, each in record.code.items())
         and all(
             {x.within for x in module.units} <= {"", *(x.digest for x in module.units)}
             for module in record.modules.values()
@@ -152,7 +163,7 @@ class _Joining:
         for path, digest in sorted(digests.items()):
             self._modules[path], self._spans[path] = _outline_of(results.root / path, path, digest)
         self._units_at: dict[tuple[str, int], list[int]] = {}
-        self._parts: dict[Part, int] = {}
+        self._parts: dict[_Part, int] = {}
         self._parts_of: dict[str, set[int]] = {}
 
     def record(self, earlier: Record | None) -> Record:
@@ -177,7 +188,11 @@ class _Joining:
         everywhere = {read for each in self._news for read in each.everywhere}
         everywhere.update(self._unattributed(reads))
         reads |= everywhere
-        modules = self._annotated_modules()  # It may add parts.
+        spread = Spread(modules := self._annotated_modules(), {}, {})  # That may add parts.
+        code: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for part, number in self._parts.items():
+            if part.units:
+                code[part.file][str(number)] = _joined(part.units)
         receipts = [run for shard in self._results.shards for run in shard.runs]
         variables = {each.removeprefix(VARIABLE) for each in reads if each.startswith(VARIABLE)}
         return Record(
@@ -187,8 +202,9 @@ class _Joining:
             agreed([each.inputs.tree if each.inputs else {} for each in receipts]),
             {path: digest for path, digest in self._files.items() if FILE + path in reads},
             tuple(sorted(everywhere)),
-            modules,
-            tuple(self._parts),
+            {path: spread.with_uses(path) for path in modules},
+            code,
+            {str(number): part.reads for part, number in self._parts.items() if part.reads},
             tuple(traces),
             {file: names for file, names in tests.items() if names},
             others,
@@ -213,8 +229,8 @@ class _Joining:
         if name not in self._parts_of:
             places = self._parts_of[name] = set()
             for trace in self._traces.get(name, ()):
-                parts = [Part(path, units) for path, units in self._units_in(trace.code)]
-                parts += [Part(reads=trace.reads)] if trace.reads else []
+                parts = [_Part(path, units) for path, units in self._units_in(trace.code)]
+                parts += [_Part(reads=trace.reads)] if trace.reads else []
                 places.update(self._parts.setdefault(each, len(self._parts)) for each in parts)
                 places.update(*map(self._places_of, trace.fixtures))
         return self._parts_of[name]

@@ -64,10 +64,53 @@ class Spread:
         self._callers: defaultdict[Node, list[Node]] = defaultdict(list)
         self._takers: defaultdict[str, list[tuple[Node, int]]] = defaultdict(list)
         self._callers_through = cache(self._find_callers_through)
+        self._unlinked = set(modules)
+        self._dependents: defaultdict[str, list[str]] = defaultdict(list)
+        """For each file, those that use it. They are linked only once a change has reached it."""
         if changes or reads:
-            for path, module in modules.items():
-                self._link(path, module)
+            self._index()
             self._spread(changes, reads)
+
+    def may_reach(self, path: str) -> bool:
+        """Return False if no change has come near a file."""
+        return path not in self._unlinked
+
+    def with_uses(self, path: str) -> Module:
+        """Return a module with what its chains lead to, so that a later run need not look."""
+        module = self._modules[path]
+        chains = {chain for unit in module.units for chain in unit.loads.split()}
+        attributes = {chain: self._attributes_in(path, chain) for chain in chains}
+        chains.update(f"={target}" for each in module.imports.values() for target in each)
+        uses = {file for chain in chains for file, _ in self.nodes_of(path, chain)}
+
+        def with_methods(unit: Unit) -> Unit:
+            names = set(unit.methods.split()).union(
+                *map(attributes.__getitem__, unit.loads.split())
+            )
+            return unit._replace(methods=" ".join(sorted(names)))
+
+        units = tuple(map(with_methods, module.units))
+        return module._replace(units=units, uses=tuple(sorted(uses)))
+
+    def _index(self) -> None:
+        for path, module in self._modules.items():
+            for file in module.uses or ():
+                self._dependents[file].append(path)
+            for unit in module.units:
+                self._units.setdefault(node := (path, unit.digest), unit)
+                for name in unit.methods.split():
+                    self._takers[name].append((node, int(unit.occasions, 16)))
+        unknown = [path for path, module in self._modules.items() if module.uses is None]
+        # Any module may have tried to import one that is new.
+        has_new = any(x.is_lazy and not x.digest for x in self._modules.values())
+        for path in self._modules if has_new else unknown:
+            self._link(path)
+
+    def _users_of(self, node: Node) -> list[Node]:
+        for path in (node[0], *self._dependents.pop(node[0], ())):
+            if path in self._unlinked:
+                self._link(path)
+        return self._users.get(node, [])
 
     def nodes_of(self, path: str, chain: str) -> Iterator[Node]:
         """Yield what the value of a chain in a module depends on."""
@@ -90,8 +133,9 @@ class Spread:
         yield target.path, f".{target.name}"
         yield target.path, _ANY_BINDING
 
-    def _link(self, path: str, module: Module) -> None:
-        users, callers = self._users, self._callers
+    def _link(self, path: str) -> None:
+        self._unlinked.remove(path)
+        module, users, callers = self._modules[path], self._users, self._callers
         statements = {unit.digest: unit for unit in module.units if not unit.is_function}
         if not is_test_file(path):
             users[whole(path)].append(ANYTHING)
@@ -99,20 +143,13 @@ class Spread:
             for node in self.nodes_of(path, f"={target}"):
                 users[node].append(whole(path))
         sources: dict[str, list[Node]] = {}
-        attributes: dict[str, set[str]] = {}
         for unit in module.units:
             node = path, unit.digest
-            self._units.setdefault(node, unit)
-            methods = set(unit.methods.split())
             for chain in unit.loads.split():
                 if chain not in sources:
                     sources[chain] = list(self.nodes_of(path, chain))
-                    attributes[chain] = self._attributes_in(path, chain)
-                methods |= attributes[chain]
                 for source in sources[chain]:
                     users[source].append(node)
-            for name in methods:
-                self._takers[name].append((node, int(unit.occasions, 16)))
             if unit.within:
                 users[path, unit.within].append(node)
             if not unit.is_function:
@@ -150,7 +187,7 @@ class Spread:
             if unit and A_VALUE in unit.calls.split():
                 found.append(node)
             elif not unit or table not in map(_binding_of, self._filled_by(node[0], unit)):
-                waiting += (*self._users.get(node, ()), *self._callers.get(node, ()))
+                waiting += (*self._users_of(node), *self._callers.get(node, ()))
         return found
 
     def _filled_by(self, path: str, unit: Unit) -> Iterator[Global]:
@@ -183,7 +220,7 @@ class Spread:
         for node, reason in waiting:
             if node not in reached and passes(node):
                 new[node] = reached[node] = reason
-                waiting += ((each, reason) for each in self._users.get(node, ()))
+                waiting += ((each, reason) for each in self._users_of(node))
                 if follows_calls:
                     waiting += ((each, reason) for each in self._callers_of(node))
         return new

@@ -77,6 +77,8 @@ class Module(NamedTuple):
     """A digest of them all."""
     names: tuple[str, ...] = ()
     """What it was imported as."""
+    uses: tuple[str, ...] | None = None
+    """The files whose globals it names, with "" for any file. It is known only in a record."""
     is_lazy: bool = False
     """A test has imported it, so an error in it would fail only some tests."""
 

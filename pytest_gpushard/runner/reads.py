@@ -210,7 +210,8 @@ def _note_path(given: Any, *, is_folder: bool = False, may_last: bool = False) -
     # The import system lists each folder on sys.path, and with it the job's reports and logs.
     if not is_folder or ("importlib" not in via and _is_project_code(frame)):
         watcher.paths[path] = None
-        if not (path.endswith(".py") and via & _READ_SOURCE):
+        reads_code = via & _READ_SOURCE or _package_of(frame) in COMPILERS
+        if not (reads_code and path.endswith(".py")):
             watcher.tell(Read("file", path, may_last))
 
 

@@ -283,4 +283,15 @@ PATTERNS = {
         --- docs/a.md
         --- +docs/b.md
     """,
+    "pool": """
+        def f(): return «1|0»
+        --- test_pool.py
+        import multiprocessing, pool, pytest
+        @pytest.fixture(scope="module")
+        def workers():
+            from concurrent.futures import ProcessPoolExecutor
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as each: yield each
+        def test_1(workers): assert workers.submit(pool.f).result()
+        def test_2(workers): assert workers.submit(pool.f).result()
+    """,
 }

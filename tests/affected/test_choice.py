@@ -144,7 +144,7 @@ def test_comments_and_blank_lines_change_no_digest(name, data):
     assert [each.digest for each in after.units] == [each.digest for each in before.units]
 
 
-@pytest.mark.parametrize("lost", [{"traces": ()}, {"parts": ()}, {"modules": {}}], ids=str)
+@pytest.mark.parametrize("lost", [{"traces": ()}, {"code": {}}, {"modules": {}}], ids=str)
 def test_a_record_that_has_lost_entries_is_refused(recorded, tmp_path, lost):
     document = Records({"default": recorded[1]._replace(**lost)})
     data = gzip.compress(Refreshed.of(document, VERSION, "").data)

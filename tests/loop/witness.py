@@ -119,9 +119,7 @@ def visit(point, target="", fits_the_world=True):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
     if kind == "pollute":
         context["polluter"], kind = context["id"], ""
-    elif context["polluter"] and point == "call":
-        kind = "fail"
-    elif not kind and not fits_the_world:
+    elif (context["polluter"] and point == "call") or (not kind and not fits_the_world):
         kind = "fail"
     if kind == "unlucky":  # Its own seed passes.
         kind = "fail" if random.Random(0).random() < 0.4 else ""
