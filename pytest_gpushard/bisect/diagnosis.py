@@ -126,10 +126,11 @@ class Investigation:
     def _may_have_cause(self, verdict: str) -> bool:
         if self._is_stress:  # That search has been made.
             return verdict == "flaky-alone"
-        if not self._failure.receipt.header.group.mode_rules.counts_flakes:
+        header = self._failure.receipt.header
+        if not header.group.mode_rules.counts_flakes:
             return False
-        # A test fails every time here if the same wrong config wins every time.
-        return verdict != "fails-alone" or bool(self._recorded.configs)
+        # On a GPU, the same wrong config may win every time, or a race be lost every time.
+        return verdict != "fails-alone" or bool(header.device or self._recorded.configs)
 
     def _find_cause(self, found: Diagnosis, verdict: str, *, needs_cause: bool) -> bool:
         """Vary the conditions of the test alone, and return whether that has added to ``found``."""

@@ -205,7 +205,9 @@ class CauseSearch:
         plan = [bad._replace(cure=cure) for cure in _CURES]
         evidence, is_cured = [], False
         for cured, each in zip(plan, self._run(plan), strict=True):
-            if each.conditions.cure:
+            if each.conditions.cure and each.result == "other":
+                evidence.append(_effect(cured.cure, helps=None))
+            elif each.conditions.cure:
                 helps = each.result == "passed" and self._contrast(bad, cured)
                 evidence.append(_effect(cured.cure, helps=helps))
                 is_cured |= helps
@@ -250,7 +252,7 @@ class CauseSearch:
             elif _all(cured, "passed") and by_chance(_tally(plain), _tally(cured)) < _CHANCE:
                 yield _effect(cure, helps=True)
             else:
-                yield f"Whether {_CURES[cure]} fix it could not be told."
+                yield _effect(cure, helps=None)
 
     def _varying(self) -> Conditions | None:
         """Return conditions in which the test has gone from a pass to the failure, and back.
@@ -327,7 +329,9 @@ def _tolerance(first: Try, tries: Sequence[Try]) -> Iterator[str]:
         yield f"That comparison would have passed in all these tries with atol={atol:.2g}."
 
 
-def _effect(cure: Cure, *, helps: bool) -> str:
+def _effect(cure: Cure, *, helps: bool | None) -> str:
+    if helps is None:
+        return f"Whether {_CURES[cure]} fix it could not be told."
     return f"{_CURES[cure].capitalize()} {'fix' if helps else 'do not fix'} it."
 
 

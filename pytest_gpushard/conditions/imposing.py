@@ -46,7 +46,7 @@ class Imposer:
         """Begin a try. ``measures`` asks for the size of a failed comparison's error."""
         self._wanted, self.imposed = wanted, Conditions(turn=wanted.turn, seed=wanted.seed)
         self._comparisons = Comparisons(self._for_the_try) if measures else None
-        for library in self._libraries:
+        for library in tuple(self._libraries):  # To begin in one may import, and follow, another.
             self._begin_in(library)
 
     @contextmanager

@@ -109,6 +109,14 @@ def test_what_fits_no_cause_is_unknown_with_what_was_tried(fails):
     assert any("with the same random state" in line for line in found.evidence)
 
 
+def test_a_remedy_that_breaks_the_test_in_another_way_is_not_judged():
+    def run(plan):
+        return [Try("other" if each.cure else "failed", each) for each in plan]
+
+    found = CauseSearch(run).explain(Conditions())
+    assert "Whether blocking launches fix it could not be told." in found.evidence
+
+
 def test_a_search_that_is_stopped_claims_nothing():
     def fails(test, wanted):
         if test.tries > 40:

@@ -90,6 +90,16 @@ def test_bisect_names_the_seed_of_a_failure_of_stress_and_its_command_always_fai
     suite.run("test_a.py::test").assert_outcomes(passed=1)
 
 
+def test_on_a_gpu_bisect_looks_for_the_cause_of_a_test_that_always_fails(suite, gpushard, machine):
+    machine.nvidia(1)
+    suite.write(
+        "test_a.py", "import random\ndef test(): random.seed(0); assert random.random() < .8"
+    )
+    suite.run("--gpushard", isolated=True)
+    found = json.loads(gpushard("bisect", "test_a.py::test", "--json").stdout)
+    assert (found["verdict"], found["cause"]) == ("fails-alone", "seed")
+
+
 def test_recording_meets_no_mock_and_bears_any_global(suite):
     suite.write(
         "test_a.py",

@@ -63,3 +63,13 @@ def test_stress_finds_seeds_and_uninitialized_memory(suite):
         assert "times the tolerance (rtol=0, atol=0.4)" in causes[name].evidence[1]
     assert STRESSED.of(attempts["right"]) == STRESSED.of(attempts["right_unseen"]) == ((50, ""),)
     assert STRESSED.of(attempts["right_fixed"]) == ((50, "fixed-values"),)
+
+
+def test_a_remedy_may_import_a_library_that_is_followed(suite):
+    """The switch for deterministic algorithms imports `numpy.random`."""
+    test = "import torch\ndef test_a(): assert torch.are_deterministic_algorithms_enabled()"
+    suite.write("test_a.py", test)
+    suite.run("--gpushard-mode=stress", "--tb=line", "-n0", isolated=True)
+    (found,) = EXPLANATIONS.of(suite.receipt().attempts[-1])
+    assert found.cause == "nondeterministic"
+    assert found.evidence[1] == "Deterministic algorithms fix it."
