@@ -19,6 +19,7 @@ _MARKS = re.compile(r"pytest\.mark\b|unittest\.skip|hypothesis\.(given|settings)
 _SETS_A_LIBRARY_UP = re.compile(r"\.((set|enable|disable)_\w+|\w+_profile)$")
 _ONLY_REPORTS = re.compile(r"debug|info|warn(ing)?(_once)?|error|exception|[sg]etter|deleter")
 _RUN_BY_A_CALL = ("__new__", "__init__", "__post_init__", "__call__")
+_Units = list[tuple[str, Unit]]
 
 
 class Effects:
@@ -47,7 +48,7 @@ class Effects:
         """Yield each global that a statement may change, and None if it may change anything."""
         key = path, statement.calls, statement.changes  # Most tests have the same decorators.
         if key not in self._known:
-            self._known[key] = list(self._of(path, statement, set()))
+            self._known[key] = list(self._with_its_callees(path, statement))
         return iter(self._known[key])
 
     def changed_by(self, path: str, unit: Unit) -> Iterator[Global | None]:
@@ -66,13 +67,19 @@ class Effects:
                 elif target.name == EVERY_GLOBAL or not self._is_on_the_way(target, targets):
                     yield target
 
-    def _of(self, path: str, unit: Unit, seen: set[object]) -> Iterator[Global | None]:
-        if (path, unit.digest) in seen:
-            return
-        seen.add((path, unit.digest))
+    def _with_its_callees(self, path: str, statement: Unit) -> Iterator[Global | None]:
+        waiting, seen = [(path, statement)], set[object]()
+        while waiting:
+            path, unit = waiting.pop()
+            if (path, unit.digest) not in seen:
+                seen.add((path, unit.digest))
+                yield from self._of(path, unit, waiting)
+
+    def _of(self, path: str, unit: Unit, callees: _Units) -> Iterator[Global | None]:
+        """Yield what one unit may change, and add the functions that it calls to ``callees``."""
         yield from self.changed_by(path, unit)
         for chain in unit.calls.split():
-            yield from self._of_call(path, chain, seen)
+            yield from self._of_call(path, chain, callees)
         if not unit.is_function and any(self._changes_given(path, x) for x in unit.calls.split()):
             loads = (each for each in unit.loads.split() if each[0] != "@")
             targets = (each for chain in loads for each in self._names.resolve(path, chain))
@@ -87,7 +94,7 @@ class Effects:
     def _is_data(self, target: Global) -> bool:
         return self._is_a_value(target._replace(rest=()))
 
-    def _of_call(self, path: str, chain: str, seen: set[object]) -> Iterator[Global | None]:
+    def _of_call(self, path: str, chain: str, callees: _Units) -> Iterator[Global | None]:
         sign = chain[0] if chain[0] in SIGNS else ""
         last = chain.rpartition(".")[2]
         is_command = sign == "!" and not _ONLY_REPORTS.fullmatch(last) and last not in MUTATORS
@@ -95,9 +102,8 @@ class Effects:
             if not isinstance(target, Global):
                 if is_command and not _is_without_effect(target):
                     yield None
-            elif functions := list(self._called(target, sign, seen)):
-                for file, function in functions:
-                    yield from self._of(file, function, seen)
+            elif functions := list(self._called(target, sign, set())):
+                callees += functions
                 if target.rest:  # A class method may change its class.
                     yield target
             elif is_command and self._is_a_value(target) and not self._is_a_mark(target):
@@ -112,9 +118,10 @@ class Effects:
         methods = ("__init_subclass__",) if sign == "^" else _RUN_BY_A_CALL
         for name in (*([] if sign == "^" else [label]), *(f"{label}.{x}" for x in methods)):
             yield from ((path, each) for each in self._functions.get((path, name), ()))
-        if (target, sign) in seen:
+        # Not by the whole target, which grows without end in `class A(A.B)`.
+        if (path, target.name, sign) in seen:
             return
-        seen.add((target, sign))
+        seen.add((path, target.name, sign))
         for statement in self._classes.get((path, target.name), ()):
             for call in statement.calls.split():
                 if call[0] == "^":

@@ -26,6 +26,8 @@ CORE, CONFIG, TESTS = "lib/core.py", "lib/config.py", "tests/test_a.py"
 OTHER, CONFTEST = "tests/other/test_b.py", "tests/conftest.py"
 EVERYTHING = "everything"
 AUTOUSE = "import pytest\n@pytest.fixture(autouse=True)\ndef new(): pass\n"
+LONG_CHAIN = "".join(f"def f{n}(): f{n + 1}()\n" for n in range(1200))
+LONG_CHAIN += "import gc\ndef f1200(): gc.disable()\nf0()"
 NAMED_MARK = "import pytest\ngpu = pytest.mark.skipif(False)\n@gpu\ndef test_new(): pass"
 
 # The file, the old text or "" to append, the new text, and the tests that must then run.
@@ -72,6 +74,8 @@ EDITS = {
     "test with a named mark": (OTHER, "", NAMED_MARK, ""),
     "kernel of another compiler": (CORE, "", "import cute\n@cute.kernel\ndef new(): pass", ""),
     "script": ("tools/script.py", "", "import os\nos.nice(0)", ""),
+    "base within its own name": (OTHER, "", "class A(A.B): pass\nA.make()", EVERYTHING),
+    "long chain of calls": (OTHER, "", LONG_CHAIN, EVERYTHING),
     "hook": (CONFTEST, "(config): pass", "(config): return", EVERYTHING),
     "new hook": (CONFTEST, "", "def pytest_runtest_setup(): pass", EVERYTHING),
     "library's state": (OTHER, "", "import os\nos.environ['A'] = 'b'", EVERYTHING),

@@ -146,7 +146,7 @@ class Play:
 
     def _set_faults(self, faults, needs=(), *, in_main_process=False):
         workers = 0 if in_main_process else self.scenario.workers
-        facts = {"faults": list(map(asdict, faults)), "workers": workers, "needs": needs}
+        facts = {"faults": list(map(asdict, faults)), "workers": workers, "needs": dict(needs)}
         facts |= {"world": self.scenario.world, "coverage": self.scenario.coverage}
         facts["gib"] = {each.name: each.gib for each in self.scenario.functions}
         facts["autotune"] = self.scenario.autotune
