@@ -18,6 +18,7 @@ FILES = {
     "baseline": ["*baseline.json"],
     "clock-lock": ["clock-lock.json"],
     "disabled": ["disabled.json"],
+    "inputs": ["inputs.json"],
     "kernel-diff": ["kernel-diff.json"],
     "kernels": ["*-kernels*"],
     "memory": ["memory.json"],

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -155,3 +156,12 @@ def test_a_record_that_has_lost_entries_is_refused(recorded, tmp_path, lost):
     (tmp_path / "gpushard-inputs.json.gz").write_bytes(data)
     with pytest.raises(GpushardError, match="lacks entries"):
         load_record(Settings(tmp_path))
+
+
+def test_the_first_form_of_the_record_keeps_opening(tmp_path):
+    pinned = (Path(__file__).parents[1] / "released/inputs.json").read_bytes()
+    (tmp_path / "gpushard-inputs.json.gz").write_bytes(gzip.compress(pinned))
+    (tmp_path / "lib.py").write_text("WIDTH = 3\ndef double(x):\n    return WIDTH * x\n")
+    record = load_record(Settings(tmp_path))
+    choice = Choice(record, tmp_path, {**record.tree, "lib.py": "edited"}, None)
+    assert choice.unaffected() == {"test_a.py": {"test_other"}}

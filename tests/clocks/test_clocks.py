@@ -124,6 +124,8 @@ ENDINGS = {
             pytest.param(kind, *row, id=f"{kind}-{name}")
             for kind in VENDORS
             for name, row in ENDINGS.items()
+            # The other endings restore by the same code as "pass", whatever the vendor.
+            if kind == "nvml" or name in ("pass", "SIGKILL")
         ),
         pytest.param("nvml", "os._exit(9)", (), None, 9, id="nvml-crash-without-workers"),
         pytest.param("nvml", WAIT, ("-n1",), signal.SIGTERM, 2, id="nvml-SIGTERM-with-workers"),

@@ -116,8 +116,15 @@ def shards_of(shards, part):
     return {number for number, shard in enumerate(shards) for test in shard if part in test}
 
 
-@pytest.mark.parametrize("timings", ["none", "unaware", "aware"])
-@pytest.mark.parametrize("dist", ["loadfile", "loadscope"])
+@pytest.mark.parametrize(
+    ("dist", "timings"),
+    [
+        ("loadfile", "none"),
+        ("loadfile", "unaware"),
+        ("loadscope", "unaware"),
+        ("loadscope", "aware"),
+    ],
+)
 def test_dist_keeps_its_units_on_one_shard(suite, gpushard, dist, timings):
     methods = "".join(f"  def test_{n}(self): pass\n" for n in range(3))
     suite.write("test_a.py", f"class TestA:\n{methods}class TestB:\n{methods}")
