@@ -161,7 +161,6 @@ def test_a_record_that_has_lost_entries_is_refused(recorded, tmp_path, lost):
 def test_the_first_form_of_the_record_keeps_opening(tmp_path):
     pinned = (Path(__file__).parents[1] / "released/inputs.json").read_bytes()
     (tmp_path / "gpushard-inputs.json.gz").write_bytes(gzip.compress(pinned))
-    (tmp_path / "lib.py").write_text("WIDTH = 3\ndef double(x):\n    return WIDTH * x\n")
     record = load_record(Settings(tmp_path))
-    choice = Choice(record, tmp_path, {**record.tree, "lib.py": "edited"}, None)
-    assert choice.unaffected() == {"test_a.py": {"test_other"}}
+    assert record.tests == {"test_a.py": {"test_double": 0, "test_other": 1}}
+    assert [each.label for each in record.modules["lib.py"].units] == ["WIDTH", "double", "double"]
