@@ -553,12 +553,11 @@ def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, l
         "test_a.py",
         """
         import gc, heavy
-        def hold():
+        def hold(mark=__import__("os").mkdir):  # Python may clear the globals first.
             try:
                 yield
             finally:
                 mark("released")
-        mark = __import__("os").mkdir
         def test_held():
             heavy.CACHE.append(held := [])
             assert any(each is heavy.CACHE for each in gc.get_referrers(held))
