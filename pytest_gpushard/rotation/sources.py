@@ -1,10 +1,11 @@
 """Digest the code of each test, so that an edit to one test leaves its neighbours as they were."""
 
 import ast
-import hashlib
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
+
+from pytest_gpushard.receipts.inputs import digest_of
 
 _SHARED = ""
 
@@ -20,7 +21,7 @@ class SourceDigests:
         parts = self._parts_of(path)
         function = name.partition("[")[0].rpartition("::")[2]
         # A name that the file does not define was generated, perhaps from any of its functions.
-        return parts[_SHARED] + parts[function] if function in parts else _digest(repr(parts))
+        return parts[_SHARED] + parts[function] if function in parts else _digest(parts)
 
 
 def _digests_of_parts(path: Path) -> dict[str, str]:
@@ -42,8 +43,8 @@ def _digests_of_parts(path: Path) -> dict[str, str]:
     for number, line in enumerate(source.splitlines(), 1):
         if line.strip():
             parts[owners.get(number, _SHARED)].append(line)
-    return {name: _digest(repr(lines)) for name, lines in parts.items()}
+    return {name: _digest(lines) for name, lines in parts.items()}
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:6]
+def _digest(value: object) -> str:
+    return digest_of(value)[:6]

@@ -95,13 +95,16 @@ class WorkerProcess:
     def has_died_in_wrapper(self) -> bool:
         """Return whether only the wrapper is left. It may wait for ever for a test's children."""
         try:
-            os.kill(int(self._pid_file.read_text()), 0)
+            self._signal_in_wrapper(0)
         except ProcessLookupError:
             self._missed_at = self._missed_at or walltime.now()
             return walltime.now() - self._missed_at > _WRAPPER_SECONDS
         except (OSError, ValueError):  # It has no wrapper, or has not started yet.
             pass
         return False
+
+    def _signal_in_wrapper(self, number: int) -> None:
+        os.kill(int(self._pid_file.read_text()), number)
 
     def wait(self, seconds: float) -> bool:
         """Wait for the worker to exit, and return whether it has."""
@@ -135,7 +138,7 @@ class WorkerProcess:
             return
         if self._pid_file.exists():  # The supervisor would signal the wrapper.
             with suppress(OSError):
-                os.kill(int(self._pid_file.read_text()), DUMP_SIGNAL)
+                self._signal_in_wrapper(DUMP_SIGNAL)
         else:
             self.popen.send_signal(DUMP_SIGNAL)
         self.wait(_DUMP_SECONDS)

@@ -154,16 +154,16 @@ class Verdicts(Feature):
         self._read[log], self._last_tests[log] = end, key
         if excerpt.counts:
             self._before_retry.setdefault(key, excerpt)
-        kept: Findings = {**seen.findings, "attachments": attachments}
+        seen = seen._replace(findings={**seen.findings, "attachments": attachments})
         if found := self._before_retry.get(key):
-            return _as_failure(seen._replace(findings=kept), found)
+            return _as_failure(seen, found)
         if seen.outcome == "xfailed":  # It may have ended sooner than it usually does.
             doubt = doubt or "it is marked as an expected failure"
         elif seen.failed:
             doubt = doubt or f"it fails under the sanitizer: {seen.findings['message']}"
         if doubt and seen.outcome != "skipped":
-            return _as_unchecked(seen._replace(findings=kept), doubt)
-        return seen._replace(findings=kept)
+            return _as_unchecked(seen, doubt)
+        return seen
 
     def _note_attempt(self, attempt: Attempt) -> None:
         if attempt.final:
