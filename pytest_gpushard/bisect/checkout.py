@@ -31,6 +31,8 @@ class Copy(NamedTuple):
     original: str
     snapshot: str
     path: str
+    saved: str
+    """The folder for ``undo.py``, which all trials share."""
 
     def changes(self) -> Iterator[tuple[str, str]]:
         """Yield the name of each file that was ``created``, ``edited`` or ``deleted``."""
@@ -76,6 +78,7 @@ class Checkout:
         self._folder = folder.resolve()
         self.snapshot = self._folder / "snapshot"
         """The folder that each copy is made like."""
+        self.saved = tempfile.mkdtemp(dir=self._folder)
         self._with_code = {each for name in sources for each in (root / name).resolve().parents}
         self._spare: list[Copy] = []
         try:
@@ -94,7 +97,7 @@ class Checkout:
             path = Path(tempfile.mkdtemp(dir=self._folder), self.top.name or "root")
             path.mkdir()
             self._link_neighbours(path.parent)
-            copy = Copy(str(self.top), str(self.snapshot), str(path))
+            copy = Copy(str(self.top), str(self.snapshot), str(path), self.saved)
             copy.reset()
         except OSError as error:
             raise _cannot_copy(error) from None
@@ -163,7 +166,7 @@ def _is_small(folder: Path) -> bool:
 
 
 def _listing(folder: str, prefix: str = "") -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Yield each entry's name, a folder before its content, with what an edit would change."""
+    """Yield each entry's name, a folder before its content, with its signature."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             name = prefix + entry.name
@@ -173,8 +176,12 @@ def _listing(folder: str, prefix: str = "") -> Iterator[tuple[str, tuple[int, ..
                 yield name, (stat.S_IFDIR,)
                 yield from _listing(entry.path, f"{name}/")
             else:
-                facts = entry.stat(follow_symlinks=False)
-                yield name, (facts.st_mode, facts.st_size, facts.st_mtime_ns)
+                yield name, signature_of(entry.stat(follow_symlinks=False))
+
+
+def signature_of(facts: os.stat_result) -> tuple[int, ...]:
+    """Return what an edit of a file would change."""
+    return facts.st_mode, facts.st_size, facts.st_mtime_ns
 
 
 def _stands_for(path: Path, original: Path) -> bool:

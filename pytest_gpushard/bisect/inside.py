@@ -12,11 +12,12 @@ from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from os import fsdecode, listdir, mkdir, readlink, sep, symlink, unlink
-from os.path import abspath, dirname, isdir, isfile, islink, join
+from os.path import abspath, basename, dirname, isdir, isfile, islink, join, realpath
 from shutil import copy2
 from typing import Any
 
 from pytest_gpushard.bisect.checkout import Copy
+from pytest_gpushard.bisect.undo import save
 from pytest_gpushard.support import audit
 
 _WRITTEN_ARGUMENTS = {
@@ -28,6 +29,8 @@ _WRITTEN_ARGUMENTS = {
 }
 """By audit event, the positions of the paths that it changes, or that later writes start from."""
 _LEAVES_THE_CONTENT = ("os.remove", "os.mkdir", "os.link", "os.symlink", "os.rename")
+_TAKES_FOLDERS_AWAY = ("shutil.rmtree", "os.rmdir", "os.rename")
+_NOT_UNDONE = frozenset({".git", ".gpushard", "__pycache__"})
 
 
 def move_into(copy: Copy) -> None:
@@ -73,14 +76,25 @@ class _EditableInstalls:
 
 
 def _before_a_write(copy: Copy, event: str, arguments: tuple[Any, ...]) -> None:
-    """Replace the links to the original that lie on the way to a file that is about to change."""
+    """Replace the links to the original on the way to a file, or else save the original file."""
     if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
         return
     # The call itself raises the error, if its arguments are bad or the working folder is gone.
     with suppress(Exception):
         for position in _WRITTEN_ARGUMENTS[event]:
             path = abspath(fsdecode(arguments[position]))
-            _unfold_along(copy, path, to_the_end=event not in _LEAVES_THE_CONTENT)
+            to_the_end = event not in _LEAVES_THE_CONTENT
+            _unfold_along(copy, path, to_the_end=to_the_end)
+            path = realpath(path) if to_the_end else join(realpath(dirname(path)), basename(path))
+            if _is_original(copy, path):
+                save(path, copy.saved, with_folders=event in _TAKES_FOLDERS_AWAY)
+
+
+def _is_original(copy: Copy, path: str) -> bool:
+    is_ours = path.startswith(join(dirname(copy.saved), ""))  # TMPDIR may lie in the checkout.
+    if is_ours or not path.startswith(join(copy.original, "")):
+        return False
+    return _NOT_UNDONE.isdisjoint(path.removeprefix(copy.original).split(sep))
 
 
 def _unfold_along(copy: Copy, path: str, *, to_the_end: bool) -> None:

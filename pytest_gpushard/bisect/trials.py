@@ -16,6 +16,7 @@ from pytest_gpushard import walltime
 from pytest_gpushard.bisect.checkout import Checkout, Copy
 from pytest_gpushard.bisect.failure import Failure
 from pytest_gpushard.bisect.plugin import COPY, LOG, NOTES, REQUEST, Notes, Request, run_trial
+from pytest_gpushard.bisect.undo import put_back
 from pytest_gpushard.decode import encode
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.model import Attempt, Cause
@@ -65,10 +66,13 @@ def trials_for(failure: Failure, settings: Settings, warn: Warn) -> Iterator["Tr
     launcher = Launcher(settings, Project(settings.root), plugins, rewritten)
     launcher.warn = warn
     with tempfile.TemporaryDirectory(prefix="gpushard-bisect-", ignore_cleanup_errors=True) as name:
+        trials = None
         try:
-            yield Trials(failure, settings, launcher, Path(name))
+            yield (trials := Trials(failure, settings, launcher, Path(name)))
         finally:
             launcher.close()
+            if trials:
+                put_back(trials.checkout.saved, warn)
 
 
 class Trials:
@@ -116,6 +120,7 @@ class Trials:
                 if result.notes:
                     self._launcher.learn(result.notes.libraries)
             time.sleep(0.005)
+        put_back(self.checkout.saved, self._launcher.warn)
         return [results[place] for place in range(len(requests))]
 
     def _start(self, request: Request) -> "_Trial":

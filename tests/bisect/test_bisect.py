@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -238,6 +239,37 @@ def test_a_polluter_of_files_is_found_and_the_checkout_stays(suite, gpushard, mo
         "the file src/lib/table": "edited",
     }.items()
     assert contents() == left
+
+
+def test_what_trials_write_to_the_real_checkout_is_undone(suite, gpushard, monkeypatch):
+    monkeypatch.setattr(checkout, "_MAX_FOLDER_ENTRIES", 2)
+    before = dict.fromkeys(("data/a", "data/b", "data/c", "tree/a", "tree/deep/b"), "old")
+    suite.write(
+        "test_1.py",
+        f"""
+        import pathlib, shutil
+        def test_writes():
+            top, data = pathlib.Path({str(suite.path)!r}), pathlib.Path("data").resolve()
+            (data / "a").write_text("new")
+            (data / "b").replace(data / "c")
+            (top / "tree/a").write_text("new")
+            shutil.rmtree(top / "tree")
+            (top / "cache/deep").mkdir(parents=True)
+            (top / "cache/deep/best").touch()
+        """,
+    )
+    suite.write(
+        "test_z.py",
+        f"import os\ndef test_victim(): assert not os.path.exists({str(suite.path / 'cache')!r})",
+    )
+    for name, text in before.items():
+        suite.write(name, text)
+    suite.run("--gpushard", "test_1.py", "test_z.py").assert_outcomes(passed=1, failed=1)
+    shutil.rmtree(suite.path / "cache")
+    before = {path: path.read_text() for path in map(suite.write, before, before.values())}
+    assert bisect(gpushard)["polluters"] == ["test_1.py::test_writes"]
+    assert {path: path.read_text() for path in before} == before
+    assert not (suite.path / "cache").exists()
 
 
 def test_a_test_that_did_not_fail_or_is_gone_is_a_usage_error(suite, gpushard, monkeypatch):
