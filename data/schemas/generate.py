@@ -9,6 +9,7 @@ The other schemas in this folder are kept by hand, because no type describes the
 import ast
 import inspect
 import json
+import pkgutil
 import re
 import sys
 from collections.abc import Mapping
@@ -17,17 +18,20 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pytest_gpushard import model, time_spent  # noqa: F401 (It declares an attachment.)
+import pytest_gpushard
+from pytest_gpushard import model
 from pytest_gpushard.affected import record
 from pytest_gpushard.benchmarks import baselines
 from pytest_gpushard.clocks import folder as clock_locks
 from pytest_gpushard.decode import OTHER_KEYS, Range, Rule
 from pytest_gpushard.kernels.ahead import kernel_list
 from pytest_gpushard.memory import peaks
-from pytest_gpushard.merge import features  # noqa: F401 (They declare their attachments.)
 from pytest_gpushard.receipts import format as receipts
 from pytest_gpushard.rotation import turns
 from pytest_gpushard.timings import native as timings
+
+# To walk the packages imports them, and each declares its attachments as it is imported.
+list(pkgutil.walk_packages(pytest_gpushard.__path__, "pytest_gpushard."))
 
 Schema = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """The mode stress, with the real NumPy and Triton."""
 
 import json
+import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -143,7 +144,9 @@ def test_the_budget_ends_the_tries_and_a_timed_test_runs_once(suite):
 
 
 @needs_triton
-def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
+def test_every_config_gets_a_turn_and_a_new_process_restores_the_wrong_one(
+    suite, gpushard, monkeypatch
+):
     shutil.copy(Path(__file__).parents[1] / "fakes" / "tuned_kernel.py", suite.path)
     suite.write(
         "test_a.py",
@@ -153,7 +156,9 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
         @pytest.fixture(scope="module")
         def total(): return launch(7)
         def test_fixture(total): assert total.block != 2
-        def test_wrong(): assert launch(5).block != 2
+        def test_wrong():
+            total = launch(5)
+            assert total.block != 2 or total.is_timed  # Tuning leaves the right output behind.
         def test_right(): assert launch(6).block != 1  # That one does not fit the GPU.
         """,
     )
@@ -168,6 +173,9 @@ def test_every_config_gets_a_turn_and_a_replay_restores_the_wrong_one(suite):
     assert CONDITIONS.of(attempts["wrong"])[0].configs[0].config.startswith("block: 2,")
     replay = f"--gpushard-replay={suite.receipt().source}"
     suite.run("test_a.py::test_wrong", replay, isolated=True).assert_outcomes(failed=1)
+    monkeypatch.setenv("PYTEST_ADDOPTS", shlex.join(suite.arguments()))
+    found = gpushard("bisect", "test_a.py::test_wrong", "--json")
+    assert json.loads(found.stdout)["cause"] == "autotune-config"
 
 
 def test_a_pass_in_a_re_run_does_not_make_up_for_a_finding(suite, gpushard, monkeypatch):

@@ -20,6 +20,8 @@ class Choice(NamedTuple):
     config: str
     others: tuple[str, ...] = ()
     """The configs that the project's pruning would also allow. Only steering finds them out."""
+    tuned: bool = False
+    """Whether the attempt has tuned the kernel, and so let other configs write to its outputs."""
 
 
 class Steering:
@@ -30,23 +32,27 @@ class Steering:
         self.launches = 0
         """How many launches have been steered."""
         self._used: dict[tuple[int, int], tuple[Choice, weakref.ref[Any]]] = {}
-        self._pins: dict[tuple[str, str], str] = {}
+        self._tuned: set[int] = set()
+        self._pins: dict[tuple[str, str], Choice] = {}
         self._turn = 0
         self._steered: dict[tuple[int, Any], tuple[Choice, Any, weakref.ref[Any]]] = {}
 
     def forget(self) -> None:
         """Begin a new run of a test, in which the autotuner chooses."""
         self._used.clear()
+        self._tuned.clear()
         self._steered.clear()
         self.is_on = False
 
     def steer(self, pins: Iterable[Choice], turn: int) -> None:
         """Use these configs. Other kernels get the one that is ``turn`` places after the winner."""
         self.is_on, self._turn = True, turn
-        self._pins = {(each.kernel, key): each.config for each in pins for key in ("", each.key)}
+        self._pins = {(each.kernel, key): each for each in pins for key in ("", each.key)}
 
-    def note(self, tuner: Any) -> None:
+    def note(self, tuner: Any, *, has_tuned: bool) -> None:
         """Note the config that a tuner has just run with, and keep nothing of the test's alive."""
+        if has_tuned:
+            self._tuned.add(id(tuner))
         config = getattr(tuner, "best_config", None)
         if config and (id(tuner), id(config)) not in self._used:
             with suppress(Exception):  # No surprise in a subclass may fail its test.
@@ -61,9 +67,11 @@ class Steering:
     def choices(self) -> tuple[Choice, ...]:
         """Return the configs that kernels have run with, where they had several."""
         if self.is_on:
-            return tuple(dict.fromkeys(each for each, _, _ in self._steered.values()))
+            steered = self._steered.items()
+            return tuple(dict.fromkeys(self._marked(x, of) for (of, _), (x, _, _) in steered))
         choices = []
-        for choice, reference in list(self._used.values()):
+        for (of, _), (used, reference) in list(self._used.items()):
+            choice = self._marked(used, of)
             if (tuner := reference()) is None:
                 choices.append(choice)
                 continue
@@ -71,6 +79,16 @@ class Steering:
                 keys = [key for key, each in tuner.cache.items() if str(each) == choice.config]
                 choices += [choice._replace(key=digest_of(key)) for key in keys[-_MAX_KEYS:]]
         return tuple(choices)
+
+    def _marked(self, choice: Choice, tuner_id: int) -> Choice:
+        return choice._replace(tuned=tuner_id in self._tuned)
+
+    def untuned_pin(self, tuner: Any, key: Any) -> Any:
+        """Return the config that is pinned for this key, if its attempt did no tuning."""
+        pin = self._pins.get((name_of(tuner), digest_of(key)))
+        if pin is None or pin.tuned:
+            return None
+        return next((each for each in tuner.configs if str(each) == pin.config), None)
 
     def config_for(
         self, tuner: Any, key: Any, winner: Any, allowed: Callable[[], Sequence[Any]]
@@ -81,8 +99,10 @@ class Steering:
         if known is None or known[2]() is not tuner:
             configs = {str(each): each for each in (*allowed(), winner)}
             names, kernel, digest = list(configs), name_of(tuner), digest_of(key)
-            name = self._pins.get((kernel, digest)) or self._pins.get((kernel, ""))
-            if name not in configs:
+            pin = self._pins.get((kernel, digest)) or self._pins.get((kernel, ""))
+            if pin and pin.config in configs:
+                name = pin.config
+            else:
                 name = names[(names.index(str(winner)) + self._turn) % len(names)]
             choice = Choice(kernel, digest, name, tuple(each for each in names if each != name))
             known = self._steered[id(tuner), key] = choice, configs[name], weakref.ref(tuner)

@@ -6,7 +6,7 @@ Importing this module imports Triton.
 """
 
 import weakref
-from collections import UserDict
+from collections import ChainMap, UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
@@ -44,7 +44,7 @@ class Listener(Protocol):
 class _SteeredTable(UserDict[Key, Any]):
     """Stands in for a tuner's table during one launch. Winners are stored as usual."""
 
-    def __init__(self, table: dict[Key, Any], choose: Callable[[Key, Any], Any]) -> None:
+    def __init__(self, table: Any, choose: Callable[[Key, Any], Any]) -> None:
         self.data, self._choose = table, choose
         self.asked: Key | None = None
 
@@ -68,10 +68,11 @@ class TunerHook:
         @wraps(self._real)
         @unseen
         def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            known = _keys_in(tuner)
             try:
                 return self._run(tuner, args, kwargs)
             finally:
-                steering.note(tuner)
+                steering.note(tuner, has_tuned=_keys_in(tuner) > known)
 
         Autotuner.run = run
 
@@ -150,8 +151,14 @@ class TunerHook:
         return self._steered(tuner, args, kwargs)
 
     @unseen
-    def _steered(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Let the tuner tune as it would, and launch the config that steering asks for."""
+    def _steered(
+        self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, must_tune: bool = False
+    ) -> Any:
+        """Launch the config that steering asks for.
+
+        Tuning runs every config on the same outputs, so a right one can hide a wrong one. It is
+        left out where the attempt that is being repeated did without.
+        """
         steering, own = self._steering, tuner.cache
         if not steering.is_on:
             return self._real(tuner, *args, **kwargs)
@@ -159,15 +166,23 @@ class TunerHook:
         def choose(key: Key, winner: Any) -> Any:
             return steering.config_for(tuner, key, winner, lambda: tuner.prune_configs(kwargs))
 
-        table = tuner.cache = _SteeredTable(own, choose)
+        key = _key_of(tuner, args, kwargs)
+        pinned = None if must_tune or key in own else steering.untuned_pin(tuner, key)
+        table = tuner.cache = _SteeredTable(ChainMap(own, {key: pinned} if pinned else {}), choose)
         try:
             return self._real(tuner, *args, **kwargs)
         except _DOES_NOT_LAUNCH:
-            if table.asked is None or not steering.fall_back(tuner, table.asked, own[table.asked]):
+            asked = table.asked
+            if not pinned and (asked is None or not steering.fall_back(tuner, asked, own[asked])):
                 raise
         finally:
             tuner.cache = own
-        return self._steered(tuner, args, kwargs)
+        return self._steered(tuner, args, kwargs, must_tune=True)
+
+
+def _keys_in(tuner: Any) -> int:
+    table = getattr(tuner, "cache", None)
+    return len(table) if isinstance(table, dict) else 0
 
 
 def _key_of(tuner: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Key:
