@@ -89,6 +89,8 @@ def without_defaults(value: Any) -> Any:
 
 def encode(value: Any) -> Any:
     """Return a value of the allowed types as plain JSON data."""
+    if isinstance(value, (str, int, float)):  # Most values are, and the checks below are slow.
+        return value
     if is_dataclass(value):
         return {each.name: encode(getattr(value, each.name)) for each in fields_of(value)}
     if hasattr(value, "_asdict"):
