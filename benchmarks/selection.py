@@ -46,6 +46,7 @@ PLAIN = ["-pno:gpushard", "-pno:pytest-testmon"]
 PEER = ["-pno:gpushard", "--testmon"]
 ANY_STATUS = range(6)
 PATIENCE = 25
+TESTS_FOR_A_WORKER = 50
 
 
 def git(project: Path, *arguments: str) -> list[str]:
@@ -160,6 +161,10 @@ def cost(project: Path, options: Sequence[str], count: int) -> None:
         for name, way in ways.items():
             usage = measure([*PYTEST, *way, *options], project, PASSED_OR_FAILED)
             seconds[name].append(usage.cpu_seconds)
+            print(
+                f"{name}: {usage.cpu_seconds:.2f} CPU s in {usage.wall_seconds:.2f}",
+                file=sys.stderr,
+            )
     least = {name: min(each) for name, each in seconds.items()}
     ours, peer = least["recording"] / least["gpushard"], least["testmon"] / least["plain pytest"]
     print_table(["gpushard", "testmon"], [[f"{ours - 1:.1%}", f"{peer - 1:.1%}"]])
@@ -202,7 +207,9 @@ def kernels(project: Path, options: Sequence[str], count: int) -> None:
             copy = shutil.copytree(project, Path(folder, "copy"), ignore=lambda *_: ["__pycache__"])
             for file in {each[0] for each in chosen}:
                 (copy / file).write_bytes(with_edits(file, chosen))
-            usage = measure([*PYTEST, "-pno:gpushard", "-olog_cli=false", *keys], copy, (0, 1))
+            plain = ["-pno:gpushard", "-olog_cli=false", f"-n{len(keys) // TESTS_FOR_A_WORKER}"]
+            usage = measure([*PYTEST, *plain, *keys], copy, PASSED_OR_FAILED)
+        print(f"{len(chosen)} edits: {dict(usage.outcomes)}", file=sys.stderr)
         assert usage.outcomes.total() == len(keys), usage.output[-2000:]
         return listed(usage.output, "FAILED|ERROR")
 
