@@ -177,7 +177,7 @@ def kernels(project: Path, options: Sequence[str], count: int) -> None:
     modules = load_record(Settings(project)).modules
     # The files of the operators that ran, whose functions include the helpers.
     files = [
-        x for x in modules if "/ops/" in x and any(u.ran == "in-tests" for u in modules[x].units)
+        x for x in modules if "/ops/" in x and any(u.ran_in_tests for u in modules[x].units)
     ]
     found = [
         (file, node.body[-1].lineno, node.body[-1].col_offset, node.name)

@@ -25,6 +25,10 @@ UNSEEN_CALLS = "unseen-calls"
 """``torch.compile`` has read functions without running them."""
 ANY_NAME = "any-name"
 """Code that is in no source file, such as a doctest, may read any global."""
+MODULE = "module:"
+"""Only in ``Surroundings``: the code has given this name to ``importlib.import_module``."""
+INSPECTED = "inspected"
+"""Only in ``Surroundings``: something has taken the function's code, as a compiler does."""
 
 
 class Trace(NamedTuple):
@@ -35,6 +39,8 @@ class Trace(NamedTuple):
     code: Mapping[str, tuple[int, ...]] = {}
     reads: tuple[str, ...] = ()
     fixtures: tuple[str, ...] = ()
+    in_imports: Mapping[str, tuple[int, ...]] = {}
+    """What has run during the import of a module. ``code`` is what has run at other times."""
 
 
 class Surroundings(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_gpushard.affected import ANY_NAME, CHILD, FILE, UNSEEN_CALLS, VARIABLE
-from pytest_gpushard.affected.imports import no_longer_imported
+from pytest_gpushard.affected.imports import no_longer_imported, optional_modules
 from pytest_gpushard.affected.machine import Machine
 from pytest_gpushard.affected.names import Global, names_for
 from pytest_gpushard.affected.outline import outline
@@ -17,6 +17,7 @@ from pytest_gpushard.affected.spread import (
     Reasons,
     Spread,
     is_test_file,
+    unbound,
     whole,
 )
 from pytest_gpushard.affected.tree import (
@@ -72,7 +73,7 @@ class Choice:
             """Why every test must run, if that is so."""
             if not self.everything:
                 self._compare_modules()
-                self._spread = Spread(self._modules, *self._start_of_spread())
+                self._spread = Spread(self._modules, *self._start_of_spread(), self._optional)
                 self.everything = next(iter(self._broken), self._spread.everything)
 
     def reason(self, file: str, name: str) -> str:
@@ -225,7 +226,7 @@ class Choice:
         earlier = {unit.label: unit for unit in old.units if unit.is_function}
         known = {unit.digest for unit in old.units}
         fresh = [
-            unit._replace(ran=earlier.get(unit.label, unit).ran)
+            _like(unit, earlier.get(unit.label, unit))
             for unit in new.units
             if unit.digest not in known
         ]
@@ -235,8 +236,18 @@ class Choice:
         )
         for unit in _differing_units(old.units, new.units):
             self._edited.append((path, unit, f"{unit.label} in {path} has changed"))
+        before, after = ({x for unit in m.units for x in unit.binds.split()} for m in (old, new))
+        for name in before - after:
+            self._changes[unbound(path, name)] = f"{name} in {path} is gone"
         if old.docstrings != new.docstrings:
             self._changes[DOCSTRINGS] = f"a docstring in {path} has changed"
+
+    def _optional(self) -> dict[str, set[str]]:
+        now = {
+            x: new._replace(is_lazy=self._modules[x].is_lazy) for x, new in self._present.items()
+        }
+        # A present outline lacks what was imported by name.
+        return optional_modules(self.record.modules) | optional_modules({**self._modules, **now})
 
     def _start_of_spread(self) -> tuple[Reasons, Reasons]:
         changes = {(path, unit.digest): text for path, unit, text in self._edited} | self._changes
@@ -329,6 +340,12 @@ class Choice:
                     if each.is_fixture and target.name in ("*", *each.binds.split()):
                         return True
         return False
+
+
+def _like(unit: Unit, earlier: Unit) -> Unit:
+    """Return an edited function with what the recorded run has shown of it."""
+    was_plain = unit.hides == "itself-if-idle" and not earlier.hides
+    return unit._replace(ran=earlier.ran, hides="" if was_plain else unit.hides)
 
 
 def _differing_units(old: Sequence[Unit], new: Sequence[Unit]) -> Iterator[Unit]:

@@ -1,26 +1,44 @@
-"""Find the modules that an edit has cut off. What they registered at import is then missing."""
+"""Find the modules that an edit may cut off. What they registered at import is then missing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from pytest_gpushard.affected.names import Names
 from pytest_gpushard.affected.spread import is_test_file
-from pytest_gpushard.affected.units import Module
+from pytest_gpushard.affected.units import Module, Unit
 
 
 def no_longer_imported(old: Mapping[str, Module], new: Mapping[str, Module]) -> set[str]:
     """Return the files that statements imported, starting from pytest, and now do not."""
     before, after = _imports_of(old), _imports_of(new)
-    imported = {each for path, files in before.items() for each in files - {path}}
-    starts = [x for x in new if x not in imported or is_test_file(x) or x.endswith("conftest.py")]
-    starts = [x for x in starts if not (x in old and old[x].is_lazy)]
+    starts = [x for x in _starts(new, before) if not (x in old and old[x].is_lazy)]
     return _reached(before, starts) - _reached(after, starts)
 
 
-def _imports_of(modules: Mapping[str, Module]) -> dict[str, set[str]]:
+def optional_modules(modules: Mapping[str, Module]) -> dict[str, set[str]]:
+    """Return the files whose import may fail unnoticed, each with those of them that it imports.
+
+    An error in any other module fails the collection, or the tests that import it.
+    """
+    anyhow = _imports_of(modules, lambda unit: True)
+    plainly = _imports_of(modules, lambda unit: not (unit.is_function or unit.is_conditional))
+    surely = _reached(plainly, _starts(modules, anyhow))
+    optional = {path for path, each in modules.items() if path not in surely and not each.is_lazy}
+    return {path: anyhow[path] & optional for path in optional}
+
+
+def _starts(files: Iterable[str], imports: Mapping[str, set[str]]) -> list[str]:
+    """Return the files that pytest imports, or something that we cannot see."""
+    imported = {each for path, others in imports.items() for each in others - {path}}
+    return [x for x in files if x not in imported or is_test_file(x) or x.endswith("conftest.py")]
+
+
+def _imports_of(
+    modules: Mapping[str, Module], counts: Callable[[Unit], bool] = lambda x: not x.is_function
+) -> dict[str, set[str]]:
     names = Names(modules)
     found = {}
     for path, module in modules.items():
-        chains = {x for unit in module.units if not unit.is_function for x in unit.loads.split()}
+        chains = {x for unit in filter(counts, module.units) for x in unit.loads.split()}
         found[path] = {file for x in chains if x[0] == "@" for file in names.imported_by(x[1:])}
     return found
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from pytest_gpushard.affected.units import EVERY_GLOBAL, Module, dotted
+from pytest_gpushard.affected.units import EVERY_GLOBAL, Module, Unit, dotted
 
 _BUILTINS = frozenset(vars(builtins))
 
@@ -61,6 +61,11 @@ class Names:
         parts = name.split(".")
         for end in range(1, len(parts) + 1):
             yield from self._files.get(".".join(parts[:end]), ())
+
+    def is_importlib(self, path: str, unit: Unit) -> bool:
+        """Return whether each ``import_module`` that a unit calls is Python's own."""
+        calls = (x.removeprefix("!") for x in unit.calls.split() if x.endswith("import_module"))
+        return all("importlib.import_module" in self.resolve(path, each) for each in calls)
 
     def is_bound(self, path: str, name: str) -> bool:
         """Return whether a statement of a module binds this name."""

@@ -30,6 +30,9 @@ from pytest_gpushard.receipts.inputs import digest_of
 _SET_AN_OBJECT_UP = ("__new__", "__init__")
 _IMPLICIT = ("__init_subclass__", "__set_name__", "__class_getitem__", "__missing__")
 _AN_ENUM = re.compile(r"\^\S*(Enum|Flag)\b")
+_PLAIN_STATEMENT = (
+    ast.Import | ast.ImportFrom | Function | ast.ClassDef | ast.Assign | ast.AnnAssign
+)
 
 Spans = list[tuple[int, int]]
 """The first and the last line of each unit."""
@@ -102,6 +105,7 @@ class _Outliner:
         )
         unit = uses.unit(digest, label or f"the statement at line {node.lineno}")
         made_by = callee_of(node.value) if isinstance(node, ast.Assign) else ""
+        unit = unit._replace(is_conditional=not isinstance(node, _PLAIN_STATEMENT))
         self._add(unit._replace(within=within, is_fixture=is_fixture, made_by=made_by), node)
         self._add_functions(cutter.functions, unit)
         for owner, method in cutter.tests:
@@ -121,7 +125,8 @@ class _Outliner:
             if _is_run_unseen(name, statement) or any(map(hides_calls, decorators_of(node))):
                 unit = unit._replace(hides="itself")
             elif any(uses.asked & kept_by[each] for each in uses.calls & kept_by.keys()):
-                unit = unit._replace(hides="calls")  # Another method fills its cache.
+                # Another method fills its cache.
+                unit = unit._replace(hides=unit.hides or "earlier-calls")
             elif not unit.hides and has_odd_decorator(node):
                 unit = unit._replace(hides="itself-if-idle")
             self._add(unit._replace(within=statement.digest, is_function=True), node)

@@ -130,7 +130,12 @@ class _Work(NamedTuple):
     """What has been run and read in some stretch of time."""
 
     places: set[Place]
+    in_imports: set[Place]
     reads: set[str]
+
+    @classmethod
+    def none(cls) -> "_Work":
+        return cls(set(), set(), set())
 
 
 class Tracing:
@@ -150,8 +155,12 @@ class Tracing:
 
     def take(self) -> _Work:
         """Return what has happened since the last call."""
+        if self._tracer is None:
+            return _Work.none()
+        for read, place in self._tracer.take_reads():
+            self._note_once(read, place)
         reads, self._reads = self._reads, set()
-        return _Work(self._tracer.take() if self._tracer else set(), reads)
+        return _Work(*self._tracer.take(), reads)
 
     def stop(self) -> None:
         """Gather no more."""
@@ -185,7 +194,7 @@ class _Recording(Feature):
 
     def __init__(self, run: Run, tracing: Tracing) -> None:
         self._run, self._tracing = run, tracing
-        self._open = [_Work(set(), set())]
+        self._open = [_Work.none()]
         """The work of the test, and then of each fixture that is being set up or torn down."""
         self._early: set[Place] = set()
         self._fixtures: list[str] = []
@@ -198,7 +207,8 @@ class _Recording(Feature):
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # After the hooks that prepare the loop.
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
-        self._early = self._tracing.take().places
+        work = self._tracing.take()
+        self._early = work.places | work.in_imports
         self._tracing.is_in_tests = True
         return (yield)
 
@@ -226,25 +236,31 @@ class _Recording(Feature):
     def _charge(self) -> _Work:
         work, more = self._open[-1], self._tracing.take()
         work.places.update(more.places)
+        work.in_imports.update(more.in_imports)
         work.reads.update(more.reads)
         return work
 
     def _enter(self) -> None:
         self._charge()
-        self._open.append(_Work(set(), set()))
+        self._open.append(_Work.none())
 
     def _leave(self, fixture: pytest.FixtureDef[Any]) -> None:
         work = self._charge()
         self._open.pop()
-        if work.places or work.reads:
+        if any(work):
             self._run.attach(TRACES, self._trace(_name_of(fixture), work))
 
     def _end_attempt(self, *_: object) -> None:
         work, item, fixtures = self._charge(), self._run.item, tuple(self._fixtures)
-        self._open[-1], self._fixtures = _Work(set(), set()), []
+        self._open[-1], self._fixtures = _Work.none(), []
         if item and not isinstance(item, pytest.Function):  # pytest has read its code from a file.
             work.reads.update([FILE + self._tracing.name_of(str(item.path)), ANY_NAME])
-        identity = frozenset(work.places), frozenset(work.reads), fixtures
+        identity = (
+            frozenset(work.places),
+            frozenset(work.in_imports),
+            frozenset(work.reads),
+            fixtures,
+        )
         if name := self._sent.get(identity):
             trace = Trace(name)
         else:
@@ -255,10 +271,11 @@ class _Recording(Feature):
             self._run.attach(SURROUNDINGS, news)
 
     def _trace(self, name: str, work: _Work) -> Trace:
-        files = {file for file, _ in work.places}
+        files = {file for file, _ in work.places | work.in_imports}
         self._new_files |= files - self._files
         reads = work.reads | (files & {UNSEEN_CALLS})
-        return Trace(name, by_file(work.places, self._tracing.name_of), tuple(sorted(reads)))
+        code, in_imports = (by_file(each, self._tracing.name_of) for each in work[:2])
+        return Trace(name, code, tuple(sorted(reads)), in_imports=in_imports)
 
     def _surroundings(self) -> Surroundings:
         tracing, name_of, modules = self._tracing, self._tracing.name_of, {}

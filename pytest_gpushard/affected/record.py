@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from pytest_gpushard.affected import (
     FILE,
+    INSPECTED,
+    MODULE,
     SURROUNDINGS,
     TRACES,
     VARIABLE,
@@ -16,9 +18,10 @@ from pytest_gpushard.affected import (
     Trace,
 )
 from pytest_gpushard.affected.machine import Machine, agreed, machine_of
+from pytest_gpushard.affected.names import Names
 from pytest_gpushard.affected.outline import Spans, opaque, outline
 from pytest_gpushard.affected.spread import Spread
-from pytest_gpushard.affected.units import Module, Ran, Unit
+from pytest_gpushard.affected.units import IMPORTS_BY_NAME, USES_BY_NAME, Module, Ran, Unit
 from pytest_gpushard.decode import without_defaults
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import join_key, split_key
@@ -34,6 +37,13 @@ _FIX = "Delete it. The next run then records a new one."
 _OCCASIONS = 127
 _FLAKY_FOR = 50
 """A test that was flaky runs until this many records have been made without another flake."""
+_RAN: Mapping[tuple[bool, bool], Ran] = {
+    (False, False): "",
+    (False, True): "in-tests",
+    (True, True): "early",
+    (True, False): "only-early",
+}
+"""By whether a unit has run early, and in tests."""
 
 
 class _Part(NamedTuple):
@@ -154,7 +164,7 @@ class _Joining:
         for attempt in attempts:
             for trace in TRACES.of(attempt):
                 self._own[id(attempt)] = trace.name
-                if trace.code or trace.reads or trace.fixtures:
+                if any(trace[1:]):
                     self._traces[trace.name].append(trace)
         self._files = {p: d for shard in results.shards for p, d in shard.files_read.items()}
         digests = {path: digest for each in self._news for path, digest in each.digests.items()}
@@ -229,7 +239,8 @@ class _Joining:
         if name not in self._parts_of:
             places = self._parts_of[name] = set()
             for trace in self._traces.get(name, ()):
-                parts = [_Part(path, units) for path, units in self._units_in(trace.code)]
+                ran = (*self._units_in(trace.code), *self._units_in(trace.in_imports))
+                parts = [_Part(path, units) for path, units in ran]
                 parts += [_Part(reads=trace.reads)] if trace.reads else []
                 places.update(self._parts.setdefault(each, len(self._parts)) for each in parts)
                 places.update(*map(self._places_of, trace.fixtures))
@@ -268,16 +279,18 @@ class _Joining:
 
     def _annotated_modules(self) -> dict[str, Module]:
         """Return the outlines with what each unit has done in this run."""
-        ran: dict[tuple[str, int], Ran] = {}
-        lazy = set()
-        for trace in (each for traces in self._traces.values() for each in traces):
-            imported = {path for path, lines in trace.code.items() if WHOLE_MODULE in lines}
-            lazy |= imported
-            for place in self._places_in([trace.code]):
-                ran[place] = "early" if imported else ran.get(place, "in-tests")
-        ran |= dict.fromkeys(self._places_in(each.early for each in self._news), "early")
+        traces = [each for some in self._traces.values() for each in some]
+        in_imports = [each.in_imports for each in traces]
+        lazy = {
+            path
+            for code in (*in_imports, *(each.code for each in traces))
+            for path, lines in code.items()
+            if WHOLE_MODULE in lines
+        }
+        early = set(self._places_in([*in_imports, *(each.early for each in self._news)]))
+        in_tests = set(self._places_in(each.code for each in traces))
         occasions = self._occasions()
-        reads = defaultdict(set)
+        reads: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         names = defaultdict(set)
         for news in self._news:
             for read, code in news.readers.items():
@@ -287,12 +300,19 @@ class _Joining:
                 names[path].add(name)
         unwatched = {path for each in self._news for path in each.unwatched}
         tops = {name.partition(".")[0] for each in names.values() for name in each}
+        resolver = Names(self._modules)
 
         def annotated(path: str, at: int, unit: Unit) -> Unit:
-            when = "early" if path in unwatched else ran.get((path, at), "")
-            bits = occasions[path, at] | (when == "early" or not unit.is_function)
+            own = reads.get((path, at), set())
+            # Otherwise the code may have done more than the tracer has seen.
+            is_seen = path not in unwatched and INSPECTED not in own
+            unit = _with_imports(unit, own, are_all=is_seen and resolver.is_importlib(path, unit))
+            is_early = path in unwatched or (path, at) in early
             return _without_foreign_text(unit, tops)._replace(
-                ran=when, occasions=f"{bits:x}", reads=tuple(sorted(reads.get((path, at), ())))
+                hides="" if is_seen and unit.hides == "itself-if-idle" else unit.hides,
+                ran=_RAN[is_early, (path, at) in in_tests],
+                occasions=f"{occasions[path, at] | (is_early or not unit.is_function):x}",
+                reads=tuple(sorted(x for x in own if not x.startswith((INSPECTED, MODULE)))),
             )
 
         return {
@@ -315,6 +335,15 @@ def _outline_of(file: Path, path: str, digest: str) -> tuple[Module, Spans]:
         with suppress(OSError, ValueError):
             return outline(file.read_bytes(), path, digest)
     return opaque(digest), [(1, 1 << 30)]
+
+
+def _with_imports(unit: Unit, reads: set[str], *, are_all: bool) -> Unit:
+    """Add the modules that a unit has imported by name. If that is all, it may mean no others."""
+    loads, unknown = set(unit.loads.split()), {IMPORTS_BY_NAME, USES_BY_NAME}
+    signs = "@" if loads & unknown == {IMPORTS_BY_NAME} else "@="
+    modules = (each.removeprefix(MODULE) for each in reads if each.startswith(MODULE))
+    loads.update(sign + name for name in modules for sign in signs)
+    return unit._replace(loads=" ".join(sorted(loads - unknown if are_all else loads)))
 
 
 def _without_foreign_text(unit: Unit, tops: set[str]) -> Unit:

@@ -33,6 +33,8 @@ Reasons = dict[Node, str]
 _ANY_STATEMENT = "*"
 _ANY_BINDING = ".*"
 """Each global of a module depends on this, which a star import or ``globals()`` changes."""
+_FAILS = "!"
+"""The import of a module may now end in an error, which does not stop the collection."""
 ANYTHING: Node = ("", ANY_MODULE)
 DOCSTRINGS: Node = ("", ANY_DOCSTRING)
 _SETS_PYTEST_UP = ("pytest_", "collect_ignore")
@@ -43,11 +45,30 @@ def whole(path: str) -> Node:
     return path, _ANY_STATEMENT
 
 
+def failing(path: str) -> Node:
+    """Return the node that each import of a module depends on."""
+    return path, _FAILS
+
+
+def unbound(path: str, name: str) -> Node:
+    """Return the node which says that a module may now lack a global."""
+    return path, f"-{name}"
+
+
 class Spread:
     """Finds all that some changes affect. ``modules`` hold both the old and the new units."""
 
-    def __init__(self, modules: Mapping[str, Module], changes: Reasons, reads: Reasons) -> None:
-        """``reads`` are the units that have read a changed file or variable, for any caller."""
+    def __init__(
+        self,
+        modules: Mapping[str, Module],
+        changes: Reasons,
+        reads: Reasons,
+        optional: Callable[[], Mapping[str, set[str]]] = dict,
+    ) -> None:
+        """``reads`` are the units that have read a changed file or variable, for any caller.
+
+        ``optional`` gives the result of ``optional_modules``, which few changes need.
+        """
         self.names = Names(modules)
         self.everything = ""
         """Why every test is affected, if that is so."""
@@ -57,7 +78,7 @@ class Spread:
         """What may lead to a change, if it makes all the calls that its source shows."""
         self.early: Reasons = {}
         """The same, through only the functions that have run outside tests."""
-        self._modules = modules
+        self._modules, self._optional = modules, cache(optional)
         self._effects = Effects(modules, self.names)
         self._units: dict[Node, Unit] = {}
         self._users: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -116,15 +137,28 @@ class Spread:
         """Yield what the value of a chain in a module depends on."""
         if chain == ANY_DOCSTRING:
             yield DOCSTRINGS
-        elif chain == ANY_MODULE:
+        elif chain.startswith(ANY_MODULE):
             yield from (ANYTHING, whole(path))
-        elif chain.startswith("@"):  # An error in any other module fails the whole collection.
-            files = self.names.imported_by(chain[1:])
-            yield from (whole(each) for each in files if self._modules[each].is_lazy)
+        elif chain.startswith("-"):  # It depends on what the value is, and not on what it holds.
+            for target in self.names.resolve(path, chain[1:]):
+                if isinstance(target, Global):
+                    yield from self._statements_of(target)
+        elif chain.startswith("@"):
+            yield from map(failing, self.names.imported_by(chain[1:]))
+            for target in self.names.resolve(path, f"={chain[1:]}"):
+                if isinstance(target, Global) and target.name == "__all__":
+                    yield _binding_of(target)
+                elif isinstance(target, Global) and target.name != EVERY_GLOBAL:
+                    yield from (unbound(target.path, x) for x in (target.name, EVERY_GLOBAL))
         else:
             for target in self.names.resolve(path, chain):
                 if isinstance(target, Global):
                     yield from self._nodes_of_global(target)
+
+    def _statements_of(self, target: Global) -> Iterator[Node]:
+        for unit in self._modules[target.path].units:
+            if {target.name, EVERY_GLOBAL} & set(unit.binds.split()):
+                yield target.path, unit.digest
 
     def _nodes_of_global(self, target: Global) -> Iterator[Node]:
         if target.name == EVERY_GLOBAL:
@@ -152,6 +186,8 @@ class Spread:
                     users[source].append(node)
             if unit.within:
                 users[path, unit.within].append(node)
+            if unit.is_conditional:
+                users[node] += (unbound(path, name) for name in unit.binds.split())
             if not unit.is_function:
                 users[node] += [whole(path), *((path, f".{name}") for name in unit.binds.split())]
                 continue
@@ -196,12 +232,20 @@ class Spread:
     def _spread(self, changes: Reasons, reads: Reasons) -> None:
         """Spread in all three ways by turns, since each can give the others more to spread."""
         found = {node: reason for node, reason in changes.items() if node != DOCSTRINGS}
+        hidden: Reasons = {}
         while (found or reads) and not self.everything:
             plainly = self._flood(self.plainly, found, follows_calls=False)
             start = plainly | reads
             deeply = self._flood(self.deeply, start, follows_calls=True, passes=self._is_named)
             early = self._flood(self.early, start, follows_calls=True, passes=self._is_early)
-            more = [*self._by_effects(plainly), *self._by_hidden(deeply), *self._by_imports(early)]
+            failures = list(self._by_failures(plainly, hidden))
+            hidden = dict(self._by_hidden(deeply))
+            more = [
+                *self._by_effects(plainly),
+                *failures,
+                *hidden.items(),
+                *self._by_imports(early),
+            ]
             found, reads = {node: why for node, why in more if node not in self.plainly}, {}
         # Every wrapper copies docstrings, so they count only for what reads them itself.
         self._flood(self.plainly, changes, follows_calls=False)
@@ -231,7 +275,7 @@ class Spread:
 
     def _is_early(self, node: Node) -> bool:
         if unit := self._units.get(node):
-            return not unit.is_function or unit.ran == "early"
+            return not unit.is_function or unit.ran.endswith("early")
         return self._is_named(node)
 
     def _among(self, reasons: Reasons) -> Iterator[tuple[str, Unit, str]]:
@@ -252,14 +296,33 @@ class Spread:
                     return
                 yield _binding_of(target), reason
 
+    def _by_failures(self, plainly: Reasons, hidden: Reasons) -> Iterator[tuple[Node, str]]:
+        """Yield what is missing if a statement now raises an error that does not stop pytest.
+
+        To define a function cannot fail through its ``hidden`` body.
+        """
+        files = {
+            path: reason
+            for path, unit, reason in self._among(plainly)
+            if not unit.is_function and (path, unit.digest) not in hidden
+        }
+        for path, reason in files.items():
+            if self._modules[path].is_lazy:
+                yield failing(path), reason
+            elif not is_test_file(path) and path in self._optional():
+                for file in (path, *self._optional()[path]):
+                    statements = (x for x in self._modules[file].units if not x.is_function)
+                    yield failing(file), reason
+                    yield from (((file, each.digest), reason) for each in statements)
+
     def _by_hidden(self, deeply: Reasons) -> Iterator[tuple[Node, str]]:
         """Yield what may hold or run the affected calls, out of a test's sight."""
         for path, unit, reason in self._among(deeply):
             if unit.hides == "itself" or (unit.hides == "itself-if-idle" and not unit.ran):
                 yield (path, unit.within), reason
-            elif unit.hides == "calls":
+            elif unit.hides == "calls" or (unit.hides == "earlier-calls" and unit.ran_in_tests):
                 yield (path, unit.digest), reason
-            if unit.ran and unit.is_function:  # A global keeps what one test has put there.
+            if unit.is_function and unit.ran_in_tests:  # A global keeps what a test has put there.
                 for target in self._filled_by(path, unit):
                     yield _binding_of(target), reason
 

@@ -5,7 +5,7 @@ all that is nested in it. Its digest ignores comments, layout and docstrings.
 
 A *chain* is a name with its attributes, such as ``config.WIDTH``. One that starts with ``=`` begins
 at the top of the import system, and any other at a global of the unit's module. Among a unit's
-loads, one that starts with ``@`` is only imported.
+loads, one that starts with ``@`` is only imported, and one with ``-`` is only emptied.
 """
 
 from collections.abc import Mapping
@@ -14,16 +14,27 @@ from typing import Literal, NamedTuple
 EVERY_GLOBAL = "*"
 """Among the names that a unit binds or loads, it stands for all of its module's."""
 ANY_MODULE = "**"
+IMPORTS_BY_NAME, USES_BY_NAME = "**imports", "**uses"
+"""They mean ``ANY_MODULE``, unless a record has put the names that were imported in their place."""
 ANY_DOCSTRING = "*doc"
 A_VALUE = "<expression>"
 """Among a unit's calls, it stands for those of a function that it has only as a value."""
 A_RESULT = "<result>"
 """Among a unit's changes, it stands for whatever a call has returned."""
-SIGNS = "!^&?~"
-"""One of these may come before a chain of a unit's calls or changes."""
+SIGNS = "!^&?~-"
+"""One of these may come before a chain."""
 
-Ran = Literal["", "in-tests", "early"]
-"""``early`` is outside a test, or in a test that has imported a module."""
+Ran = Literal["", "in-tests", "early", "only-early"]
+"""*Early* is outside a test, or during an import. With ``early``, tests have run it too."""
+
+Hides = Literal["", "calls", "earlier-calls", "itself", "itself-if-idle"]
+"""What a test may depend on without running it.
+
+- ``calls``: all that the unit may call, as it hands functions to a compiler or a cache.
+- ``earlier-calls``: what it has called for an earlier test, as it fills a cache of its own.
+- ``itself``: its body, as it is compiled or cached.
+- ``itself-if-idle``: the same if its code was taken and never run, as its decorator is unknown.
+"""
 
 MUTATORS = frozenset(
     {"append", "extend", "insert", "add", "update", "setdefault", "appendleft"}
@@ -51,19 +62,24 @@ class Unit(NamedTuple):
     """For a function, the digest of its statement. For a test method's, that of its class."""
     made_by: str = ""
     """For an assignment, the chain whose value or result it binds."""
+    is_conditional: bool = False
+    """It is a statement such as ``try`` or ``if``, which may not bind or import all it names."""
     is_function: bool = False
     is_fixture: bool = False
-    hides: Literal["", "calls", "itself", "itself-if-idle"] = ""
-    """A test may depend on the calls of this unit, or even on the unit, without running them.
-    With a decorator that we do not know, that holds for a function that no test has run."""
+    hides: Hides = ""
     changes_given: bool = False
     """It changes an argument, or the object whose method it is."""
     hides_given: bool = False
     """It caches or compiles a function that it is given, so a trace may lack any call."""
     ran: Ran = ""
     occasions: str = "0"
-    """In hex, a bit for each test file in which it has run. The lowest is for ``early``."""
+    """In hex, a bit for each test file in which it has run. The lowest is for an early run."""
     reads: tuple[str, ...] = ()
+
+    @property
+    def ran_in_tests(self) -> bool:
+        """Whether a test has run it, other than through an import."""
+        return self.ran in ("in-tests", "early")
 
 
 class Module(NamedTuple):

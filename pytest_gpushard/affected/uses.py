@@ -22,15 +22,18 @@ from pytest_gpushard.affected.units import (
     ANY_DOCSTRING,
     ANY_MODULE,
     EVERY_GLOBAL,
+    IMPORTS_BY_NAME,
     MUTATORS,
     SIGNS,
+    USES_BY_NAME,
+    Hides,
     Unit,
 )
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
 _MODULE_NAME = re.compile(r"\w[\w.]*")
 _MUTABLE = ast.Dict | ast.List | ast.Set | ast.Call
-_IMPORTS_BY_NAME = ("import_module", "__import__", "importorskip")
+_IMPORT_FUNCTIONS = ("import_module", "__import__", "importorskip")
 _WORDS = {
     **dict.fromkeys(("globals", "__globals__", "f_globals"), EVERY_GLOBAL),
     **dict.fromkeys(("spec_from_file_location", "SourceFileLoader", "resolve_name"), ANY_MODULE),
@@ -62,6 +65,8 @@ class Uses(ast.NodeVisitor):
         """For a local, the chains that it was taken from."""
         self._compiled: set[str] = set()
         self._asked: set[str] = set()
+        self._unused: ast.AST | None = None
+        """The expression of the present statement, if nothing takes its value."""
         self._depth = self._asking = 0
         self._hides_calls = self._calls_given = False
 
@@ -77,6 +82,7 @@ class Uses(ast.NodeVisitor):
         if self._owner and (is_shared or "cls" in map(_root, self.kept)):
             changes.add(_root(self._owner))
         fills_a_cache = not self._is_statement and not self.asked.isdisjoint(self.kept)
+        hides: Hides = "earlier-calls" if fills_a_cache else ""
         calls_given = label.endswith(".__call__") or self._calls_given
         compiles_given = not self._parameters.isdisjoint(map(_root, self._compiled))
         for chain in self._loads:
@@ -91,7 +97,7 @@ class Uses(ast.NodeVisitor):
             _words(self._outside(self.calls, self._locals - self._globals)),
             _words(changes),
             _words(self._methods),
-            hides="calls" if self._hides_calls or fills_a_cache else "",
+            hides="calls" if self._hides_calls else hides,
             changes_given=not (is_init or self._parameters.isdisjoint(map(_root, self.changes))),
             hides_given=(fills_a_cache and calls_given) or compiles_given,
         )
@@ -203,14 +209,19 @@ class Uses(ast.NodeVisitor):
     def visit_Subscript(self, node: ast.Subscript) -> None:
         if not isinstance(node.ctx, ast.Load):
             self._change(node.value)
-        if chain_of(node.value) == "sys.modules" and chain_of(node.slice) == "__name__":
+        if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "globals()":
+            self.visit(node.slice)  # It reads none of them.
+        elif chain_of(node.value) == "sys.modules" and chain_of(node.slice) == "__name__":
             self._loads.add(EVERY_GLOBAL)
         elif chain_of(node.value) == "sys.modules" and isinstance(node.ctx, ast.Load):
-            name = text_in(node.slice)
-            self._loads.add(f"={name}" if _MODULE_NAME.fullmatch(name) else ANY_MODULE)
-            self.visit(node.slice)
+            self._look_module_up(node.slice)
         else:
             self.generic_visit(node)
+
+    def _look_module_up(self, key: ast.expr, *others: ast.expr) -> None:
+        self._loads.add(f"={name}" if _MODULE_NAME.fullmatch(name := text_in(key)) else ANY_MODULE)
+        for each in (key, *others):
+            self.visit(each)
 
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str) and _DOTTED.fullmatch(node.value):  # As for mock.patch.
@@ -295,6 +306,12 @@ class Uses(ast.NodeVisitor):
             self.changes.update([chain] if self._is_statement else ())
         self.generic_visit(node)
 
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        for each in ast.iter_child_nodes(node):
+            # A class may act on its annotations, and a compiler on those in a function.
+            if each is not node.annotation or self._depth or not self._is_statement:
+                self.visit(each)
+
     def visit_Assign(self, node: ast.Assign) -> None:
         had_docstrings = ANY_DOCSTRING in self._loads
         self.generic_visit(node)
@@ -325,6 +342,11 @@ class Uses(ast.NodeVisitor):
     # Calls
 
     def visit_Expr(self, node: ast.Expr) -> None:
+        self._unused = node.value
+        if emptied := self._emptied_by(node.value):
+            self._loads.add(f"-{emptied}")
+            self.changes.add(f"~{emptied}")
+            return
         if isinstance(call := node.value, ast.Call) and (chain := callee_of(call)):
             self.calls.add(f"!{chain}")
             is_mutator = chain.rpartition(".")[2] in MUTATORS
@@ -335,8 +357,18 @@ class Uses(ast.NodeVisitor):
             self.changes.update(() if is_followed else [A_RESULT])
         self.generic_visit(node)
 
+    def _emptied_by(self, node: ast.expr) -> str:
+        """Return ``X`` for ``X.clear()`` in a function, as a fixture may have for a cache."""
+        match node:
+            case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="clear"), args=[]):
+                return "" if self._is_statement or name in self._locals else name
+        return ""
+
     def visit_Call(self, node: ast.Call) -> None:
         chain = chain_of(node.func)
+        if chain == "sys.modules.get" and node.args:
+            self._look_module_up(*node.args)
+            return
         owner, _, name = chain.rpartition(".")
         is_local = chain in self._locals and chain not in self.aliases
         if is_local or isinstance(node.func, ast.Call | ast.Subscript | ast.Lambda):
@@ -356,16 +388,25 @@ class Uses(ast.NodeVisitor):
             self._asked.add(owner)
         elif chain in ("hasattr", "getattr") and node.args[1:]:
             self._asked.add(f"{chain_of(node.args[0])}.{text_in(node.args[1])}")
-        elif name in _IMPORTS_BY_NAME:
-            module = text_in(node.args[0]) if node.args else ""
-            is_plain = _MODULE_NAME.fullmatch(module)
-            self._loads.update([f"={module}", f"@{module}"] if is_plain else [ANY_MODULE])
+        elif name in _IMPORT_FUNCTIONS:
+            self._loads.update(self._imported_by(node, name))
+            if len(node.args) == 1 and text_in(node.args[0]) and not node.keywords:
+                self.visit(node.func)  # The text is no use of the module.
+                return
         if node.args:
             fills_itself = self._is_statement and name == "defaultdict"
             self._hides_calls |= fills_itself or hides_calls(callee_of(node))
             if reads_source(callee_of(node)):
                 self._compiled.add(chain_of(node.args[0]))
         self.generic_visit(node)
+
+    def _imported_by(self, call: ast.Call, function: str) -> list[str]:
+        module, is_used = text_in(call.args[0]) if call.args else "", call is not self._unused
+        if _MODULE_NAME.fullmatch(module):
+            return [f"@{module}", f"={module}"] if is_used else [f"@{module}"]
+        if function != "import_module":
+            return [ANY_MODULE]
+        return [USES_BY_NAME if is_used else IMPORTS_BY_NAME]
 
 
 def _parts(chain: str) -> tuple[str, str, str]:

@@ -16,8 +16,8 @@ Listener = Callable[[str, tuple[Any, ...]], None]
 _listeners: dict[str, list[Listener]] = {}
 
 
-def listen(events: Iterable[str], listener: Listener) -> None:
-    """Call a function with the name and arguments of each of these events, until Python exits."""
+def listen(events: Iterable[str], listener: Listener) -> Callable[[], None]:
+    """Call a function with the name and arguments of each such event. Return what ends that."""
     listeners = _listeners  # The hook must not look up a global.
 
     @unseen  # Or torch.compile would count it among the frames that it compiles.
@@ -31,3 +31,9 @@ def listen(events: Iterable[str], listener: Listener) -> None:
         atexit.register(listeners.clear)
     for event in events:
         listeners.setdefault(event, []).append(listener)
+
+    def stop() -> None:
+        for event, each in listeners.items():
+            listeners[event] = [other for other in each if other != listener]
+
+    return stop

@@ -294,4 +294,88 @@ PATTERNS = {
         def test_1(workers): assert workers.submit(pool.f).result()
         def test_2(workers): assert workers.submit(pool.f).result()
     """,
+    "swallowed_import": """
+        from swallowed_import_r import R
+        try: import swallowed_import_a
+        except ImportError: pass
+        def check(): return R
+        --- swallowed_import_r.py
+        R = []
+        --- swallowed_import_a.py
+        import swallowed_import_b, swallowed_import_c
+        --- swallowed_import_b.py
+        «|import missing»
+        --- swallowed_import_c.py
+        from swallowed_import_r import R
+        R.append(1)
+    """,
+    "fallback": """
+        import fallback_core
+        try: import fallback_fast as fast
+        except ImportError: fast = None
+        def check(): return fast.f()
+        --- fallback_core.py
+        «X|Y» = 1
+        --- fallback_fast.py
+        from fallback_core import X
+        def f(): return 1
+    """,
+    "discovered_plugin": """
+        import importlib
+        R = []
+        def discover(name):
+            try: importlib.import_module(name)
+            except Exception: pass
+        discover('discovered_plugin' + '_a')
+        def check(): return R
+        --- discovered_plugin_a.py
+        from discovered_plugin import R
+        X = 1 / «1|0»
+        R.append(1)
+    """,
+    "plugin_found_late": """
+        import importlib
+        R, DONE = [], []
+        def check():
+            if not DONE:
+                DONE.append(1)
+                importlib.import_module('plugin_found_late' + '_a')
+            return R[0]
+        --- plugin_found_late_a.py
+        from plugin_found_late import R
+        def f(): return «1|0»
+        R.append(f())
+    """,
+    "renamed_import_module": """
+        import renamed_import_module_a
+        from importlib import import_module as load
+        def check(): return load(__name__ + '_a').X
+        --- renamed_import_module_a.py
+        X = «1|0»
+    """,
+    "loaded_module": """
+        import sys, loaded_module_a
+        def check(): return sys.modules.get('loaded_module_a').X
+        --- loaded_module_a.py
+        X = «1|0»
+    """,
+    "unknown_compiler": """
+        import inspect
+        def build(f):
+            text = inspect.getsource(f)
+            return lambda: 'return 1' in text
+        @build
+        def check(): return «1|0»
+    """,
+    "compiler_of_bytecode": """
+        def build(f): return lambda: 'yes' in f.__code__.co_consts
+        @build
+        def check(): return «'yes'|'no'»
+    """,
+    "emptied": """
+        S = «{}|()»
+        def check():
+            S.clear()
+            return 1
+    """,
 }

@@ -7,7 +7,30 @@ FILES = {
     "cases.txt": "3",
     "model.npy": "0",
     "op.cu": "// native",
-    "lib/__init__.py": "from .core import add\nfrom .star import *\n",
+    "lib/__init__.py": """
+        import importlib, sys
+        from .core import add, kernel
+        from .star import *
+
+        # These two must not make each edit select every test.
+        def load(name): importlib.import_module(f"lib.{name}")
+        def replace(name):
+            if vendor := sys.modules.get("vendor"):
+                globals()[name] = importlib.import_module(vendor.NAME)
+
+        load("backend")
+        replace("add")
+    """,
+    "lib/backend.py": """
+        from . import core
+        BACKENDS = []
+        def announce(function):
+            BACKENDS.append(function)
+            return function
+        @announce
+        def never_called(): return core.add(1)
+        def count(): return len(BACKENDS)
+    """,
     "lib/config.py": "WIDTH = 4\nDEPTH = 2\nAREA = WIDTH * DEPTH\nUNUSED = 0\n",
     "lib/star.py": "STARRED = 7\n",
     "lib/lazy.py": "LATE = 5\nIDLE = 6\n",
@@ -49,6 +72,8 @@ FILES = {
             if "key" not in _KEPT:
                 _KEPT["key"] = costly()
             return _KEPT["key"]
+
+        def forget(): _KEPT.clear()
 
         def jit(function):  # Like Triton's, it never calls the function.
             return lambda: function.__name__
@@ -110,6 +135,8 @@ FILES = {
         def test_memo_2(): assert core.memoized() == 2
         def test_hand_1(): assert core.by_hand() == 12
         def test_hand_2(): assert core.by_hand() == 12
+        def test_forget(): core.forget()
+        def test_backends(): assert lib.backend.count() == 1
         def test_filled_1(): assert core.SHAPE.filled == 15
         def test_filled_2(): assert core.SHAPE.filled == 15
         def test_sides(): assert core.Shape().sides() == 3

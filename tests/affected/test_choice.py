@@ -64,6 +64,8 @@ EDITS = {
     "shared fixture": (CORE, "return 13", "return 0", "shared_1 shared_2"),
     "its teardown": (CORE, "return 14", "return 0", "shared_1 shared_2"),
     "late import": ("lib/lazy.py", "IDLE = 6", "IDLE = 1 / 0", "late_1 late_2"),
+    "emptied cache": (CORE, "_KEPT = {}", "_KEPT = ()", "hand_1 hand_2 forget"),
+    "decorated, and never run": ("lib/backend.py", "add(1)", "add(2)", ""),
     "data": ("data.txt", "1", "0", "data"),
     "data read at import": ("cases.txt", "3", "0", "cases"),
     "subclass": (TESTS, "VALUE = 2", "VALUE = 0", "value"),

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.mo
 
 PYTEST = "pytest", "--disable-plugin-autoload", "--assert=plain", "--tb=no", "-opythonpath=."
 TWO_TESTS = "from {} import check\ndef test_1(): assert check()\ndef test_2(): assert check()"
+SELECT_EVERYTHING = {"change_by_a_getter", "started_patch", "library_state", "discovered_plugin"}
 
 
 def files_of(name, *, edited):
@@ -63,6 +64,8 @@ def test_each_test_that_an_edit_breaks_is_selected(tmp_path):
         choice = Choice(record, tmp_path, list_tree(tmp_path), None)
         broken = [each for each in failed if each[0] in files_of(name, edited=True)]
         assert broken, name
+        # Otherwise another pattern might be the only reason why this one passes.
+        assert bool(choice.everything) == (name in SELECT_EVERYTHING), (name, choice.everything)
         missed += (each for each in broken if not (choice.needs_a_job and choice.reason(*each)))
         write(tmp_path, [name], edited=False)
     assert missed == []
