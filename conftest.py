@@ -6,7 +6,11 @@ import importlib
 import importlib.metadata
 import os
 import pkgutil
+import shutil
+import signal
+import sys
 import uuid
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -39,6 +43,8 @@ JOB_VARIABLES = (
 @pytest.fixture(scope="session", autouse=True)
 def _imported_once(_gpus_are_read_only):
     """pytester forgets what a run in this process imports, so each would import it all again."""
+    from tests.fakes.site import shortcuts
+
     for name in ("pytest_gpushard", "xdist"):
         for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
             # Triton is slow to import, and its tests start their own processes.
@@ -47,6 +53,7 @@ def _imported_once(_gpus_are_read_only):
     for name in ("multiprocessing", "sqlite_utils"):
         importlib.import_module(name)
     gc.freeze()  # The collector need not visit these modules and our own tests again.
+    gc.set_threshold(shortcuts.GC_THRESHOLD)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,6 +65,21 @@ def _own_temporary_folders(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _files_kept_only_on_failure(request):
+    """Files are quick to delete before they reach the disk. A later run would need minutes."""
+    failures = request.session.testsfailed
+    yield
+    if request.session.testsfailed > failures:
+        return
+    fixtures = request.node.funcargs
+    folders = [fixtures["pytester"].path] if "pytester" in fixtures else []
+    folders += [fixtures["tmp_path"]] if "tmp_path" in fixtures else []
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)  # Or the next test could get this path, and meet stale caches.
+
+
+@pytest.fixture(autouse=True)
 def _shortcuts(request):
     from tests.fakes.site import shortcuts
 
@@ -65,9 +87,26 @@ def _shortcuts(request):
         is_real = request.path.name.startswith("test_real_gpu")
         if not is_real and "no_shortcuts" not in request.fixturenames:
             patch.setenv(shortcuts.VARIABLE, "1")
-            distribution = importlib.metadata.Distribution
-            patch.setattr(distribution, "files", shortcuts.quick_files(distribution.files))
+            shortcuts.quicken_metadata(importlib.metadata.Distribution, patch.setattr)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_python(_gpus_are_read_only):
+    """Fork the pytest processes of the tests that take shortcuts from a server with the guards."""
+    from tests.fakes.site.warm_python import Servers
+
+    with ExitStack() as stack:
+        if sys.platform == "linux":
+            servers = stack.enter_context(closing(Servers(os.environ["PYTHONPATH"])))
+            servers.install(stack.enter_context(pytest.MonkeyPatch.context()).setattr)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A job in a shell's background ignores SIGINT, and would pass that on to our processes."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
@@ -135,12 +174,17 @@ def nvml_stand_in(tmp_path_factory):
     return functools.cache(lambda: build_nvml(tmp_path_factory.mktemp("nvml")))
 
 
+@pytest.fixture(scope="session")
+def _no_cuda(tmp_path_factory):
+    return tmp_path_factory.mktemp("no-cuda")
+
+
 @pytest.fixture
-def machine(tmp_path, monkeypatch, nvml_stand_in):
+def machine(tmp_path, monkeypatch, nvml_stand_in, _no_cuda):
     """A machine whose only GPUs are the fake ones that the test gives it."""
     from tests.fakes.gpus import FakeMachine
 
-    return FakeMachine(tmp_path / "machine", monkeypatch, nvml_stand_in)
+    return FakeMachine(tmp_path / "machine", monkeypatch, nvml_stand_in, _no_cuda)
 
 
 @pytest.fixture(scope="session")

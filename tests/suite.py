@@ -1,13 +1,15 @@
 """Write a small suite, run pytest on it, and see what really ran."""
 
 import json
-import signal
+import re
 import subprocess
 import sys
 import textwrap
 import time
 from collections import namedtuple
 from pathlib import Path
+
+import pytest
 
 from pytest_gpushard.receipts import read_receipt
 
@@ -16,6 +18,7 @@ NEIGHBOURS = (
     *("asyncio", "pytest_order", "html", "html_fixtures", "metadata", "flaky"),
 )
 _UNNEEDED = ("hypothesispytest", "unraisableexception")  # Each costs a run a good part of a second.
+_OUR_TEST_MODULE = re.compile(r"tests(\.\w+)*\.test_\w+")
 
 # The suite keeps a log of its own, so that no test has to take the plugin's word.
 _WITNESS = """
@@ -76,7 +79,11 @@ class Suite:
         arguments = self.arguments(*arguments, beside=beside)
         if isolated:
             return self.pytester.runpytest_subprocess(*arguments, timeout=120)
-        return self.pytester.runpytest_inprocess(*arguments)
+        # The plugin would take our hundreds of test modules for inputs, and read each of them.
+        with pytest.MonkeyPatch.context() as patch:
+            for name in list(filter(_OUR_TEST_MODULE.fullmatch, sys.modules)):
+                patch.delitem(sys.modules, name)
+            return self.pytester.runpytest_inprocess(*arguments)
 
     def replayed(self):
         """Like ``ran``, for the replays that resumed runs have started."""
@@ -103,8 +110,6 @@ class Suite:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
-            # A job in a shell's background would pass SIGINT on as ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def shards(self, total, *arguments, **options):

@@ -40,6 +40,7 @@ def test_the_package_runs_as_the_command():
     assert pytest_gpushard.__version__ in subprocess.check_output(command, text=True)
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_an_unused_run_loads_only_the_entry_point(pytester):
     pytester.makepyfile(
         """

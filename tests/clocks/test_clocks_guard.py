@@ -53,6 +53,26 @@ def test_a_detached_child_reads_but_cannot_set(as_if_real):
     assert child.stdout.split() == ["refused", "1980"]
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_a_pytest_from_a_warm_server_has_the_guards(suite, as_if_real, monkeypatch, workers):
+    monkeypatch.setenv("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", "1"))
+    libraries = os.environ["LD_LIBRARY_PATH"]
+    suite.write("set_and_read.py", SET_AND_READ)
+    suite.write(
+        "test_a.py",
+        f"""
+        import sys
+        def test(capsys):
+            assert "warm_python" in sys.modules
+            assert "LD_LIBRARY_PATH={libraries}" in open("/proc/self/environ").read().split("\\0")
+            sys.argv[1:] = ["{as_if_real}"]
+            import set_and_read
+            assert capsys.readouterr().out.split() == ["refused", "1980"]
+        """,
+    )
+    suite.run("--gpushard", workers, isolated=True).assert_outcomes(passed=1)
+
+
 def test_the_stand_in_can_be_set(as_if_real, nvml_stand_in):
     child = call(sys.executable, "-c", SET_AND_READ, nvml_stand_in() / guard.LIBRARY)
     assert child.stdout.split() == ["600"]

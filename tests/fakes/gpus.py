@@ -40,7 +40,8 @@ class FakeMachine:
     one. Here, discovery finds no NVML at all.
     """
 
-    def __init__(self, folder, monkeypatch, nvml_stand_in):
+    def __init__(self, folder, monkeypatch, nvml_stand_in, no_cuda=None):
+        """Machines that share the folder ``no_cuda`` can share a server of ``warm_python`` too."""
         self.folder = folder
         self._nvml_stand_in = nvml_stand_in
         self._monkeypatch = monkeypatch
@@ -52,8 +53,9 @@ class FakeMachine:
         monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
         monkeypatch.setattr(nvml, "LIBRARY", str(folder / "absent.so"))
         # A real CUDA would not find a fake GPU, which the probe would then call sick.
-        (folder / "libcuda.so.1").write_text("This is no library.\n" * 100, encoding="utf-8")
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+        no_cuda = no_cuda or folder
+        (no_cuda / "libcuda.so.1").write_text("This is no library.\n" * 100, encoding="utf-8")
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(no_cuda), prepend=os.pathsep)
         monkeypatch.setattr(health, "DRIVER", str(folder / "absent.so"))
 
     def tool(self, name, answers):
@@ -81,6 +83,7 @@ class FakeMachine:
     def cuda(self, fastest_first):
         """Give child processes a CUDA that has the cards with these UUIDs, in this order."""
         shutil.copy(self._nvml_stand_in() / "libnvidia-ml.so.1", self.folder / "libcuda.so.1")
+        self._monkeypatch.setenv("LD_LIBRARY_PATH", str(self.folder), prepend=os.pathsep)
         digits = (uuid.removeprefix("GPU-").replace("-", "") for uuid in fastest_first)
         self._monkeypatch.setenv("FAKE_CUDA_CARDS", "".join(digits))
 

@@ -51,6 +51,7 @@ def test_hangs():
 """
 
 
+@pytest.mark.usefixtures("no_shortcuts")  # It tells a fork by its command line.
 def test_a_timeout_shows_the_stacks_of_all_children(suite):
     suite.write("ranks.py", RANKS)
     suite.write("test_a.py", TESTS)

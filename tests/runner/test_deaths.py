@@ -49,6 +49,7 @@ def test_a_suite_may_skip_pythons_teardown(suite, gpushard, conftest):
     assert (suite.run("--shard=1/1", isolated=True).ret, gpushard("merge").exit_code) == (0, 0)
 
 
+@pytest.mark.usefixtures("no_shortcuts")  # It waits for every child.
 def test_the_children_of_a_test_may_die_as_they_like(suite, gpushard):
     suite.write(
         "test_a.py",

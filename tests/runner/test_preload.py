@@ -546,7 +546,6 @@ def test_a_worker_that_gives_up_as_its_session_starts_finishes_that_session(suit
 
 
 @pytest.mark.usefixtures("no_shortcuts")
-@pytest.mark.usefixtures("no_shortcuts")
 def test_the_collector_shows_a_librarys_objects_and_ends_suspended_code(suite, libraries):
     libraries.write("heavy", "CACHE = []")
     suite.write(

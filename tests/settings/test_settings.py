@@ -126,6 +126,7 @@ def test_a_moved_rootdir_is_refused(suite):
     result.stderr.fnmatch_lines(["*moved its rootdir*--gpushard-timings=ci/timings.json*"])
 
 
+@pytest.mark.usefixtures("no_shortcuts")
 def test_unused_it_does_nothing(suite, monkeypatch):
     monkeypatch.setenv("GPUSHARD_CORPUS", "no setting of ours")
     suite.write("pyproject.toml", "[project]\ndependencies = ['pytest-gpushard']")

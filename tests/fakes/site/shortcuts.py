@@ -9,10 +9,14 @@ import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 VARIABLE = "SHORTCUTS_IN_TESTS"
+GC_THRESHOLD = 50_000
+"""As it starts, pytest makes many objects, and next to no garbage."""
+
+_METADATA = {}
 
 
 def install():
-    gc.set_threshold(50_000)  # pytest's imports make many objects, and next to no garbage.
+    gc.set_threshold(GC_THRESHOLD)
     atexit.register(_skip_last_collections)
     sys.meta_path.insert(0, _Finder())
 
@@ -23,7 +27,28 @@ def _skip_last_collections():
         gc.freeze()
 
 
-def quick_files(files):
+def quicken_metadata(distribution, replace=setattr):
+    """Each pytest run reads the metadata of every package, and some of it many times."""
+    replace(distribution, "files", _quick_files(distribution.files))
+    for name in ("entry_points", "metadata"):
+        replace(distribution, name, _read_once(getattr(distribution, name)))
+
+
+def _read_once(attribute):
+    """Remember a property of the packages of this environment, which no test changes."""
+
+    def read(distribution):
+        path = str(getattr(distribution, "_path", ""))
+        if not path.startswith(sys.prefix):
+            return attribute.fget(distribution)
+        if (key := (path, attribute.fget.__name__)) not in _METADATA:
+            _METADATA[key] = attribute.fget(distribution)
+        return _METADATA[key]
+
+    return property(read)
+
+
+def _quick_files(files):
     """Replace ``Distribution.files``, which looks for each file on disk, where pytest asks."""
 
     def names(distribution):
@@ -38,7 +63,7 @@ def quick_files(files):
 class _Metadata(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
-        module.Distribution.files = quick_files(module.Distribution.files)
+        quicken_metadata(module.Distribution)
 
 
 class _Pdb(SourceFileLoader):
