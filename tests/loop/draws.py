@@ -25,6 +25,10 @@ WORLDS = ("package", "variable", "data", "code")
 
 
 def draw(seed):
+    return replace(_draw(seed), is_drawn=True)
+
+
+def _draw(seed):
     chance = random.Random(seed)
     functions = [_function(chance, number) for number in range(chance.randint(2, 5))]
     scenario = Scenario(

@@ -246,8 +246,9 @@ class Play:
     def _start(self, arguments, run="2", **variables):
         self._jobs += 1
         job = str(self._jobs)
-        environ = {k: v for k, v in os.environ.items() if k != "PYTHONHASHSEED"}
-        environ |= self._variables | {"GITHUB_LOOP": job}
+        environ = os.environ | self._variables | {"GITHUB_LOOP": job}
+        if self.scenario.varies_hash_seeds:
+            environ.pop("PYTHONHASHSEED", None)
         if self.scenario.in_ci:
             environ |= {"GITHUB_RUN_ID": run, "GITHUB_RUN_ATTEMPT": "1"} | variables
         else:

@@ -87,6 +87,12 @@ class Scenario:
     """The world changes right after the earlier round, and only the affected tests run."""
     night: str = ""
     """The mode ``stress``, or ``sanitize`` with a fake sanitizer."""
+    is_drawn: bool = False
+
+    @property
+    def varies_hash_seeds(self):
+        """Whether each job draws a hash seed. Jobs that inherit ours start sooner, as forks."""
+        return self.is_drawn or any(x.parameters in ("set", "list of set") for x in self.functions)
 
     @property
     def uses_memory(self):
