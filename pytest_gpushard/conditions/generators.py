@@ -15,7 +15,7 @@ import zlib
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import filterfalse
 from pathlib import Path
 from random import Random
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -39,7 +39,8 @@ _MAX_OWN = 20
 """This many of a project's own generators are followed."""
 _MAX_PARTS = 50
 """A value is searched for generators in this many of the objects that it holds, the nearest."""
-_OPAQUE = (type, ModuleType, MethodType, BuiltinMethodType)
+_OPAQUE = (str, int, float, type(None), type, ModuleType, MethodType, BuiltinMethodType)
+"""These are not searched."""
 
 
 class _Generator(Protocol):
@@ -148,8 +149,7 @@ class Generators:
 
     def __init__(self, root: Path, options: Namespace) -> None:
         self._root = str(root)
-        self._kinds: dict[int, Callable[[Any], _Generator]] = {id(Random): _Python}
-        """By the id of a class, since a suite's class may have no hash."""
+        self._kinds: dict[type, Callable[[Any], _Generator]] = {Random: _Python}
         self._global: dict[str, _Generator] = {"random": _Python(PYTHONS_GENERATOR)}
         if hasattr(options, "randomly_seed"):
             self._global[_RANDOMLY] = _Randomly(options)
@@ -163,17 +163,22 @@ class Generators:
         module = sys.modules[library]
         with suppress(AttributeError):  # It may be a suite's stand-in.
             if library == "torch":
-                self._kinds[id(module.Generator)] = _Torch
+                self._add_kind(_Torch, module.Generator)
                 self._global[library] = _Torch(module.default_generator)
                 self._accelerators = {
                     name: getattr(module, name) for name in _ACCELERATORS if hasattr(module, name)
                 }
             else:
-                self._kinds |= {id(module.Generator): _NumPy, id(module.RandomState): _NumPy}
+                self._add_kind(_NumPy, module.Generator, module.RandomState)
                 self._global[library] = _NumPy(generator_of_numpy())
+
+    def _add_kind(self, kind: Callable[[Any], _Generator], *classes: object) -> None:
+        self._kinds |= {each: kind for each in classes if isinstance(each, type)}
 
     def adopt(self, name: str, value: object) -> None:
         """Follow the generators that a value of the suite is, or holds."""
+        if issubclass(type(value), _OPAQUE):
+            return
         for number, generator in enumerate(self._generators_in(value)):
             own = f"{name} {number}" if number else name
             if own in self._own or len(self._own) < _MAX_OWN:
@@ -181,11 +186,10 @@ class Generators:
 
     def look_through(self, module: object) -> None:
         """Follow the generators that a module's globals hold now, if it is of the project."""
-        if type(module) is not ModuleType:
-            return
-        name, file = vars(module).get("__name__"), str(vars(module).get("__file__"))
+        file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
         if not file.startswith(self._root) or "site-packages" in file:
             return
+        name = vars(module).get("__name__")
         for attribute, value in list(vars(module).items()):
             if not str(attribute).startswith("__"):
                 self.adopt(f"{name}:{attribute}", value)
@@ -247,30 +251,30 @@ class Generators:
                 yield f"{name}:{index}", _Torch(generator)
 
     def _look_through_modules(self) -> None:
-        modules = dict(sys.modules)
-        self._module_count = len(modules)
-        for name in sorted(modules.keys() - self._seen_modules):
+        names = list(sys.modules)
+        self._module_count = len(names)
+        for name in sorted(filterfalse(self._seen_modules.__contains__, names)):
             self._seen_modules.add(name)
-            self.look_through(modules[name])
+            self.look_through(sys.modules.get(name))
 
     def _generators_in(self, value: object) -> Iterator[_Generator]:
         """Search a value without running any of its code."""
-        line, seen = [value], {id(value)}
+        line, seen, classes = [value], {id(value)}, tuple(self._kinds)
         for part in line:
-            if kind := next(filter(None, map(self._kinds.get, map(id, type(part).__mro__))), None):
-                yield kind(part)
-                continue
-            for held in islice(_held_by(part), _MAX_PARTS - len(line)):
-                if id(held) not in seen:
-                    seen.add(id(held))
-                    line.append(held)
+            if issubclass(its_class := type(part), classes):
+                yield next(self._kinds[x](part) for x in classes if issubclass(its_class, x))
+            elif len(line) < _MAX_PARTS and not issubclass(its_class, _OPAQUE):
+                for held in _held_by(part)[: _MAX_PARTS - len(line)]:
+                    if id(held) not in seen:
+                        seen.add(id(held))
+                        line.append(held)
 
 
 def _held_by(value: object) -> list[object]:
     if type(value) is FunctionType:
         held = value.__defaults__, value.__kwdefaults__, value.__closure__
         return [each for each in held if each]
-    return [] if issubclass(type(value), _OPAQUE) else gc.get_referents(value)
+    return gc.get_referents(value)
 
 
 def with_states(
