@@ -7,7 +7,7 @@ the others: a crash, a timeout, a dead GPU context, and running out of GPU memor
 import re
 from collections import Counter
 
-from pytest_gpushard.model import Cause, Outcome
+from pytest_gpushard.model import Cause, FileRecord, Outcome
 from pytest_gpushard.runner.core.protocol import CRASH_ERRORS, ProcessEnd, RetryDecision, RetryRule
 from pytest_gpushard.runner.core.slots import Worker
 from pytest_gpushard.support.parameter_values import function_with_other_values
@@ -45,10 +45,17 @@ def overdue(worker: Worker, now: float, timeout: float, start_timeout: float) ->
     return ""
 
 
+def _broken_only_in(manifest: Manifest, other: Manifest) -> FileRecord | None:
+    collected = {file.path for file in other.files if file.status == "collected"}
+    return next((x for x in manifest.files if x.status == "error" and x.path in collected), None)
+
+
 def collection_mismatch(name: str, expected: Manifest, found: Manifest) -> str:
     """Return how a worker's tests differ from the first worker's, or "" if they are the same."""
     expected_keys, found_keys = Counter(expected.keys), Counter(found.keys)
     if found_keys != expected_keys:
+        if broken := _broken_only_in(found, expected):
+            return f"only worker {name} failed to collect {broken.path}: {broken.message}"
         example = next(iter((found_keys - expected_keys) + (expected_keys - found_keys)))
         return (
             f"worker {name} collected other tests than the first worker, such as "
