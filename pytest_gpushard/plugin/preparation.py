@@ -35,10 +35,9 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
     watch_reads(config)
     # A worker has its caches from the controller, but cannot tell yet that it is one.
     if OUTER_RUN not in os.environ:
-        if runs_tests(known) and not settings.replay:
+        is_new_run = runs_tests(known) and not settings.replay
+        if is_new_run:
             config.stash[START_NOTE] = StartNote(config, settings)
-            if settings.select != "all":
-                _start_tracing(config)
         if settings.cache != "keep" or settings.keep_cache:
             from pytest_gpushard.caches.plugin import kernel_caches
 
@@ -56,6 +55,9 @@ def prepare(config: pytest.Config, args: list[str], settings: Settings) -> None:
                 AutoWorkers(settings).register(config)
             if known.numprocesses and runs_tests(known):
                 _prepare_controller(config, settings)
+        # Tracing would only slow down the imports of a controller.
+        if is_new_run and settings.select != "all" and not getattr(known, "numprocesses", None):
+            _start_tracing(config)
         if settings.compile_ahead and runs_tests(known):
             from pytest_gpushard.kernels.plugin import compile_ahead
 
