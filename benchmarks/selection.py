@@ -6,8 +6,9 @@ mutations  Records the suite, and then makes one seeded edit at a time. A plain 
 commits    Goes through the last commits in order. Each tool selects against the commit before, and
            the selected tests are weighed by their times in one full run.
 cost       Compares the CPU time of a run that records with one that does not.
-kernels    For Liger-Kernel's source, on a GPU. Each edit makes one Triton function fail to compile.
-           Every test then runs once, with all the edits for which it would be left out.
+kernels    For Liger-Kernel's source, on a GPU. Each edit makes one Triton function fail to compile,
+           or one of their helpers raise an error. Every test then runs once, with all the edits
+           for which it would be left out.
 scale      Selects among 100,000 tests of a made-up project. It takes no source.
 
 Further arguments go to pytest.
@@ -46,7 +47,6 @@ PLAIN = ["-pno:gpushard", "-pno:pytest-testmon"]
 PEER = ["-pno:gpushard", "--testmon"]
 ANY_STATUS = range(6)
 PATIENCE = 25
-TESTS_FOR_A_WORKER = 50
 
 
 def git(project: Path, *arguments: str) -> list[str]:
@@ -176,28 +176,33 @@ def kernels(project: Path, options: Sequence[str], count: int) -> None:
     tests = record(project, options)
     modules = load_record(Settings(project)).modules
     # The files of the operators that ran, whose functions include the helpers.
-    files = [
-        x for x in modules if "/ops/" in x and any(u.ran_in_tests for u in modules[x].units)
-    ]
-    found = [
-        (file, node.body[-1].lineno, node.body[-1].col_offset, node.name)
-        for file in files
-        for node in ast.parse((project / file).read_bytes()).body
-        if any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
-    ]
-    edits = random.Random(0).sample(found, min(count, len(found)))
+    files = [x for x in modules if "/ops/" in x and any(u.ran_in_tests for u in modules[x].units)]
+    kernels, helpers = [], []
+    for file in files:
+        ran = {unit.label for unit in modules[file].units if unit.ran == "in-tests"}
+        for node in ast.parse((project / file).read_bytes()).body:
+            if isinstance(node, ast.FunctionDef):
+                place = file, node.body[-1].lineno, node.body[-1].col_offset
+                if any("jit" in ast.unparse(each) for each in node.decorator_list):
+                    kernels.append((*place, f"tl.static_assert(False, '{node.name}')"))
+                elif node.name in ran:
+                    helpers.append((*place, f"raise AssertionError('{node.name}')"))
+    random.Random(0).shuffle(helpers)
+    edits = [*kernels, *helpers][:count]
 
     def with_edits(file: str, chosen: Sequence[tuple[str, int, int, str]]) -> bytes:
         lines = (project / file).read_bytes().splitlines(keepends=True)
-        for _, line, indent, name in sorted((x for x in chosen if x[0] == file), reverse=True):
-            lines.insert(line - 1, b" " * indent + f"tl.static_assert(False, '{name}')\n".encode())
+        for _, line, indent, text in sorted((x for x in chosen if x[0] == file), reverse=True):
+            lines.insert(line - 1, f"{' ' * indent}{text}\n".encode())
         return b"".join(lines)
 
     omitted_by = defaultdict(list)
     for edit in edits:
         with edited(project / edit[0], with_edits(edit[0], [edit])):
-            for key in left_out(project):
-                omitted_by[key].append(edit)
+            omitted = left_out(project)
+        print(f"{edit[3]}: {len(tests) - len(omitted)} tests run", file=sys.stderr)
+        for key in omitted:
+            omitted_by[key].append(edit)
     groups = defaultdict(list)
     for key, chosen in omitted_by.items():
         groups[tuple(chosen)].append(key)
@@ -207,7 +212,7 @@ def kernels(project: Path, options: Sequence[str], count: int) -> None:
             copy = shutil.copytree(project, Path(folder, "copy"), ignore=lambda *_: ["__pycache__"])
             for file in {each[0] for each in chosen}:
                 (copy / file).write_bytes(with_edits(file, chosen))
-            plain = ["-pno:gpushard", "-olog_cli=false", f"-n{len(keys) // TESTS_FOR_A_WORKER}"]
+            plain = ["-pno:gpushard", "-olog_cli=false", f"-n{min(len(keys) // 50, 3)}"]
             usage = measure([*PYTEST, *plain, *keys], copy, PASSED_OR_FAILED)
         print(f"{len(chosen)} edits: {dict(usage.outcomes)}", file=sys.stderr)
         assert usage.outcomes.total() == len(keys), usage.output[-2000:]
@@ -219,7 +224,12 @@ def kernels(project: Path, options: Sequence[str], count: int) -> None:
     share = 1 - sum(map(len, omitted_by.values())) / len(edits) / len(tests)
     row = [len(edits), len(tests), len(control.result()), f"{share:.0%}", len(missed)]
     print_table(["Edits", "Tests", "Fail with all edits", "Run for one edit", "Missed"], [row])
-    check_targets({f"no failure is missed: {sorted(missed)[:5]}": not missed})
+    check_targets(
+        {
+            "the edits fail some tests, and leave some out": bool(control.result()) and share < 1,
+            f"no failure is missed: {sorted(missed)[:5]}": not missed,
+        }
+    )
 
 
 def scale() -> None:
