@@ -235,14 +235,16 @@ def test_an_import_that_fails_in_one_worker_is_named_as_the_cause(suite):
         "test_a.py",
         """
         import os
-        if os.environ["PYTEST_XDIST_WORKER"] != "gw0": raise MemoryError("the GPU is full")
-        def test_crashes(): os._exit(1)
+        if os.path.exists("full"): raise MemoryError("the GPU is full")
+        def test_crashes():
+            os.mkdir("full")
+            os._exit(1)
         def test_next(): pass
         """,
     )
     result = suite.run("--gpushard", "-n1")
     assert result.ret == 1
-    result.stdout.fnmatch_lines(["*only worker gw1 failed to collect test_a.py: *the GPU is full*"])
+    result.stdout.fnmatch_lines(["*only worker gw* failed to collect test_a.py: *the GPU is full*"])
 
 
 def test_workers_that_collect_different_tests_fail_the_run(suite):
