@@ -28,6 +28,7 @@ from pytest_gpushard.model import Receipt
 from pytest_gpushard.receipts.inputs import digest_of
 from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.paths import PACKAGE_FOLDERS
 from pytest_gpushard.support.secrets import Secrets
 from pytest_gpushard.work import Manifest
 
@@ -188,7 +189,7 @@ def _name_of(path: Path, root: Path, folders: Iterable[Path]) -> str:
         (f for f in folders if path.is_relative_to(f)), key=lambda f: len(f.parts), default=None
     )
     # A virtual environment may lie inside the checkout.
-    is_installed = home is not None and home.name in ("site-packages", "dist-packages")
+    is_installed = home is not None and home.name in PACKAGE_FOLDERS
     if path.is_relative_to(root) and not is_installed:
         return path.relative_to(root).as_posix()
     if home is not None and is_installed:

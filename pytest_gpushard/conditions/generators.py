@@ -27,6 +27,7 @@ from pytest_gpushard.compat.seeding import (
     without_torch_modes,
 )
 from pytest_gpushard.conditions import Conditions
+from pytest_gpushard.support.paths import is_own
 
 States = dict[str, Any]
 
@@ -187,7 +188,7 @@ class Generators:
     def look_through(self, module: object) -> None:
         """Follow the generators that a module's globals hold now, if it is of the project."""
         file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
-        if not file.startswith(self._root) or "site-packages" in file:
+        if not is_own(file, self._root):
             return
         name = vars(module).get("__name__")
         for attribute, value in list(vars(module).items()):

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from pytest_gpushard.support.paths import is_own
 from pytest_gpushard.support.text import size_text
 
 _LARGE_BYTES = 1 << 16
@@ -126,7 +127,7 @@ def _line(frames: tracemalloc.Traceback, root: Path) -> str:
     """Return the innermost line in the project's own files, or else the innermost of all."""
     for frame in reversed(frames):
         path = Path(frame.filename)
-        if path.is_relative_to(root) and not {"site-packages", "pytest_gpushard"} & {*path.parts}:
+        if is_own(path, root) and "pytest_gpushard" not in path.parts:
             return f"{os.path.relpath(path, root)}:{frame.lineno}"
     return f"{frames[-1].filename}:{frames[-1].lineno}"
 

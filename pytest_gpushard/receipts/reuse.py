@@ -24,6 +24,7 @@ from typing import NamedTuple
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Attempt, Header, Inputs, Receipt, Shard
 from pytest_gpushard.receipts.inputs import changes, differing
+from pytest_gpushard.support.paths import PACKAGE_FOLDERS
 from pytest_gpushard.support.text import plural
 
 _SOURCE_SUFFIXES = (
@@ -333,7 +334,7 @@ def _edited_since(root: str, since: float) -> Iterator[str]:
         if "pyvenv.cfg" in names and folder != root:
             folders.clear()
             continue
-        folders[:] = [name for name in folders if name[0] != "." and name != "site-packages"]
+        folders[:] = [x for x in folders if x[0] != "." and x not in PACKAGE_FOLDERS]
         for name in names:
             with suppress(OSError):
                 path = os.path.join(folder, name)

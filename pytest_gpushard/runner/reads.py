@@ -36,6 +36,7 @@ from pytest_gpushard.runner.api import Feature, Run
 from pytest_gpushard.support import audit
 from pytest_gpushard.support.ci_env import describes_the_job
 from pytest_gpushard.support.files import content_digest
+from pytest_gpushard.support.paths import is_own
 from pytest_gpushard.work import Read
 
 _TOOLS = frozenset(
@@ -44,7 +45,7 @@ _TOOLS = frozenset(
 )
 """What these read is no input of the suite's."""
 _STATE_FOLDER = re.compile(
-    r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|[^/]*-packages|gpushard-caches-\d+)/"
+    r"(^|/)(\.git|\.hypothesis|\.pytest_cache|__pycache__|gpushard-caches-\d+)/"
 )
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork")
 _EVENTS = frozenset(
@@ -113,7 +114,7 @@ class ReadWatcher:
 
     def is_in_project(self, path: str) -> bool:
         """Return whether an absolute path is the project's own, and no cache or installed file."""
-        if not path.startswith(self.root):
+        if not is_own(path, self.root):
             return False
         prefix = join(sys.prefix, "")
         is_environment = len(prefix) > len(self.root) and path.startswith(prefix)

@@ -3,10 +3,23 @@
 import importlib.util
 import os
 from collections.abc import Iterable, Sequence
+from os.path import join, sep
 from pathlib import Path
 
 from pytest_gpushard.keys import join_key, normalize_key, split_key
 from pytest_gpushard.model import Filters, Selection
+
+PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+"""The names of the folders into which packages are installed."""
+
+
+def is_own(path: str | Path, root: str | Path) -> bool:
+    """Return whether an absolute path lies under ``root``, and not in an environment there.
+
+    It also runs within tests, whose mocks do not reach what was imported by name.
+    """
+    inner, top = join(path, ""), join(root, "")
+    return inner.startswith(top) and PACKAGE_FOLDERS.isdisjoint(inner[len(top) :].split(sep))
 
 
 class FileKeys:

@@ -124,6 +124,7 @@ READS_A_FILE = {
     "child": ("subprocess.run('cat golden.txt', shell=True, cwd='data')", "data/golden.txt"),
     "ctypes": ("pytest.raises(OSError, lambda: ctypes.CDLL('data/golden.txt'))", "data/golden.txt"),
     "glob": ("glob.glob('data/*')", "data/"),
+    "like site-packages": ("glob.glob('our-packages/*')", "our-packages/"),
     "missing": ("pytest.raises(OSError, lambda: open('data/new.txt'))", "data/new.txt"),
 }
 
@@ -135,6 +136,7 @@ def test_a_file_that_the_suite_opens_counts(suite, monkeypatch, read, name):
     def change():
         suite.write("data/golden.txt", "2")
         suite.write("data/new.txt", "")
+        suite.write("our-packages/new.txt", "")
 
     assert second_attempt(suite, monkeypatch, change).endswith(f": {name} has changed.")
 

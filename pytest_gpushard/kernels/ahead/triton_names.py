@@ -40,7 +40,7 @@ from pytest_gpushard.kernels.ahead.triton_source import (
     source_file,
     source_of,
 )
-from pytest_gpushard.support.paths import module_path
+from pytest_gpushard.support.paths import is_own, module_path
 
 
 class _NotPlainError(Exception):
@@ -89,11 +89,9 @@ class Encoder:
                 else:
                     self._note(module, python.__globals__, first, rest)
         root = self._root
-        is_installed = folder.name in ("site-packages", "dist-packages")
-        is_own = folder.is_relative_to(root) and not is_installed
         return {
             "module": module,
-            "folder": folder.relative_to(root).as_posix() if is_own else None,
+            "folder": folder.relative_to(root).as_posix() if is_own(folder, root) else None,
             "name": name,
             "nth": nth,
             # Anything else that it captures must be an import, which the linker reads again.

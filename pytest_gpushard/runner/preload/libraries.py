@@ -1,7 +1,6 @@
 """Tell libraries from the project's own code, and remember which to preload in the next run."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from pytest_gpushard.support.files import (
     read_text,
     write_text,
 )
+from pytest_gpushard.support.paths import is_own
 from pytest_gpushard.timings import load_table
 
 _VERSION = 1
@@ -74,9 +74,7 @@ class Project:
 
     def owns(self, module: str) -> bool:
         """Return whether a loaded module is the project's own."""
-        file, root = file_of(sys.modules.get(module)), os.path.join(self._root, "")
-        # A virtual environment under the rootdir holds libraries.
-        is_inside = file.startswith(root) and "-packages" not in file[len(root) :]
+        is_inside = is_own(file_of(sys.modules.get(module)), self._root)
         return is_inside or package_of(module) in self._tested | self._installed
 
     @cached_property
