@@ -94,10 +94,10 @@ def _shortcuts(request):
 @pytest.fixture(scope="session", autouse=True)
 def _warm_python(_gpus_are_read_only):
     """Fork the pytest processes of the tests that take shortcuts from a server with the guards."""
-    from tests.fakes.site.warm_python import Servers
-
     with ExitStack() as stack:
         if sys.platform == "linux":
+            from tests.fakes.site.warm_python import Servers
+
             servers = stack.enter_context(closing(Servers(os.environ["PYTHONPATH"])))
             servers.install(stack.enter_context(pytest.MonkeyPatch.context()).setattr)
         yield

@@ -35,7 +35,7 @@ def _one_hash_seed(suite, monkeypatch):
 
 def look(suite, *arguments, **options):
     command = [sys.executable, "-m", "pytest", *suite.arguments(*arguments)]
-    subprocess.run(command, check=True, env=os.environ, **options)
+    subprocess.run(command, check=True, **options)
     return json.loads(Path("seen.json").read_text())
 
 

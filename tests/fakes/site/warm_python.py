@@ -23,6 +23,7 @@ import sys
 import threading
 import time
 from collections import namedtuple
+from itertools import takewhile
 from multiprocessing.connection import Connection, Pipe
 
 _MODULES = (
@@ -45,13 +46,15 @@ _PARAMETERS = """
 """
 _MAX_SERVERS = 5
 _PR_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+_LIBC.getenv.restype = ctypes.c_char_p
 
 
 class Servers:
     """The servers of one process, each for other values of the variables that are read at start.
 
     The plugin notes who starts a process and who reads a variable. So that it sees only the real
-    caller, this class works below ``Popen``'s audit event, and reads ``os.environ`` by its data.
+    caller, this class works below ``Popen``'s audit event, and asks C for the variables.
     """
 
     def __init__(self, python_path=None):
@@ -60,7 +63,6 @@ class Servers:
         self._owner = os.getpid()
         self._lock = threading.Lock()
         self._servers = {}
-        self._prctl = ctypes.CDLL(None).prctl
 
     def install(self, replace=setattr):
         """Take the place of the function by which ``Popen`` makes a process."""
@@ -96,7 +98,7 @@ class Servers:
             if not (connection := self._connection_for(call)):
                 return None
             # The server orphans the process, and the kernel hands an orphan to a subreaper.
-            self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1)
             try:
                 connection.send(request)
                 with _socket_of(connection) as line:
@@ -106,7 +108,7 @@ class Servers:
                 self.close()  # A late answer must not be taken for that to the next request.
                 raise
             finally:
-                self._prctl(_PR_SET_CHILD_SUBREAPER, 0)
+                _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 0)
 
     def _connection_for(self, call):
         key = _read_at_start(call.environ())
@@ -149,11 +151,10 @@ class _Call(namedtuple("_Call", _PARAMETERS)):
         return list(map(os.fsdecode, self.command))
 
     def environ(self):
-        if self.variables is None:
-            pairs = os.environ._data.items()
-        else:
-            pairs = (each.split(b"=", 1) for each in self.variables)
-        return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
+        variables = self.variables
+        if variables is None:
+            variables = takewhile(bool, ctypes.POINTER(ctypes.c_char_p).in_dll(_LIBC, "environ"))
+        return dict(os.fsdecode(each).split("=", 1) for each in variables)
 
     def may_be_forked(self):
         match self.words():
@@ -166,7 +167,7 @@ class _Call(namedtuple("_Call", _PARAMETERS)):
                 return False
         # Forks share a hash seed, so they cannot stand for processes that would each draw one.
         seed = self.environ().get("PYTHONHASHSEED", "")
-        has_seed = seed.isdecimal() and b"PYTHONHASHSEED" in os.environ._data
+        has_seed = seed.isdecimal() and _LIBC.getenv(b"PYTHONHASHSEED")
         # These are a user, groups, a umask, a function to call first, and leave to use vfork.
         is_plain = all(each in (None, -1) or each is True for each in self.others)
         return has_seed and is_plain and "SHORTCUTS_IN_TESTS" in self.environ()
@@ -185,6 +186,7 @@ def _socket_of(connection):
 def main():
     """Be a server. Only its forks return, with the statement that they must run."""
     from pytest_gpushard.compat.pytest import rewriting_asserts
+    from pytest_gpushard.runner.preload import quick_exit
 
     # pytest warns of a plugin that was imported without its asserts being rewritten.
     with rewriting_asserts(["pytest_rerunfailures", "xdist"]):
@@ -195,6 +197,8 @@ def main():
             package.metadata.get("Version")
     importlib.metadata.version("pluggy")
     argparse.ArgumentParser().format_help()  # argparse leaves some imports for its first use.
+    # The shortcuts overrule the plugin's choice, which looks at every object as a process exits.
+    quick_exit._choose_how_to_exit = gc.unfreeze
     gc.collect()
     gc.freeze()
     python_path = _python_path(os.environ, os.getcwd())
