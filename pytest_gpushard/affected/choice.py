@@ -28,7 +28,7 @@ from pytest_gpushard.affected.tree import (
 )
 from pytest_gpushard.affected.units import Module, Unit
 from pytest_gpushard.keys import join_key, split_key
-from pytest_gpushard.model import EVERY_VARIABLE
+from pytest_gpushard.model import EVERY_VARIABLE, Selection
 from pytest_gpushard.receipts.inputs import differing, file_digests, package_folders
 from pytest_gpushard.support.files import content_digest
 from pytest_gpushard.support.gc_pause import collector_paused
@@ -51,12 +51,19 @@ class Choice:
     """Says of each test why it must run, or that it need not.
 
     Without ``machine``, only the checkout's files are compared, as on a machine with no GPU.
+    ``selection`` says which files pytest collects now, if that may differ from the record.
     """
 
     def __init__(
-        self, record: Record, root: Path, tree: Mapping[str, str], machine: Machine | None
+        self,
+        record: Record,
+        root: Path,
+        tree: Mapping[str, str],
+        machine: Machine | None,
+        selection: Selection | None = None,
     ) -> None:
         self.record = record
+        self._selection = selection
         self._root, self._tree, self._machine = root, tree, machine
         self._changed_files = differing(record.tree, tree)
         self._modules = dict(record.modules)
@@ -65,6 +72,8 @@ class Choice:
         self._changes: Reasons = {}
         self._edited: list[tuple[str, Unit, str]] = []
         """The units that have come or gone, each with its file and a text that says so."""
+        self._unknown: dict[str, list[str]] = {}
+        """By the name of its module, each file that the recorded run has not imported."""
         self._broken: list[str] = []
         self._named: dict[tuple[str, str], str] = {}
         with collector_paused():
@@ -73,7 +82,7 @@ class Choice:
             """Why every test must run, if that is so."""
             if not self.everything:
                 self._compare_modules()
-                self._spread = Spread(self._modules, *self._start_of_spread(), self._optional)
+                self._spread = self._spread_changes()
                 self.everything = next(iter(self._broken), self._spread.everything)
 
     def reason(self, file: str, name: str) -> str:
@@ -182,12 +191,22 @@ class Choice:
         for path in sorted(unknown.intersection(self._changed_files)):
             if is_test_file(path) or path.endswith("conftest.py"):
                 self._compare(path, None, "")
-        by_name: dict[str, list[str]] = {}
-        for path in unknown if self._changed_files or self._edited else ():
+        has_changes = self._changed_files or self._edited or self._reads.keys() - {CHILD}
+        for path in unknown if has_changes else ():
             for name in names_for(path, self._tree):
-                by_name.setdefault(name, []).append(path)
-        self._add_imported(by_name)
+                self._unknown.setdefault(name, []).append(path)
+        self._add_looked_for()
+        self._add_imported_by([unit for _, unit, _ in self._edited])
         self._add_dropped()
+
+    def _spread_changes(self) -> Spread:
+        """Spread the changes, and again if they may lead old code to import further files."""
+        while True:
+            spread = Spread(self._modules, *self._start_of_spread(), self._optional)
+            known = len(self._modules)
+            self._add_imported_by(spread.importers)
+            if spread.everything or len(self._modules) == known:
+                return spread
 
     def _add_dropped(self) -> None:
         """Count as gone the statements of the modules that are no longer imported at the start."""
@@ -198,9 +217,9 @@ class Choice:
             statements = (unit for unit in old[path].units if not unit.is_function)
             self._edited += ((path, x, f"{path} is no longer imported") for x in statements)
 
-    def _add_imported(self, unknown: Mapping[str, Sequence[str]]) -> None:
-        """Add the files that new code imports, and the new files that old code has looked for."""
-        added = self._tree.keys() - self.record.tree.keys()
+    def _add_looked_for(self) -> None:
+        """Add the new files that old code has tried to import."""
+        added, unknown = self._tree.keys() - self.record.tree.keys(), self._unknown
         old = (unit for each in self.record.modules.values() for unit in each.units)
         for path in {x for unit in (old if added else ()) for x in _imports(unit, unknown)} & added:
             if path not in self._modules:
@@ -208,10 +227,15 @@ class Choice:
             # So whatever imports it is affected.
             self._modules[path] = self._modules[path]._replace(is_lazy=True)
             self._changes[whole(path)] = f"{path} is new"
-        for _, unit, _ in self._edited:  # This list grows meanwhile.
-            for path in _imports(unit, unknown):
+
+    def _add_imported_by(self, units: Sequence[Unit]) -> None:
+        """Count as new the unknown files that some units import, and those that these do."""
+        waiting = list(units)
+        for unit in waiting:
+            for path in _imports(unit, self._unknown):
                 if path not in self._modules:
                     self._compare(path, None, "")
+                    waiting += self._modules[path].units
 
     def _compare(self, path: str, old: Module | None, digest: str) -> None:
         """Note the units that have come or gone, and keep both kinds in the module."""
@@ -234,11 +258,17 @@ class Choice:
         self._modules[path] = old._replace(
             units=(*old.units, *fresh), imports={**old.imports, **imports}, uses=None
         )
+        kept = known.intersection(unit.digest for unit in new.units)
         for unit in _differing_units(old.units, new.units):
             self._edited.append((path, unit, f"{unit.label} in {path} has changed"))
+            # In a cycle of imports, a name that has moved may come too late.
+            for name in unit.binds.split() if unit.digest in kept else ():
+                self._changes[unbound(path, name)] = f"{name} in {path} has moved"
         before, after = ({x for unit in m.units for x in unit.binds.split()} for m in (old, new))
         for name in before - after:
             self._changes[unbound(path, name)] = f"{name} in {path} is gone"
+        for name in after - before:  # An import that has failed for it may now go on.
+            self._changes[unbound(path, name)] = f"{name} in {path} is new"
         if old.docstrings != new.docstrings:
             self._changes[DOCSTRINGS] = f"a docstring in {path} has changed"
 
@@ -246,8 +276,13 @@ class Choice:
         now = {
             x: new._replace(is_lazy=self._modules[x].is_lazy) for x, new in self._present.items()
         }
+        tests = self.record.modules.keys() - self._plugins
+        if self._selection:
+            tests = set(filter(self._selection.covers, tests))
         # A present outline lacks what was imported by name.
-        return optional_modules(self.record.modules) | optional_modules({**self._modules, **now})
+        before = optional_modules(self.record.modules, tests)
+        after = optional_modules({**self._modules, **now}, tests)
+        return {x: before.get(x, set()) | after.get(x, set()) for x in before.keys() | after.keys()}
 
     def _start_of_spread(self) -> tuple[Reasons, Reasons]:
         changes = {(path, unit.digest): text for path, unit, text in self._edited} | self._changes

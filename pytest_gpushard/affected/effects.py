@@ -28,6 +28,7 @@ class Effects:
     def __init__(self, modules: Mapping[str, Module], names: Names) -> None:
         self._modules, self._names = modules, names
         self._known: dict[tuple[str, str, str], list[Global | None]] = {}
+        self._callees: dict[tuple[str, str, str], _Units] = {}
         self._functions: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         self._classes: defaultdict[tuple[str, str], list[Unit]] = defaultdict(list)
         self._changing: set[str] = set()
@@ -48,7 +49,8 @@ class Effects:
         """Yield each global that a statement may change, and None if it may change anything."""
         key = path, statement.calls, statement.changes  # Most tests have the same decorators.
         if key not in self._known:
-            self._known[key] = list(self._with_its_callees(path, statement))
+            callees = self._callees[key] = []
+            self._known[key] = list(self._with_its_callees(path, statement, callees))
         return iter(self._known[key])
 
     def changed_by(self, path: str, unit: Unit) -> Iterator[Global | None]:
@@ -67,12 +69,21 @@ class Effects:
                 elif target.name == EVERY_GLOBAL or not self._is_on_the_way(target, targets):
                     yield target
 
-    def _with_its_callees(self, path: str, statement: Unit) -> Iterator[Global | None]:
+    def callees_of(self, path: str, statement: Unit) -> _Units:
+        """Return the functions that a statement may call, as far as the source shows."""
+        self.of(path, statement)
+        return self._callees[path, statement.calls, statement.changes]
+
+    def _with_its_callees(
+        self, path: str, statement: Unit, found: _Units
+    ) -> Iterator[Global | None]:
         waiting, seen = [(path, statement)], set[object]()
         while waiting:
             path, unit = waiting.pop()
             if (path, unit.digest) not in seen:
                 seen.add((path, unit.digest))
+                if unit.is_function:
+                    found.append((path, unit))
                 yield from self._of(path, unit, waiting)
 
     def _of(self, path: str, unit: Unit, callees: _Units) -> Iterator[Global | None]:

@@ -1,6 +1,6 @@
 """Find the modules that an edit may cut off. What they registered at import is then missing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from pytest_gpushard.affected.names import Names
 from pytest_gpushard.affected.spread import is_test_file
@@ -14,16 +14,27 @@ def no_longer_imported(old: Mapping[str, Module], new: Mapping[str, Module]) -> 
     return _reached(before, starts) - _reached(after, starts)
 
 
-def optional_modules(modules: Mapping[str, Module]) -> dict[str, set[str]]:
+def optional_modules(modules: Mapping[str, Module], tests: Collection[str]) -> dict[str, set[str]]:
     """Return the files whose import may fail unnoticed, each with those of them that it imports.
 
-    An error in any other module fails the collection, or the tests that import it.
+    An error in any other module fails the collection. ``tests`` are the files that gave tests,
+    since another may have been skipped before it came to its imports.
     """
     anyhow = _imports_of(modules, lambda unit: True)
     plainly = _imports_of(modules, lambda unit: not (unit.is_function or unit.is_conditional))
-    surely = _reached(plainly, _starts(modules, anyhow))
-    optional = {path for path, each in modules.items() if path not in surely and not each.is_lazy}
+    starts = [x for x in _starts(modules, anyhow) if _is_loaded_by_pytest(x, modules[x], tests)]
+    optional = modules.keys() - _reached(plainly, [*starts, *tests])
+    optional.update(path for path, each in modules.items() if each.is_lazy)
     return {path: anyhow[path] & optional for path in optional}
+
+
+def _is_loaded_by_pytest(path: str, module: Module, tests: Collection[str]) -> bool:
+    """Return whether a file is a plugin, or else lies on the way to some tests."""
+    folder, slash, name = path.rpartition("/")
+    if name in ("conftest.py", "__init__.py"):
+        return folder.endswith("..") or any(each.startswith(folder + slash) for each in tests)
+    is_plugin = any(x.is_fixture or x.binds.startswith("pytest_") for x in module.units)
+    return is_plugin and not is_test_file(path)
 
 
 def _starts(files: Iterable[str], imports: Mapping[str, set[str]]) -> list[str]:

@@ -64,7 +64,7 @@ def in_main_process(run: Run) -> list[Feature]:
         run.warn("select needs Python 3.12 or newer, so every test runs, and none is recorded.")
         run.shared[_DECISION] = _Decision({}, "")
         return []
-    choice, whole_run = decide(run.settings, tree, machine, run.warn)
+    choice, whole_run = decide(run.settings, tree, machine, run.warn, run.group.selection)
     unaffected = choice.unaffected() if choice else {}
     run.shared[_DECISION] = _Decision(unaffected, choice.record.commit if choice else "")
     if unaffected and not whole_run:

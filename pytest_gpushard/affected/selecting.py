@@ -10,6 +10,7 @@ from pytest_gpushard.affected.record import load_record
 from pytest_gpushard.affected.tree import list_tree
 from pytest_gpushard.errors import GpushardError, Warn
 from pytest_gpushard.github.branches import is_default_branch
+from pytest_gpushard.model import Selection
 from pytest_gpushard.modes import NORMAL
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.ci_env import detect_origin, is_ci
@@ -24,7 +25,11 @@ class Selecting(NamedTuple):
 
 
 def decide(
-    settings: Settings, tree: Mapping[str, str], machine: Machine | None, warn: Warn
+    settings: Settings,
+    tree: Mapping[str, str],
+    machine: Machine | None,
+    warn: Warn,
+    selection: Selection | None = None,
 ) -> Selecting:
     """Compare the newest record with the present. ``machine`` is None outside the test job."""
     if settings.mode != NORMAL.name:
@@ -37,7 +42,7 @@ def decide(
     if record is None:
         how = "--push, on the default branch" if settings.store else "--update-timings"
         return Selecting(None, f"no inputs are recorded yet. Keep them with: gpushard merge {how}")
-    choice = Choice(record, settings.root, tree, machine)
+    choice = Choice(record, settings.root, tree, machine, selection)
     if settings.select == "audit":
         return Selecting(choice, "this is an audit")
     if is_ci(os.environ):

@@ -16,7 +16,9 @@ from functools import cache
 
 from pytest_gpushard.affected.effects import Effects
 from pytest_gpushard.affected.names import Global, Names
+from pytest_gpushard.affected.syntax import compiles_at_once
 from pytest_gpushard.affected.units import (
+    A_MODULE,
     A_VALUE,
     ANY_DOCSTRING,
     ANY_MODULE,
@@ -55,6 +57,14 @@ def unbound(path: str, name: str) -> Node:
     return path, f"-{name}"
 
 
+def _is_any_node(node: Node) -> bool:
+    return True
+
+
+def _is_in_a_file(node: Node) -> bool:
+    return node != ANYTHING
+
+
 class Spread:
     """Finds all that some changes affect. ``modules`` hold both the old and the new units."""
 
@@ -78,6 +88,8 @@ class Spread:
         """What may lead to a change, if it makes all the calls that its source shows."""
         self.early: Reasons = {}
         """The same, through only the functions that have run outside tests."""
+        self.importers: list[Unit] = []
+        """The units that may now come to imports which they have passed over."""
         self._modules, self._optional = modules, cache(optional)
         self._effects = Effects(modules, self.names)
         self._units: dict[Node, Unit] = {}
@@ -139,26 +151,47 @@ class Spread:
             yield DOCSTRINGS
         elif chain.startswith(ANY_MODULE):
             yield from (ANYTHING, whole(path))
-        elif chain.startswith("-"):  # It depends on what the value is, and not on what it holds.
-            for target in self.names.resolve(path, chain[1:]):
-                if isinstance(target, Global):
-                    yield from self._statements_of(target)
+        elif chain.startswith("-"):
+            yield from self._nodes_of_emptied(path, chain[1:])
         elif chain.startswith("@"):
             yield from map(failing, self.names.imported_by(chain[1:]))
-            for target in self.names.resolve(path, f"={chain[1:]}"):
-                if isinstance(target, Global) and target.name == "__all__":
-                    yield _binding_of(target)
-                elif isinstance(target, Global) and target.name != EVERY_GLOBAL:
-                    yield from (unbound(target.path, x) for x in (target.name, EVERY_GLOBAL))
+            yield from self._nodes_of_needed(path, f"={chain[1:]}")
+        elif chain.startswith("?"):
+            yield from self._nodes_of_needed(path, chain[1:])
         else:
             for target in self.names.resolve(path, chain):
                 if isinstance(target, Global):
                     yield from self._nodes_of_global(target)
 
-    def _statements_of(self, target: Global) -> Iterator[Node]:
-        for unit in self._modules[target.path].units:
-            if {target.name, EVERY_GLOBAL} & set(unit.binds.split()):
-                yield target.path, unit.digest
+    def _nodes_of_needed(self, path: str, chain: str) -> Iterator[Node]:
+        """Yield what decides whether a chain exists."""
+        for target in self.names.resolve(path, chain):
+            if isinstance(target, Global) and target.name in ("__all__", "__getattr__"):
+                yield _binding_of(target)
+            elif isinstance(target, Global) and target.name != EVERY_GLOBAL:
+                yield from (unbound(target.path, x) for x in (target.name, EVERY_GLOBAL))
+
+    def _nodes_of_emptied(self, path: str, name: str) -> Iterable[Node]:
+        """Return what ``name.clear()`` depends on. For a plain container, that is not its items."""
+        targets = [x for x in self.names.resolve(path, name) if isinstance(x, Global)]
+        statements = [
+            (target.path, unit)
+            for target in targets
+            for unit in self._modules[target.path].units
+            if {target.name, EVERY_GLOBAL} & set(unit.binds.split())
+        ]
+        is_a_module = any(target.name == EVERY_GLOBAL for target in targets)
+        if is_a_module or any(self._may_have_own_methods(*each) for each in statements):
+            return self.nodes_of(path, f"{name}.clear")
+        return [(file, unit.digest) for file, unit in statements]
+
+    def _may_have_own_methods(self, path: str, statement: Unit) -> bool:
+        """Return whether a statement defines a class, or takes its value from the project's."""
+        chains = [x for x in statement.loads.split() if x[0] not in "@?"]
+        targets = (each for chain in chains for each in self.names.resolve(path, chain))
+        return any(isinstance(x, Global) and self.names.is_defined(*x[:2]) for x in targets) or any(
+            unit.within == statement.digest for unit in self._modules[path].units
+        )
 
     def _nodes_of_global(self, target: Global) -> Iterator[Node]:
         if target.name == EVERY_GLOBAL:
@@ -230,22 +263,30 @@ class Spread:
         return filter(None, self._effects.changed_by(path, unit))
 
     def _spread(self, changes: Reasons, reads: Reasons) -> None:
-        """Spread in all three ways by turns, since each can give the others more to spread."""
+        """Spread in all three ways by turns, since each can give the others more to spread.
+
+        What only holds a changed body, or may read any module, comes last. It decides no import.
+        """
         found = {node: reason for node, reason in changes.items() if node != DOCSTRINGS}
         hidden: Reasons = {}
+        is_last = False
         while (found or reads) and not self.everything:
-            plainly = self._flood(self.plainly, found, follows_calls=False)
+            passes = _is_any_node if is_last else _is_in_a_file
+            plainly = self._flood(self.plainly, found, follows_calls=False, passes=passes)
             start = plainly | reads
             deeply = self._flood(self.deeply, start, follows_calls=True, passes=self._is_named)
             early = self._flood(self.early, start, follows_calls=True, passes=self._is_early)
-            failures = list(self._by_failures(plainly, hidden))
-            hidden = dict(self._by_hidden(deeply))
             more = [
                 *self._by_effects(plainly),
-                *failures,
-                *hidden.items(),
+                *self._by_failures(plainly, hidden if is_last else {}),
+                *self._by_decisions({} if is_last else plainly, changes),
                 *self._by_imports(early),
             ]
+            hidden.update(self._by_hidden(deeply))
+            for node in (x for x in plainly if x == whole(x[0]) and not is_test_file(x[0])):
+                hidden.setdefault(ANYTHING, plainly[node])
+            is_last = is_last or all(node in self.plainly for node, _ in more)
+            more += hidden.items() if is_last else ()
             found, reads = {node: why for node, why in more if node not in self.plainly}, {}
         # Every wrapper copies docstrings, so they count only for what reads them itself.
         self._flood(self.plainly, changes, follows_calls=False)
@@ -256,7 +297,7 @@ class Spread:
         start: Reasons,
         *,
         follows_calls: bool,
-        passes: Callable[[Node], bool] = lambda node: True,
+        passes: Callable[[Node], bool] = _is_any_node,
     ) -> Reasons:
         """Add to ``reached`` all that depends on ``start``, and return what is new."""
         new: Reasons = {}
@@ -275,7 +316,7 @@ class Spread:
 
     def _is_early(self, node: Node) -> bool:
         if unit := self._units.get(node):
-            return not unit.is_function or unit.ran.endswith("early")
+            return not unit.is_function or unit.ran_early
         return self._is_named(node)
 
     def _among(self, reasons: Reasons) -> Iterator[tuple[str, Unit, str]]:
@@ -299,21 +340,63 @@ class Spread:
     def _by_failures(self, plainly: Reasons, hidden: Reasons) -> Iterator[tuple[Node, str]]:
         """Yield what is missing if a statement now raises an error that does not stop pytest.
 
-        To define a function cannot fail through its ``hidden`` body.
+        To define a function cannot fail through its ``hidden`` body, unless its compiler is
+        unknown or begins at once.
         """
+        unknown = {
+            (path, unit.within)
+            for path, unit, _ in self._among(self.deeply)
+            if unit.hides == "itself-if-idle"
+        }
+        only_defined = hidden.keys() - unknown
         files = {
             path: reason
             for path, unit, reason in self._among(plainly)
-            if not unit.is_function and (path, unit.digest) not in hidden
+            if not unit.is_function
+            and ((path, unit.digest) not in only_defined or compiles_at_once(unit.calls))
         }
         for path, reason in files.items():
-            if self._modules[path].is_lazy:
-                yield failing(path), reason
-            elif not is_test_file(path) and path in self._optional():
-                for file in (path, *self._optional()[path]):
-                    statements = (x for x in self._modules[file].units if not x.is_function)
-                    yield failing(file), reason
-                    yield from (((file, each.digest), reason) for each in statements)
+            if self._modules[path].is_lazy or (not is_test_file(path) and path in self._optional()):
+                yield from ((node, reason) for node in self._missing_without(path))
+
+    def _missing_without(self, path: str) -> Iterator[Node]:
+        """Yield what is missing if an optional module is not imported to its end."""
+        yield failing(path)
+        files = [path]
+        for file in files:
+            statements = [x for x in self._modules[file].units if not x.is_function]
+            if self._modules[file].is_lazy:  # A test that uses its names has to import it.
+                filled = (x for each in statements for x in self._effects.of(file, each))
+                yield from map(_binding_of, filter(None, filled))
+            else:
+                yield failing(file)
+                yield from ((file, each.digest) for each in statements)
+            files += sorted(self._optional().get(file, set()).difference(files))
+
+    def _by_decisions(self, plainly: Reasons, changes: Reasons) -> Iterator[tuple[Node, str]]:
+        """Yield what is missing if early code now comes to other imports than before."""
+        for path, unit, reason in self._deciding(plainly, changes):
+            names = [each[1:] for each in unit.loads.split() if each[0] == "@"]
+            files = {each for name in names for each in self.names.imported_by(name)}
+            # Code that was seen to import only libraries is taken to do so again.
+            if A_MODULE in unit.calls.split() and (files or not names):
+                self._affect_everything(reason, f"{unit.label} in {path} may import any module")
+            if names:
+                self.importers.append(unit)
+            if files and (unit.is_conditional or (unit.is_function and unit.ran_early)):
+                for file in sorted(files & self._optional().keys()):
+                    yield from ((node, reason) for node in self._missing_without(file))
+
+    def _deciding(self, plainly: Reasons, changes: Reasons) -> Iterator[tuple[str, Unit, str]]:
+        """Yield the affected statements with their callees, and the edited early functions."""
+        for path, unit, reason in self._among(plainly):
+            if unit.is_function:
+                if unit.ran_early and (path, unit.digest) in changes:
+                    yield path, unit, reason
+                continue
+            yield path, unit, reason
+            if not is_test_file(path):  # A test's marks only ask what is there.
+                yield from ((*each, reason) for each in self._effects.callees_of(path, unit))
 
     def _by_hidden(self, deeply: Reasons) -> Iterator[tuple[Node, str]]:
         """Yield what may hold or run the affected calls, out of a test's sight."""
@@ -327,8 +410,10 @@ class Spread:
                     yield _binding_of(target), reason
 
     def _by_imports(self, early: Reasons) -> Iterator[tuple[Node, str]]:
-        """Yield the statements that may have called an affected function."""
+        """Yield the statements that may have called an affected function, and what that fills."""
         for path, unit, reason in self._among(early):
+            if unit.is_function:  # Its caller may be one that the source does not show.
+                yield from ((_binding_of(each), reason) for each in self._filled_by(path, unit))
             if not unit.is_function:
                 if any(each[0] != "^" for each in unit.calls.split()):
                     yield (path, unit.digest), reason

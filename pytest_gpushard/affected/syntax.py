@@ -9,6 +9,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
 """These read a function, or run it only once, and later calls run none of its code."""
 _READS_SOURCE = ("jit", "script", "vectorize", "getsource", "getsourcelines")
+_COMPILES_AT_ONCE = re.compile(r"\b(script|trace|njit|numba|(gu)?vectorize)\b")
 _REMEMBERS = re.compile(r"cache|memo|lazy|once", re.IGNORECASE)
 _LEAVES_ALONE = re.compile(
     r"(.*\.)?(mark\..*|fixture|hookimpl|\w*method|property|[sg]etter|overload|wraps|contextmanager)"
@@ -42,6 +43,11 @@ def hides_calls(chain: str) -> bool:
     name = chain.rpartition(".")[2]
     is_wrapper = _HIDES_CALLS.search(name) or _REMEMBERS.search(name)
     return bool(is_wrapper) and chain not in ("re.compile", "compile")
+
+
+def compiles_at_once(calls: str) -> bool:
+    """Return whether one of some calls may compile a function before it is first called."""
+    return bool(_COMPILES_AT_ONCE.search(calls))
 
 
 def reads_source(chain: str) -> bool:

@@ -5,7 +5,8 @@ all that is nested in it. Its digest ignores comments, layout and docstrings.
 
 A *chain* is a name with its attributes, such as ``config.WIDTH``. One that starts with ``=`` begins
 at the top of the import system, and any other at a global of the unit's module. Among a unit's
-loads, one that starts with ``@`` is only imported, and one with ``-`` is only emptied.
+loads, one that starts with ``@`` is only imported, one with ``-`` is only emptied, and one with
+``?`` only has to exist.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,8 @@ IMPORTS_BY_NAME, USES_BY_NAME = "**imports", "**uses"
 ANY_DOCSTRING = "*doc"
 A_VALUE = "<expression>"
 """Among a unit's calls, it stands for those of a function that it has only as a value."""
+A_MODULE = "<module>"
+"""Among a unit's calls, it stands for the import of a module whose name is computed."""
 A_RESULT = "<result>"
 """Among a unit's changes, it stands for whatever a call has returned."""
 SIGNS = "!^&?~-"
@@ -75,6 +78,11 @@ class Unit(NamedTuple):
     occasions: str = "0"
     """In hex, a bit for each test file in which it has run. The lowest is for an early run."""
     reads: tuple[str, ...] = ()
+
+    @property
+    def ran_early(self) -> bool:
+        """Whether it has run outside a test, or during an import."""
+        return self.ran in ("early", "only-early")
 
     @property
     def ran_in_tests(self) -> bool:

@@ -17,6 +17,7 @@ from pytest_gpushard.affected.syntax import (
     text_in,
 )
 from pytest_gpushard.affected.units import (
+    A_MODULE,
     A_RESULT,
     A_VALUE,
     ANY_DOCSTRING,
@@ -172,6 +173,11 @@ class Uses(ast.NodeVisitor):
         elif chain == "eval":
             self._loads.add(EVERY_GLOBAL)
 
+    def _need(self, annotation: ast.AST) -> None:
+        """Note the attributes that must exist for an annotation to be evaluated."""
+        attributes = (x for x in ast.walk(annotation) if isinstance(x, ast.Attribute))
+        self._loads.update(f"?{chain}" for chain in map(chain_of, attributes) if chain)
+
     def _ask(self, nodes: Iterable[ast.AST]) -> None:
         self._asking += 1
         for each in nodes:
@@ -269,9 +275,10 @@ class Uses(ast.NodeVisitor):
         arguments = [each for each in ast.walk(node.args) if isinstance(each, ast.arg)]
         for each in filter(None, (*node.args.defaults, *node.args.kw_defaults)):
             self.visit(each)
-        if has_odd_decorator(node):  # Only a decorator makes use of annotations.
-            for each in filter(None, (node.returns, *(x.annotation for x in arguments))):
-                self.visit(each)
+        # Only a decorator makes use of annotations.
+        visit = self.visit if has_odd_decorator(node) else self._need
+        for each in filter(None, (node.returns, *(x.annotation for x in arguments))):
+            visit(each)
         self._nested([*([] if self._is_statement else arguments), *node.body])
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -311,6 +318,8 @@ class Uses(ast.NodeVisitor):
             # A class may act on its annotations, and a compiler on those in a function.
             if each is not node.annotation or self._depth or not self._is_statement:
                 self.visit(each)
+            else:
+                self._need(each)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         had_docstrings = ANY_DOCSTRING in self._loads
@@ -404,6 +413,7 @@ class Uses(ast.NodeVisitor):
         module, is_used = text_in(call.args[0]) if call.args else "", call is not self._unused
         if _MODULE_NAME.fullmatch(module):
             return [f"@{module}", f"={module}"] if is_used else [f"@{module}"]
+        self.calls.add(A_MODULE)
         if function != "import_module":
             return [ANY_MODULE]
         return [USES_BY_NAME if is_used else IMPORTS_BY_NAME]

@@ -378,4 +378,221 @@ PATTERNS = {
             S.clear()
             return 1
     """,
+    "filled_by_a_method": """
+        S = {}
+        def count(): return «1|0»
+        class Device:
+            def probe(self): S['n'] = count()
+        D = Device()
+        X = D.probe()
+        def check(): return S['n']
+    """,
+    "filled_for_parameters": """
+        S = {}
+        def count(): return «1|0»
+        def sizes():
+            S['n'] = count()
+            return [1]
+        --- test_filled_for_parameters_a.py
+        from filled_for_parameters import sizes
+        def pytest_generate_tests(metafunc): metafunc.parametrize('n', sizes())
+        def test_0(n): pass
+        --- test_filled_for_parameters_b.py
+        from filled_for_parameters import S
+        def test_1(): assert S['n']
+    """,
+    "emptied_module": """
+        import emptied_module_a as pool
+        def check():
+            pool.clear()
+            return 1
+        --- emptied_module_a.py
+        S = {}
+        «clear|reset» = S.clear
+    """,
+    "emptied_object": """
+        class Pool:
+            def __init__(self): self.sizes = []
+            def add(self, n): self.sizes.append(n)
+            def clear(self): return [1 / n for n in self.sizes]
+        P = Pool()
+        P.add(«1|0»)
+        def check():
+            P.clear()
+            return 1
+    """,
+    "annotated_argument": """
+        import annotated_argument_types
+        def check():
+            from annotated_argument_a import f
+            return f(1)
+        --- annotated_argument_types.py
+        «Size|Shape» = int
+        --- annotated_argument_a.py
+        import annotated_argument_types
+        def f(x: annotated_argument_types.Size): return x
+    """,
+    "skipped_importer": """
+        try: import skipped_importer_fast; HAS = True
+        except ImportError: HAS = False
+        def check(): return HAS
+        --- skipped_importer_fast.py
+        «|import missing»
+        --- test_skipped_importer_a.py
+        import pytest
+        pytest.importorskip('missing')
+        import skipped_importer_fast
+        --- test_skipped_importer_b.py
+        from skipped_importer import check
+        def test_1(): assert check()
+    """,
+    "unseen_importer": """
+        R = []
+        def load(name):
+            try: __import__(name)
+            except ImportError: pass
+        load('unseen_importer' + '_a')
+        def check(): return R
+        --- unseen_importer_a.py
+        «|import missing»
+        from unseen_importer import R
+        R.append(1)
+    """,
+    "loaded_on_demand": """
+        import importlib
+        R = {}
+        def load(name):
+            try: importlib.import_module('loaded_on_demand_' + name)
+            except ImportError: pass
+        def check():
+            if 'a' not in R: load('a')
+            return R['a']
+        --- loaded_on_demand_a.py
+        «|import missing»
+        from loaded_on_demand import R
+        R['a'] = 1
+    """,
+    "fails_in_a_cached_call": """
+        def cached_size(n): return n / «1|0»
+        try: import fails_in_a_cached_call_a; HAS = True
+        except Exception: HAS = False
+        def check(): return HAS
+        --- fails_in_a_cached_call_a.py
+        from fails_in_a_cached_call import cached_size
+        X = cached_size(1)
+    """,
+    "compiled_at_once": """
+        try: import compiled_at_once_a; HAS = True
+        except Exception: HAS = False
+        def check(): return HAS
+        --- compiled_at_once_a.py
+        import inspect
+        def script(f): assert 'return 1' in inspect.getsource(f)
+        @script
+        def f(): return «1|0»
+    """,
+    "unknown_compiler_at_once": """
+        try: import unknown_compiler_at_once_a; HAS = True
+        except Exception: HAS = False
+        def check(): return HAS
+        --- unknown_compiler_at_once_a.py
+        def build(f): assert 'yes' in f.__code__.co_consts
+        @build
+        def f(): return «'yes'|'no'»
+    """,
+    "decided_by_a_method": """
+        R = []
+        class Loader:
+            def load(self):
+                if «True|False»: import decided_by_a_method_a
+        X = Loader().load()
+        def check(): return R
+        --- decided_by_a_method_a.py
+        from decided_by_a_method import R
+        R.append(1)
+    """,
+    "swallowed_cycle": """
+        «X = 1|»
+        try: import swallowed_cycle_a; HAS = True
+        except ImportError: HAS = False
+        Y = 1
+        «|X = 1»
+        def check(): return HAS
+        --- swallowed_cycle_a.py
+        from swallowed_cycle import X
+    """,
+    "switched_off": """
+        R = []
+        def has_gpu(): return «True|False»
+        if has_gpu(): import switched_off_a
+        def check(): return R
+        --- switched_off_a.py
+        from switched_off import R
+        R.append(1)
+    """,
+    "switched_on": """
+        R = []
+        ON = «False|True»
+        if ON: import switched_on_a
+        def check(): return not R
+        --- switched_on_a.py
+        from switched_on import R
+        R.append(1)
+    """,
+    "further_backend": """
+        import importlib
+        R = {}
+        def load(name): return importlib.import_module('further_backend_' + name)
+        NAMES = ['a'«|, 'b'»]
+        LOADED = [load(x) for x in NAMES]
+        def check(): return R['op']
+        --- further_backend_a.py
+        from further_backend import R
+        R['op'] = 1
+        --- further_backend_b.py
+        from further_backend import R
+        R['op'] = 0
+    """,
+    "dropped_in_a_function": """
+        R = []
+        def load():
+            «import dropped_in_a_function_a|pass»
+        load()
+        def check(): return R
+        --- dropped_in_a_function_a.py
+        from dropped_in_a_function import R
+        R.append(1)
+    """,
+    "lazy_name_gone": """
+        import lazy_name_gone_a
+        try: from lazy_name_gone_a import X; HAS = True
+        except ImportError: HAS = False
+        def check(): return HAS
+        --- lazy_name_gone_a.py
+        NAMES = {«'X'|'Y'»: 1}
+        def __getattr__(n):
+            if n in NAMES: return NAMES[n]
+            raise AttributeError(n)
+    """,
+    "name_has_come": """
+        import name_has_come_a
+        try: from name_has_come_a import X; HAS = True
+        except ImportError: HAS = False
+        def check(): return not HAS
+        --- name_has_come_a.py
+        «Y|X» = 1
+    """,
+    "mended_import": """
+        R = []
+        import mended_import_core
+        try: import mended_import_a
+        except ImportError: pass
+        def check(): return not R
+        --- mended_import_core.py
+        «Y|X» = 1
+        --- mended_import_a.py
+        from mended_import_core import X
+        from mended_import import R
+        R.append(1)
+    """,
 }

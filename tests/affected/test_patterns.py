@@ -18,7 +18,10 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.mo
 
 PYTEST = "pytest", "--disable-plugin-autoload", "--assert=plain", "--tb=no", "-opythonpath=."
 TWO_TESTS = "from {} import check\ndef test_1(): assert check()\ndef test_2(): assert check()"
-SELECT_EVERYTHING = {"change_by_a_getter", "started_patch", "library_state", "discovered_plugin"}
+SELECT_EVERYTHING = {
+    *("change_by_a_getter", "started_patch", "library_state"),
+    *("discovered_plugin", "further_backend"),
+}
 
 
 def files_of(name, *, edited):

@@ -210,6 +210,18 @@ def test_a_triton_kernel_counts_with_its_callees(project, gpushard):
     assert "It is left out" in whys[2].output
 
 
+@needs_monitoring
+def test_a_run_of_some_files_cannot_count_on_the_imports_of_the_others(project, gpushard):
+    project.write("fast.py", "")
+    project.write("library.py", "try: import fast; HAS = 1\nexcept ImportError: HAS = 0")
+    project.write("test_a.py", "import library\ndef test(): assert library.HAS")
+    project.write("test_b.py", "import fast\ndef test(): pass")
+    assert project.run().ret == 0
+    gpushard("merge", "--update-timings")
+    project.write("fast.py", "import missing")
+    project.run("test_a.py").assert_outcomes(failed=1)
+
+
 def test_a_damaged_or_newer_record_runs_every_test(project):
     for text in ("{", '{"version": 99}'):
         project.write("gpushard-inputs.json.gz", text)
