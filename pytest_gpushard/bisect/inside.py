@@ -12,9 +12,10 @@ from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from os import fsdecode, listdir, mkdir, readlink, sep, symlink, unlink
-from os.path import abspath, basename, dirname, isdir, isfile, islink, join, realpath
+from os.path import abspath, dirname, isdir, isfile, islink, join, normpath, realpath, split
 from shutil import copy2
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from pytest_gpushard.bisect.checkout import Copy
 from pytest_gpushard.bisect.undo import save
@@ -28,8 +29,16 @@ _WRITTEN_ARGUMENTS = {
     "os.rename": (0, 1),
 }
 """By audit event, the positions of the paths that it changes, or that later writes start from."""
+_FOLDER_ARGUMENTS = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "shutil.rmtree"), (1,)),
+    **dict.fromkeys(("os.mkdir", "os.chmod", "os.symlink"), (2,)),
+    **dict.fromkeys(("os.link", "os.utime"), (3,)),
+    "os.rename": (2, 3),
+}
+"""The position of each such path's ``dir_fd``. The event ``open`` does not give it."""
+_SQLITE_FILES = ("", "-wal", "-shm", "-journal")
 _LEAVES_THE_CONTENT = ("os.remove", "os.mkdir", "os.link", "os.symlink", "os.rename")
-_TAKES_FOLDERS_AWAY = ("shutil.rmtree", "os.rmdir", "os.rename")
+_TAKES_FOLDERS_AWAY = ("shutil.rmtree", "os.rename")
 _NOT_UNDONE = frozenset({".git", ".gpushard", "__pycache__"})
 
 
@@ -81,13 +90,30 @@ def _before_a_write(copy: Copy, event: str, arguments: tuple[Any, ...]) -> None:
         return
     # The call itself raises the error, if its arguments are bad or the working folder is gone.
     with suppress(Exception):
-        for position in _WRITTEN_ARGUMENTS[event]:
-            path = abspath(fsdecode(arguments[position]))
+        for given in _paths_in(event, arguments):
             to_the_end = event not in _LEAVES_THE_CONTENT
-            _unfold_along(copy, path, to_the_end=to_the_end)
-            path = realpath(path) if to_the_end else join(realpath(dirname(path)), basename(path))
+            _unfold_along(copy, abspath(given), to_the_end=to_the_end)
+            folder, name = split(given.rstrip(sep))
+            path = realpath(given) if to_the_end else normpath(join(realpath(folder), name))
             if _is_original(copy, path):
-                save(path, copy.saved, with_folders=event in _TAKES_FOLDERS_AWAY)
+                # As in os.removedirs, a call of rmdir may be meant to fail.
+                is_gone = event in _TAKES_FOLDERS_AWAY or (
+                    event == "os.rmdir" and not listdir(path)
+                )
+                save(path, copy.saved, with_folders=is_gone)
+
+
+def _paths_in(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    """Return the paths that a call may change."""
+    paths = [fsdecode(arguments[position]) for position in _WRITTEN_ARGUMENTS[event]]
+    if event == "sqlite3.connect":
+        database = unquote(urlsplit(paths[0]).path) if paths[0].startswith("file:") else paths[0]
+        return [database + suffix for suffix in _SQLITE_FILES] if database else []
+    for place, position in enumerate(_FOLDER_ARGUMENTS.get(event, ())):
+        if (descriptor := (*arguments, None)[position]) not in (None, -1):
+            with suppress(OSError):  # Only Linux has this folder.
+                paths[place] = join(readlink(f"/proc/self/fd/{descriptor}"), paths[place])
+    return paths
 
 
 def _is_original(copy: Copy, path: str) -> bool:

@@ -4,11 +4,12 @@ A trial saves each path before its first change, and bisect puts all of them bac
 ``save`` runs within tests. So this imports functions by name, which a test's mocks do not reach.
 """
 
-from contextlib import suppress
+from filecmp import clear_cache, cmp
 from hashlib import sha256
-from os import fsencode, listdir, lstat, mkdir, readlink, symlink, unlink
-from os.path import isdir, isfile, islink, join, lexists
+from os import fsencode, listdir, lstat, makedirs, mkdir, readlink, symlink, unlink
+from os.path import dirname, isdir, isfile, islink, join, lexists, realpath
 from shutil import copy2, copytree, move, rmtree
+from tempfile import mkdtemp
 from time import monotonic_ns
 
 from pytest_gpushard.bisect.checkout import signature_of
@@ -16,7 +17,7 @@ from pytest_gpushard.errors import Warn
 
 _CONTENT = "content"
 _LINK = "link-"
-"""Starts the name of a link to the saved path. The rest is the time, which orders the changes."""
+"""Starts the name of a link to the saved path. Then come the time, for the order, and the inode."""
 
 
 def save(path: str, folder: str, *, with_folders: bool) -> None:
@@ -31,32 +32,67 @@ def save(path: str, folder: str, *, with_folders: bool) -> None:
         if lexists(entry):
             return
         mkdir(entry)
-        if is_folder:
-            copytree(path, join(entry, _CONTENT), symlinks=True)
-        elif lexists(path):
-            copy2(path, join(entry, _CONTENT), follow_symlinks=False)
+        _copy(path, join(entry, _CONTENT))
         # Last, so that a trial which is killed meanwhile leaves no half of a copy to put back.
-        symlink(path, join(entry, f"{_LINK}{monotonic_ns():020}"))
+        inode = lstat(path).st_ino if lexists(path) else 0
+        symlink(path, join(entry, f"{_LINK}{monotonic_ns():020}-{inode}"))
 
 
 def put_back(folder: str, warn: Warn) -> None:
     """Make each saved path as it was, the last one first. No trial may be running."""
+    try:
+        _put_back(folder, warn)
+    except KeyboardInterrupt:  # A file may be half written, and its only copy is about to go.
+        put_back(folder, warn)
+        raise
+
+
+def _put_back(folder: str, warn: Warn) -> None:
+    """An entry stays whole until its link is gone, so this can begin again at any point."""
     entries = [join(folder, name) for name in listdir(folder)]
     links = [(name, x) for x in entries for name in listdir(x) if name.startswith(_LINK)]
     for name, entry in sorted(links, reverse=True):
-        path = readlink(join(entry, name))
+        path, content = readlink(join(entry, name)), join(entry, _CONTENT)
         try:
-            _restore(path, join(entry, _CONTENT))
+            _restore(path, content, int(name.rpartition("-")[2]))
         except OSError as error:
-            warn(f"a trial has changed {path}, which cannot be put back: {error}.")
+            unlink(join(entry, name))
+            text = f"a trial has changed {path}, which cannot be put back: {error}."
+            if lexists(content):
+                text += f" Its content is in {move(content, mkdtemp(prefix='gpushard-saved-'))}."
+            warn(text)
+        else:
+            unlink(join(entry, name))
     for entry in entries:
         rmtree(entry, ignore_errors=True)
 
 
-def _restore(path: str, content: str) -> None:
-    with suppress(FileNotFoundError):
-        if isfile(content) and signature_of(lstat(path)) == signature_of(lstat(content)):
-            return  # It was only opened, as a database is to be read.
+def _restore(path: str, content: str, inode: int) -> None:
+    if realpath(dirname(path)) != dirname(path):
+        return  # A link has taken the place of its folder, which has an entry of its own.
+    if _is_same(path, content):
+        return  # It was only opened, as a database is to be read.
+    if isfile(path) and lstat(path).st_ino == inode and lstat(path).st_nlink > 1:
+        copy2(content, path)  # The file's other names have the same change.
+        return
+    if lexists(path):
         (rmtree if isdir(path) and not islink(path) else unlink)(path)
     if lexists(content):
-        move(content, path)
+        makedirs(dirname(path), exist_ok=True)
+        _copy(content, path)
+
+
+def _is_same(path: str, content: str) -> bool:
+    if not (isfile(path) and isfile(content)):
+        return False
+    # Two files that git has just written may have the same size and time.
+    clear_cache()
+    is_alike = signature_of(lstat(path)) == signature_of(lstat(content))
+    return is_alike and cmp(path, content, shallow=False)
+
+
+def _copy(source: str, target: str) -> None:
+    if isdir(source) and not islink(source):
+        copytree(source, target, symlinks=True)
+    elif lexists(source):
+        copy2(source, target, follow_symlinks=False)

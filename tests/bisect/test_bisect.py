@@ -169,11 +169,12 @@ def test_an_interrupt_or_the_time_budget_tells_what_is_known(suite, gpushard):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         waiting = suite.path / "waiting"
         wait_for(lambda: waiting.exists() and waiting.read_text())
+        trial = int(waiting.read_text())  # Bisect will take the file away.
         os.kill(process.pid, signal.SIGTERM)
         found = json.load(process.stdout)
     assert (process.returncode, found["verdict"], found["polluters"]) == (3, "unfinished", [])
     assert "test_1.py::test_pollutes" in found["suspects"]
-    assert not is_running(int(waiting.read_text()))
+    assert not is_running(trial)
     assert not (suite.path / "left").exists()
 
 
