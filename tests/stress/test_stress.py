@@ -191,3 +191,20 @@ def test_a_pass_in_a_re_run_does_not_make_up_for_a_finding(suite, gpushard, monk
     assert "1 test failed a try, and passed when the job ran again" in merged.output
     suite.receipt_paths()[0].unlink()  # As after "Re-run all jobs".
     assert "1 test failed a try in an earlier attempt" in gpushard("merge").output
+
+
+@needs_triton
+def test_a_kernel_with_one_config_needs_no_hashable_key(suite):
+    shutil.copy(Path(__file__).parents[1] / "fakes" / "tuned_kernel.py", suite.path)
+    suite.write(
+        "test_a.py",
+        """
+        import numpy, triton
+        from tuned_kernel import Autotuner, Launcher, Total, add
+        def test_it():
+            configs = [triton.Config({"block": 2})]
+            tuner = Autotuner(Launcher(), add.arg_names, configs, ["size"], None, None, do_bench=id)
+            tuner.run(Total(), numpy.ones(1))
+        """,
+    )
+    suite.run("--gpushard-mode=stress", isolated=True).assert_outcomes(passed=1)

@@ -160,7 +160,7 @@ class TunerHook:
         left out where the attempt that is being repeated did without.
         """
         steering, own = self._steering, tuner.cache
-        if not steering.is_on:
+        if not steering.is_on or len(tuner.configs) < 2:  # One config needs no hashable key.
             return self._real(tuner, *args, **kwargs)
 
         def choose(key: Key, winner: Any) -> Any:
