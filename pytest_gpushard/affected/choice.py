@@ -16,6 +16,7 @@ from pytest_gpushard.affected.spread import (
     DOCSTRINGS,
     Reasons,
     Spread,
+    binding,
     is_test_file,
     unbound,
     whole,
@@ -267,6 +268,8 @@ class Choice:
         before, after = ({x for unit in m.units for x in unit.binds.split()} for m in (old, new))
         for name in before - after:
             self._changes[unbound(path, name)] = f"{name} in {path} is gone"
+            if "__all__" in after:  # It may still list the name, which fails a star import.
+                self._changes[binding(path, "__all__")] = f"{name} in {path} is gone"
         for name in after - before:  # An import that has failed for it may now go on.
             self._changes[unbound(path, name)] = f"{name} in {path} is new"
         if old.docstrings != new.docstrings:

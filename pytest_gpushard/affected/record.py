@@ -305,7 +305,7 @@ class _Joining:
         def annotated(path: str, at: int, unit: Unit) -> Unit:
             own = reads.get((path, at), set())
             # Otherwise the code may have done more than the tracer has seen.
-            is_seen = path not in unwatched and INSPECTED not in own
+            is_seen = path not in unwatched and INSPECTED not in own | reads.get((path, -1), set())
             unit = _with_imports(unit, own, are_all=is_seen and resolver.is_importlib(path, unit))
             is_early = path in unwatched or (path, at) in early
             return _without_foreign_text(unit, tops)._replace(

@@ -47,6 +47,11 @@ def whole(path: str) -> Node:
     return path, _ANY_STATEMENT
 
 
+def binding(path: str, name: str) -> Node:
+    """Return the node of a global's value."""
+    return path, f".{name}"
+
+
 def failing(path: str) -> Node:
     """Return the node that each import of a module depends on."""
     return path, _FAILS
@@ -197,7 +202,7 @@ class Spread:
         if target.name == EVERY_GLOBAL:
             yield whole(target.path)
             return
-        yield target.path, f".{target.name}"
+        yield _binding_of(target)
         yield target.path, _ANY_BINDING
 
     def _link(self, path: str) -> None:
@@ -222,10 +227,10 @@ class Spread:
             if unit.is_conditional:
                 users[node] += (unbound(path, name) for name in unit.binds.split())
             if not unit.is_function:
-                users[node] += [whole(path), *((path, f".{name}") for name in unit.binds.split())]
+                users[node] += [whole(path), *(binding(path, name) for name in unit.binds.split())]
                 continue
             names = statements[unit.within].binds.split()
-            callers[node] += [whole(path), *((path, f".{name}") for name in names)]
+            callers[node] += [whole(path), *(binding(path, name) for name in names)]
 
     def _attributes_in(self, path: str, chain: str) -> set[str]:
         """Return the attributes that a chain takes of the project's own values."""
@@ -427,7 +432,7 @@ class Spread:
 
 
 def _binding_of(target: Global) -> Node:
-    return target.path, f".{target.name}"
+    return binding(target.path, target.name)
 
 
 def _sets_pytest_up(path: str, names: Iterable[str]) -> bool:

@@ -6,7 +6,10 @@ import re
 from pytest_gpushard.affected.units import A_VALUE
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-_HIDES_CALLS = re.compile(r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$")
+_HIDES_CALLS = re.compile(
+    r"jit$|^(compile|script|trace|kernel|(gu)?vectorize|getsource\w*)$"
+    r"|^(register_(fake|meta|autograd|decomposition|lowering)|impl_abstract)$"
+)
 """These read a function, or run it only once, and later calls run none of its code."""
 _READS_SOURCE = ("jit", "script", "vectorize", "getsource", "getsourcelines")
 _COMPILES_AT_ONCE = re.compile(r"\b(script|trace|njit|numba|(gu)?vectorize)\b")

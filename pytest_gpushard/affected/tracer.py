@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import resolve_name
+from inspect import findsource, isclass
 from os.path import abspath, basename
 from sys import _getframe
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from pytest_gpushard.affected import INSPECTED, MODULE, UNSEEN_CALLS, WHOLE_MODULE
@@ -32,7 +33,7 @@ _HOT = 8
 """A function goes unwatched after this many calls in one test. To arm it again costs more."""
 _COMPILED_CALL = "_TorchDynamoContext.__call__.<locals>."
 _UNSEEN_CALLS: Place = (UNSEEN_CALLS, 0)
-_IMPORT_MODULE = import_module.__code__
+_IMPORT_MODULE, _FIND_SOURCE = import_module.__code__, findsource.__code__
 _FINDS_SOURCE = ("getfile", "findsource")
 """The other functions of ``inspect`` take a function's code only for its signature."""
 
@@ -140,6 +141,9 @@ class Tracer:
         if code is _IMPORT_MODULE:
             self._note_import(_getframe(1))
             return None
+        if code is _FIND_SOURCE:
+            self._note_source(_getframe(1).f_locals["object"])
+            return None
         # To take a frame is slow, and the file of most code is known.
         if (file := self._files.get(code.co_filename)) is None:
             file = self._file_of(code, _getframe(1).f_globals)
@@ -167,6 +171,14 @@ class Tracer:
             name, package = frame.f_locals["name"], frame.f_locals["package"]
             if isinstance(name, str):
                 self._imports.add((name, package if isinstance(package, str) else None, place))
+
+    @unseen
+    def _note_source(self, of: object) -> None:
+        """Count a whole file as inspected if the source of a module or a class is taken."""
+        module = sys.modules.get(str(vars(of).get("__module__"))) if isclass(of) else of
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and self._is_in_project(file):
+            self._inspected.add((file, WHOLE_MODULE))
 
     @unseen
     def _note_inspection(self, event: str, arguments: tuple[Any, ...]) -> None:

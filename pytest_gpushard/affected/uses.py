@@ -375,7 +375,8 @@ class Uses(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         chain = chain_of(node.func)
-        if chain == "sys.modules.get" and node.args:
+        # A top-level module may be one that no code has imported so far.
+        if chain == "sys.modules.get" and node.args and "." in text_in(node.args[0]):
             self._look_module_up(*node.args)
             return
         owner, _, name = chain.rpartition(".")

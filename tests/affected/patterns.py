@@ -595,4 +595,39 @@ PATTERNS = {
         from mended_import import R
         R.append(1)
     """,
+    "fake_of_an_operator": """
+        import functools
+        class Op:
+            def register_fake(self, f): self.fake = functools.lru_cache(f)
+        op = Op()
+        @op.register_fake
+        def _(): return «1|0»
+        def check(): return op.fake()
+    """,
+    "reader_of_the_module": """
+        import inspect
+        def build(f):
+            text = inspect.getsource(inspect.getmodule(f))
+            return lambda: 'return ' + 'True' in text
+        @build
+        def check(): return «True|False»
+    """,
+    "newly_loaded": """
+        import sys
+        «|import newly_loaded_a»
+        def check(): return not sys.modules.get('newly_loaded_a')
+        --- newly_loaded_a.py
+    """,
+    "stale_exports": """
+        import stale_exports_a
+        def check():
+            import stale_exports_b
+            return stale_exports_b.f()
+        --- stale_exports_a.py
+        __all__ = ['X']
+        «X|Y» = 1
+        --- stale_exports_b.py
+        from stale_exports_a import *
+        def f(): return 1
+    """,
 }

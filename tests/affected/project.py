@@ -15,7 +15,7 @@ FILES = {
         # These two must not make each edit select every test.
         def load(name): importlib.import_module(f"lib.{name}")
         def replace(name):
-            if vendor := sys.modules.get("vendor"):
+            if vendor := sys.modules.get("vendor.ops"):
                 globals()[name] = importlib.import_module(vendor.NAME)
 
         load("backend")
