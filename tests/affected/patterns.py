@@ -431,6 +431,7 @@ PATTERNS = {
         --- annotated_argument_a.py
         import annotated_argument_types
         def f(x: annotated_argument_types.Size): return x
+        f.__annotations__  # From Python 3.14 on, they are evaluated only on demand.
     """,
     "skipped_importer": """
         try: import skipped_importer_fast; HAS = True
