@@ -17,6 +17,7 @@ from pytest_gpushard.affected.spread import (
     Reasons,
     Spread,
     binding,
+    is_found_by_pytest,
     is_test_file,
     unbound,
     whole,
@@ -175,7 +176,7 @@ class Choice:
         folder, top = Path(path).parent, Path(path).name
         while (self._root / folder / "__init__.py").exists() and folder.name:
             folder, top = folder.parent, folder.name
-        if is_test_file(top) or top == "conftest.py":  # Many packages ship such files by mistake.
+        if is_found_by_pytest(top):  # Many packages ship such files by mistake.
             return ""
         sites = (Path(each) for each in package_folders())
         is_installed = any((x / top).exists() for x in sites if x.name.endswith("-packages"))
@@ -190,7 +191,7 @@ class Choice:
         # pytest imports a new test file or conftest, and new code may import any other file.
         unknown = {x for x in self._tree if x.endswith(".py") and x not in self._modules}
         for path in sorted(unknown.intersection(self._changed_files)):
-            if is_test_file(path) or path.endswith("conftest.py"):
+            if is_found_by_pytest(path):
                 self._compare(path, None, "")
         has_changes = self._changed_files or self._edited or self._reads.keys() - {CHILD}
         for path in unknown if has_changes else ():
@@ -279,13 +280,20 @@ class Choice:
         now = {
             x: new._replace(is_lazy=self._modules[x].is_lazy) for x, new in self._present.items()
         }
-        tests = self.record.modules.keys() - self._plugins
-        if self._selection:
-            tests = set(filter(self._selection.covers, tests))
         # A present outline lacks what was imported by name.
-        before = optional_modules(self.record.modules, tests)
-        after = optional_modules({**self._modules, **now}, tests)
+        before = self._optional_in_record
+        after = optional_modules({**self._modules, **now}, self._test_files)
         return {x: before.get(x, set()) | after.get(x, set()) for x in before.keys() | after.keys()}
+
+    @cached_property
+    def _optional_in_record(self) -> dict[str, set[str]]:
+        return optional_modules(self.record.modules, self._test_files)
+
+    @cached_property
+    def _test_files(self) -> set[str]:
+        """The recorded files with tests that pytest still collects."""
+        files = self.record.modules.keys() - self._plugins
+        return set(filter(self._selection.covers, files)) if self._selection else files
 
     def _start_of_spread(self) -> tuple[Reasons, Reasons]:
         changes = {(path, unit.digest): text for path, unit, text in self._edited} | self._changes

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from pytest_gpushard.affected.names import Names
-from pytest_gpushard.affected.spread import is_test_file
+from pytest_gpushard.affected.spread import is_found_by_pytest, is_test_file
 from pytest_gpushard.affected.units import Module, Unit
 
 
 def no_longer_imported(old: Mapping[str, Module], new: Mapping[str, Module]) -> set[str]:
     """Return the files that statements imported, starting from pytest, and now do not."""
-    before, after = _imports_of(old), _imports_of(new)
+    before, after = (_imports_of(each, Names(each), _is_statement) for each in (old, new))
     starts = [x for x in _starts(new, before) if not (x in old and old[x].is_lazy)]
     return _reached(before, starts) - _reached(after, starts)
 
@@ -20,8 +20,9 @@ def optional_modules(modules: Mapping[str, Module], tests: Collection[str]) -> d
     An error in any other module fails the collection. ``tests`` are the files that gave tests,
     since another may have been skipped before it came to its imports.
     """
-    anyhow = _imports_of(modules, lambda unit: True)
-    plainly = _imports_of(modules, lambda unit: not (unit.is_function or unit.is_conditional))
+    names = Names(modules)
+    anyhow = _imports_of(modules, names, lambda unit: True)
+    plainly = _imports_of(modules, names, lambda x: _is_statement(x) and not x.is_conditional)
     starts = [x for x in _starts(modules, anyhow) if _is_loaded_by_pytest(x, modules[x], tests)]
     optional = modules.keys() - _reached(plainly, [*starts, *tests])
     optional.update(path for path, each in modules.items() if each.is_lazy)
@@ -40,13 +41,16 @@ def _is_loaded_by_pytest(path: str, module: Module, tests: Collection[str]) -> b
 def _starts(files: Iterable[str], imports: Mapping[str, set[str]]) -> list[str]:
     """Return the files that pytest imports, or something that we cannot see."""
     imported = {each for path, others in imports.items() for each in others - {path}}
-    return [x for x in files if x not in imported or is_test_file(x) or x.endswith("conftest.py")]
+    return [x for x in files if x not in imported or is_found_by_pytest(x)]
+
+
+def _is_statement(unit: Unit) -> bool:
+    return not unit.is_function
 
 
 def _imports_of(
-    modules: Mapping[str, Module], counts: Callable[[Unit], bool] = lambda x: not x.is_function
+    modules: Mapping[str, Module], names: Names, counts: Callable[[Unit], bool]
 ) -> dict[str, set[str]]:
-    names = Names(modules)
     found = {}
     for path, module in modules.items():
         chains = {x for unit in filter(counts, module.units) for x in unit.loads.split()}

@@ -417,12 +417,13 @@ class Spread:
     def _by_imports(self, early: Reasons) -> Iterator[tuple[Node, str]]:
         """Yield the statements that may have called an affected function, and what that fills."""
         for path, unit, reason in self._among(early):
-            if unit.is_function:  # Its caller may be one that the source does not show.
-                yield from ((_binding_of(each), reason) for each in self._filled_by(path, unit))
             if not unit.is_function:
                 if any(each[0] != "^" for each in unit.calls.split()):
                     yield (path, unit.digest), reason
-            elif _sets_pytest_up(path, unit.label.split(".")[-1:]):
+                continue
+            # Its caller may be one that the source does not show.
+            yield from ((_binding_of(each), reason) for each in self._filled_by(path, unit))
+            if _sets_pytest_up(path, unit.label.split(".")[-1:]):
                 self._affect_everything(reason, f"pytest itself runs {unit.label} in {path}")
             elif unit.label.rpartition(".")[2] == "pytest_generate_tests":
                 yield (path, unit.within), reason
@@ -439,6 +440,11 @@ def _sets_pytest_up(path: str, names: Iterable[str]) -> bool:
     """Return whether a name is a hook or the like. A test file's own concern only its tests."""
     names = [each for each in names if each.startswith(_SETS_PYTEST_UP)]
     return bool(names) and not (is_test_file(path) and names == ["pytest_generate_tests"])
+
+
+def is_found_by_pytest(path: str) -> bool:
+    """Return whether pytest may import a file for its name alone."""
+    return is_test_file(path) or path.endswith("conftest.py")
 
 
 def is_test_file(path: str) -> bool:

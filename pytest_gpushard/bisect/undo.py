@@ -22,8 +22,7 @@ _LINK = "link-"
 
 def save(path: str, folder: str, *, with_folders: bool) -> None:
     """Keep a path's content in ``folder``, or the fact that it is missing."""
-    is_folder = isdir(path) and not islink(path)
-    if lexists(path) and not (with_folders if is_folder else islink(path) or isfile(path)):
+    if lexists(path) and not (with_folders if _is_folder(path) else islink(path) or isfile(path)):
         return
     from filelock import FileLock
 
@@ -76,7 +75,7 @@ def _restore(path: str, content: str, inode: int) -> None:
         copy2(content, path)  # The file's other names have the same change.
         return
     if lexists(path):
-        (rmtree if isdir(path) and not islink(path) else unlink)(path)
+        (rmtree if _is_folder(path) else unlink)(path)
     if lexists(content):
         makedirs(dirname(path), exist_ok=True)
         _copy(content, path)
@@ -92,7 +91,11 @@ def _is_same(path: str, content: str) -> bool:
 
 
 def _copy(source: str, target: str) -> None:
-    if isdir(source) and not islink(source):
+    if _is_folder(source):
         copytree(source, target, symlinks=True)
     elif lexists(source):
         copy2(source, target, follow_symlinks=False)
+
+
+def _is_folder(path: str) -> bool:
+    return isdir(path) and not islink(path)

@@ -166,11 +166,11 @@ class _Call(namedtuple("_Call", _PARAMETERS)):
             case _:
                 return False
         # Forks share a hash seed, so they cannot stand for processes that would each draw one.
-        seed = self.environ().get("PYTHONHASHSEED", "")
-        has_seed = seed.isdecimal() and _LIBC.getenv(b"PYTHONHASHSEED")
+        environ = self.environ()
+        has_seed = environ.get("PYTHONHASHSEED", "").isdecimal() and _LIBC.getenv(b"PYTHONHASHSEED")
         # These are a user, groups, a umask, a function to call first, and leave to use vfork.
         is_plain = all(each in (None, -1) or each is True for each in self.others)
-        return has_seed and is_plain and "SHORTCUTS_IN_TESTS" in self.environ()
+        return has_seed and is_plain and "SHORTCUTS_IN_TESTS" in environ
 
 
 def _read_at_start(environ):
