@@ -188,7 +188,8 @@ class Generators:
     def look_through(self, module: object) -> None:
         """Follow the generators that a module's globals hold now, if it is of the project."""
         file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
-        if not is_own(file, self._root):
+        # Nearly all modules lie elsewhere, which the prefix alone shows much sooner.
+        if not (file.startswith(self._root) and is_own(file, self._root)):
             return
         name = vars(module).get("__name__")
         for attribute, value in list(vars(module).items()):
