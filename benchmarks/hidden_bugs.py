@@ -4,7 +4,7 @@
 bug from a normal run's failure, or from that of stress if no normal run has failed.
 
 `liger` stresses ten files of Liger-Kernel 0.8.5, and `opinfo` PyTorch's OpInfo samples. Both print
-every finding.
+every finding, and every attempt that another has followed.
 
 `cost` runs Liger-Kernel's files normally, and then with one repeat of stress, and compares the
 tests' times. Fill the kernel cache first, as by `liger`.
@@ -41,7 +41,11 @@ def run(project: Path, name: str, *options: str) -> dict[str, Attempt]:
     usage = measure(command, project, PASSED_OR_FAILED)
     print(f"{name}: {usage.wall_seconds:.1f} s, {dict(usage.outcomes)}", file=sys.stderr)
     (path,) = find_receipts([folder / "runs"])
-    return {each.key: each for each in read_receipt(path, print).attempts if each.final}
+    attempts = read_receipt(path, print).attempts
+    for each in attempts:
+        if not each.final:
+            print("tried again:", each.key, each.cause, each.message[:200], file=sys.stderr)
+    return {each.key: each for each in attempts if each.final}
 
 
 def cause_in(attempt: Attempt) -> str:

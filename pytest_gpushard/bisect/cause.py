@@ -48,4 +48,5 @@ class TriesAlone:
             next(iter(SYMPTOMS.of(attempt)), Symptom()),
             process=self._trials.count,
             is_fatal=attempt.cause in ("crash", "timeout", "poisoned", "suspected"),
+            message=attempt.message,
         )

@@ -16,6 +16,7 @@ from pytest_gpushard.bisect.search import Search, Steps
 from pytest_gpushard.bisect.trials import OutOfTimeError, Result, Trials
 from pytest_gpushard.conditions import CONDITIONS, Conditions
 from pytest_gpushard.conditions.causes import CauseSearch
+from pytest_gpushard.conditions.sameness import is_same_failure
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.gpu import devices_in, model_names
 from pytest_gpushard.keys import join_key, split_key
@@ -209,7 +210,7 @@ class Investigation:
         return result.attempt is not None and self._is_like(result.attempt)
 
     def _is_like(self, attempt: Attempt) -> bool:
-        return self._failure.is_like(attempt, same_source=self._is_same_source)
+        return is_same_failure(self._failure.attempt, attempt, same_source=self._is_same_source)
 
     def _request(self, steps: Steps) -> Request:
         wanted = {split_key(step)[0] for step in (*steps, self._victim)}

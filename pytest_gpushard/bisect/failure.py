@@ -1,6 +1,5 @@
 """Find a test's failure in receipts, with all that happened before it in its process."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +7,6 @@ from pytest_gpushard.bisect.search import Steps
 from pytest_gpushard.errors import GpushardError
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.model import Attempt, Receipt
-
-_VARYING = r"""'[^']*'|"[^"]*"|\[.*\]|\{.*\}|\(.*\)|<.*>|\S*[\d/\\]\S*"""
-"""The parts of a message that may differ from one failure to the next: values, ids and paths."""
-_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -43,18 +38,6 @@ class Failure:
         used = {split_key(key)[0] for key in (*tests, victim)}
         return (*(file for file in self.files if file not in used), *tests)
 
-    def is_like(self, other: Attempt, *, same_source: bool) -> bool:
-        """Return whether another attempt is the same failure. Lines count in the same source."""
-        ours = self.attempt
-        if not other.failed or _kind(ours) != _kind(other):
-            return False
-        if _kind(ours):
-            return True
-        is_same_place = ours.outcome == other.outcome and (
-            ours.line == other.line or not same_source
-        )
-        return is_same_place and _gist(ours.message) == _gist(other.message)
-
 
 def find_failure(receipts: Sequence[Receipt], test: str) -> Failure:
     """Return the test's first failure in the newest receipt that has one."""
@@ -80,18 +63,3 @@ def death_without_workers(receipt: Receipt) -> list[Attempt]:
     settled = {each.key for each in receipt.attempts if each.final}
     unrun = next((key for key in receipt.owned if key not in settled), None)
     return [Attempt(unrun, "failed", cause="crash", message="the process died")] if unrun else []
-
-
-def _kind(attempt: Attempt) -> str:
-    """Return how a failure ended its process or its GPU context, or "" for an ordinary one."""
-    if attempt.cause in ("poisoned", "suspected"):
-        return "dead context"
-    return attempt.cause if attempt.cause in ("crash", "timeout") else ""
-
-
-def _gist(message: str) -> list[str]:
-    """Return an error's type and its first words that do not vary. An assert's are all values."""
-    if message.startswith(("assert ", "AssertionError: assert ")):
-        return ["assert"]
-    kind, _, rest = message.partition(":")
-    return [re.sub(_VARYING, "", kind), *re.sub(_VARYING, " ", rest).split()[:_WORDS]]

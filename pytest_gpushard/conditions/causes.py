@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from pytest_gpushard.conditions import DIRT, ZEROS, Conditions, Cure, Symptom
 from pytest_gpushard.conditions.seeds import seed_from
+from pytest_gpushard.gpu.health import mentions_full_memory
 from pytest_gpushard.kernels.autotune.steering import Choice
 from pytest_gpushard.model import Explanation
 from pytest_gpushard.support.chance import Tally, by_chance
@@ -46,6 +47,7 @@ class Try(NamedTuple):
     """Tries with the same number ran in one process."""
     is_fatal: bool = False
     """It ended its process, or that one's use of the GPU."""
+    message: str = ""
 
 
 Run = Callable[[Sequence[Conditions]], Sequence[Try]]
@@ -62,7 +64,9 @@ class CauseSearch:
     def __init__(self, run: Run) -> None:
         self.has_recurred = False
         """Whether the test has failed again in the very conditions that were recorded."""
-        self.has_failed = self.has_passed = False
+        self.has_varied = False
+        """Whether the test has passed, or has ended in several ways in the same conditions."""
+        self._has_failed = False
         self._run_tries = run
         self._history: list[tuple[Conditions, Try]] = []
         self._tried: list[str] = []
@@ -82,21 +86,23 @@ class CauseSearch:
         if not is_thorough and all(each.result == "passed" for each in (first, *dirty)):
             return None
         found = self._from(_pinned(recorded, first))
-        if found or self.has_failed or not is_thorough:
+        if found or self._has_failed or not is_thorough:
             return found
         # The record may lack what mattered, or this machine may differ. Look as `stress` does.
         plan = [recorded._replace(configs=(), turn=n, seed=seed_from(n)) for n in range(_RARE)]
-        for wanted, each in zip(plan, self._run(plan), strict=True):
+        tries = self._run(plan)
+        for wanted, each in zip(plan, tries, strict=True):
             if each.result == "failed":
-                self._tried = ["It passed in the recorded conditions, and failed in others."]
+                self._tried = ["It failed again only in other conditions than those recorded."]
                 return self._from(_pinned(wanted, each))
-        self._tried.append(f"It passed {_RARE} tries with other seeds and configs.")
+        self._tried.append(f"It failed {_share(tries)} with other seeds and configs.")
         return None
 
     def _from(self, pinned: Conditions) -> Explanation | None:
         zeros = pinned._replace(fill=ZEROS)
         tries = self._run([zeros] * _SAME)
         can_fill = any(each.conditions.fill is not None for each in tries)
+        self.has_varied |= len({each.result for each in tries}) > 1
         found = None
         if _all(tries, "failed"):
             self._tried.append(f"It failed all {_SAME} tries with the same random state.")
@@ -108,6 +114,8 @@ class CauseSearch:
                 # To fill memory takes time, which may hide a race.
                 plan = [zeros, zeros._replace(fill=None)] if can_fill else [zeros]
                 tries = [*tries, *self._run(plan * _RARE)]
+        elif _all(tries, "other"):
+            found = self._error_follows_memory(zeros) if can_fill else None
         elif not self._varying():
             tries = [*tries, *self._run([zeros] * _SAME)]
         if not _all(tries, "failed"):
@@ -176,7 +184,6 @@ class CauseSearch:
         for (byte, name), dirty, each in zip(DIRT.items(), plan, self._run(plan), strict=True):
             # NaN may fail the test at another line than the recorded leftovers did.
             if each.result != "passed" and self._contrast(dirty, zeros, in_any_way=True):
-                self.has_failed = True
                 evidence = (
                     f"It fails when free and new memory holds {name} (bytes of 0x{byte:X}), "
                     "and passes when it holds zeros.",
@@ -190,7 +197,8 @@ class CauseSearch:
         """Notice an unwritten result, which is right only if the memory has held it before."""
         sides = self._take_turns(zeros._replace(fill=next(iter(DIRT))), zeros)
         with_nan, with_zeros = ({each.symptom.error for each in side} for side in sides)
-        if len(with_nan) == len(with_zeros) == 1 and with_nan != with_zeros and "" not in with_nan:
+        follows = len(with_nan) == len(with_zeros) == 1 and with_nan != with_zeros
+        if follows and "" not in with_nan and any(_all(side, "failed") for side in sides):
             evidence = (
                 "Its error is one when free and new memory holds NaN, and another with zeros.",
                 "Look for a part of a torch.empty that nothing writes.",
@@ -229,6 +237,9 @@ class CauseSearch:
         if (wanted := self._varying()) is None:
             return None
         tries = self._tries_in(wanted)
+        if any(mentions_full_memory(each.message) for each in tries if each.result == "failed"):
+            self._tried.append("It runs out of GPU memory only at times, so look at other jobs.")
+            return None
         first = f"With the same random state and configs, it failed {_share(tries)}."
         # Enough tries for about ten failures, so that none at all is no accident.
         count = min(math.ceil(10 / _tally(tries).rate), 2 * _RARE)
@@ -278,8 +289,8 @@ class CauseSearch:
     def _run(self, plan: Sequence[Conditions]) -> Sequence[Try]:
         tries = self._run_tries(plan)
         self._history += zip(plan, tries, strict=True)
-        self.has_failed |= any(each.result == "failed" for each in tries)
-        self.has_passed |= any(each.result == "passed" for each in tries)
+        self._has_failed |= any(each.result == "failed" for each in tries)
+        self.has_varied |= any(each.result == "passed" for each in tries)
         return tries
 
     def _tries_in(self, conditions: Conditions) -> list[Try]:
@@ -349,4 +360,7 @@ def _tally(tries: Sequence[Try]) -> Tally:
 
 
 def _share(tries: Sequence[Try]) -> str:
-    return f"{_tally(tries).failures} of {len(tries)} tries"
+    share = f"{_tally(tries).failures} of {len(tries)} tries"
+    if others := sum(each.result == "other" for each in tries):
+        return f"{share} (not counting {others} that failed otherwise or were skipped)"
+    return share

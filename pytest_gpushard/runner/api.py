@@ -236,8 +236,10 @@ class Repeats(NamedTuple):
     """Every try must pass. The first that fails is the last, and pytest hears only of the last."""
 
 
-Conduct = Callable[[pytest.Item, Callable[[], list[pytest.TestReport]]], list[pytest.TestReport]]
-"""It takes a test and a function that tries it unreported, and returns the reports that count."""
+TryOnce = Callable[[], tuple[list[pytest.TestReport], Attempt]]
+"""It tries a test unreported, and returns the reports and an attempt that sums them up."""
+Conduct = Callable[[pytest.Item, TryOnce], list[pytest.TestReport]]
+"""It tries a test, and returns the reports that count."""
 
 
 @dataclass
@@ -293,7 +295,7 @@ class Seams:
     conduct: Conduct | None = None
     """It tries each test as often as it likes, which makes one attempt. That gets no retries::
 
-        run.seams.conduct = lambda item, try_once: [try_once(), try_once()][-1]
+        run.seams.conduct = lambda item, try_once: [try_once(), try_once()][-1][0]
     """
     verdict: Callable[[str, str, Observation], Observation] | None = None
     """In the controller, it has the last word on each attempt, given its worker and its key. It may

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.compat.pytest import count_unittest_subtest
-from pytest_gpushard.model import Activity, Outcome
+from pytest_gpushard.model import Activity, Attempt, Outcome
 from pytest_gpushard.runner import failures
 from pytest_gpushard.runner.api import AttemptDraft, Events, Feature, Run
 from pytest_gpushard.runner.fingerprints import Fingerprints
@@ -76,6 +76,12 @@ class AttemptObserver(Feature):
         """Count reports for the present attempt, although no plugin hears of them."""
         self._reports += reports
 
+    def sum_up(self, item: pytest.Item, reports: list[pytest.TestReport]) -> Attempt:
+        """Return how one try has ended, without recording it."""
+        findings: Findings = {}
+        outcome = self._explain(item, reports, findings, has_shared=False)
+        return Attempt(self._key, outcome, **findings)
+
     def pytest_exception_interact(self, report: pytest.TestReport) -> None:
         if self._run.item and report.failed:
             self._failures.append(report)
@@ -137,7 +143,7 @@ class AttemptObserver(Feature):
         *,
         has_shared: bool,
     ) -> Outcome:
-        """Return the outcome of reports that are not all passes, and add why to the findings."""
+        """Return the outcome of some reports, and add why to the findings."""
         secrets = failures.with_present_secrets(self._run.draft.secrets)
         if failed := [report for report in reports if _is_failure(report)]:
             first, kept = failed[0], failed[:_MAX_ERRORS]

@@ -115,8 +115,9 @@ def _own_sections(report: Report) -> list[tuple[str, str]]:
 def failure_line(report: Report, item: pytest.Item) -> int:
     """Return the innermost traceback line in the test's file, or else the test's first line."""
     entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
-    for entry in reversed(entries):
-        place = getattr(entry, "reprfileloc", None)
+    places = [getattr(entry, "reprfileloc", None) for entry in reversed(entries)]
+    # With --tb=line, no or native, a report knows only where the error was raised.
+    for place in (*places, getattr(report.longrepr, "reprcrash", None)):
         if place and os.path.basename(place.path) == item.path.name:
             return int(place.lineno)
     line = item.location[1]

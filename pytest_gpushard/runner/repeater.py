@@ -16,6 +16,7 @@ from pytest_gpushard.compat.pytest import (
     shared_inputs,
     unreported,
 )
+from pytest_gpushard.model import Attempt
 from pytest_gpushard.runner.api import Conduct, Feature, Repeats, Run, forget_last_error
 from pytest_gpushard.runner.attempts import AttemptObserver
 from pytest_gpushard.runner.review import is_allowed_failure
@@ -182,7 +183,7 @@ class Repeater(Feature):
         run, properties = self._run, len(item.user_properties)
         has_run = False
 
-        def try_once() -> list[pytest.TestReport]:
+        def try_once() -> tuple[list[pytest.TestReport], Attempt]:
             nonlocal has_run
             del item.user_properties[properties:]
             self._is_in_test, run.is_confirming = False, has_run
@@ -194,7 +195,8 @@ class Repeater(Feature):
                 setup, *others = run_once(item, item.parent, log=False)
             has_run, run.is_confirming = True, False
             forget_last_error()
-            return [setup, *subtests, *others]
+            reports = [setup, *subtests, *others]
+            return reports, self._observer.sum_up(item, reports)
 
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports = self._finish(item, nextitem, state, conduct(item, try_once))

@@ -3,7 +3,7 @@
 All tries of a test make one attempt. Its reports are those of the failure, or of the first try.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from pytest_gpushard import walltime
 from pytest_gpushard.conditions import CONDITIONS, DIRT, Conditions, Symptom
 from pytest_gpushard.conditions.causes import CauseSearch, Result, StoppedError, Try
 from pytest_gpushard.conditions.plugin import STAGE
+from pytest_gpushard.conditions.sameness import is_same_failure
 from pytest_gpushard.conditions.seeds import seed_from
 from pytest_gpushard.model import EXPLANATIONS, Attempt, Explanation
-from pytest_gpushard.runner.api import Feature, Run, SharedKey
+from pytest_gpushard.runner.api import Feature, Run, SharedKey, TryOnce
 from pytest_gpushard.stress import STRESSED, Note, Stressed
 from pytest_gpushard.stress.report import findings
 
@@ -52,36 +53,37 @@ def where_tests_run(run: Run) -> list[Feature]:
     return []
 
 
-def _conduct(run: Run, item: pytest.Item, try_once: Callable[[], Reports]) -> Reports:
-    if item.get_closest_marker("skip"):
-        return try_once()
-    if run.is_timed(item):
+def _conduct(run: Run, item: pytest.Item, try_once: TryOnce) -> Reports:
+    if not item.get_closest_marker("skip"):
+        if not run.is_timed(item):
+            return _Stressing(run, item, try_once).reports()
         run.attach(STRESSED, Stressed(1, "timed"))
-        return try_once()
-    return _Stressing(run, item, try_once).reports()
+    reports, _ = try_once()
+    return reports
 
 
 class _Tried(NamedTuple):
     reports: Reports
+    attempt: Attempt
     conditions: Conditions
     symptom: Symptom
 
     @property
     def failed(self) -> bool:
-        return any(each.failed for each in self.reports)
+        return self.attempt.failed
 
-    @property
-    def result(self) -> Result:
-        if self.failed:
-            return "failed"
-        own = (each for each in self.reports if not hasattr(each, "context"))  # No subtests.
-        return "other" if any(x.skipped or hasattr(x, "wasxfail") for x in own) else "passed"
+    def compared_with(self, failure: "_Tried") -> Try:
+        """Return what this try tells the search for the cause of ``failure``."""
+        result: Result = "passed" if self.attempt.passed else "other"
+        if is_same_failure(failure.attempt, self.attempt):
+            result = "failed"
+        return Try(result, self.conditions, self.symptom, message=self.attempt.message)
 
 
 class _Stressing:
     """The tries of one test."""
 
-    def __init__(self, run: Run, item: pytest.Item, try_once: Callable[[], Reports]) -> None:
+    def __init__(self, run: Run, item: pytest.Item, try_once: TryOnce) -> None:
         self._run, self._try_once = run, try_once
         self._stage = run.config.stash[STAGE]
         self._seed_for = partial(seed_from, run.shared[_NIGHT], run.key(item))
@@ -96,10 +98,11 @@ class _Stressing:
         # The first try has the suite's own seeds and the autotuner's own winners.
         verdict = first = self._try(Conditions(fill=_FILLS[0]))
         rewind = self._stage.bookmark()
-        if first.result == "passed":
+        if first.attempt.outcome == "passed":
             verdict = self._first_failure(first.conditions) or first
         if verdict.failed and self._run.draft.cause != "oom":  # That one is tried again, alone.
-            self._report(verdict, self._explanation or self._search().explain(verdict.conditions))
+            explanation = self._explanation or self._search(verdict).explain(verdict.conditions)
+            self._report(verdict, explanation)
         rewind()  # Later tests draw what they would after one run.
         self._run.attach(STRESSED, Stressed(self._tries, self._note))
         return verdict.reports
@@ -134,9 +137,9 @@ class _Stressing:
             if self._is_over():
                 return again
             # It may yet be a race that compiling has hidden, or a buffer that tuning zeroed.
-            search = self._search()
+            search = self._search(again)
             explanation = search.explain(again.conditions)
-            if explanation.cause != "unknown" or search.has_passed or self._is_over():
+            if explanation.cause != "unknown" or search.has_varied or self._is_over():
                 self._explanation = explanation
                 return again
             self._note = "not-repeatable"
@@ -157,7 +160,7 @@ class _Stressing:
                 break
         return tried
 
-    def _search(self) -> CauseSearch:
+    def _search(self, failure: _Tried) -> CauseSearch:
         deadline = max(self._deadline, walltime.now() + _GRACE_SECONDS)
 
         def run_tries(plan: Sequence[Conditions]) -> list[Try]:
@@ -166,7 +169,7 @@ class _Stressing:
                 self._check(deadline)
                 tried = self._try(wanted, measures=True)
                 self._check(deadline)
-                tries.append(Try(tried.result, tried.conditions, tried.symptom))
+                tries.append(tried.compared_with(failure))
             return tries
 
         return CauseSearch(run_tries)
@@ -189,13 +192,13 @@ class _Stressing:
         stage.wanted, stage.measures = wanted, measures
         reports: Reports = []
         try:
-            reports = self._try_once()
+            reports, attempt = self._try_once()
         finally:
             conditions, symptom = stage.end_try(reports)
         # Every config gets its turn, even if that takes more tries.
         turns = (len(each.others) + 1 for each in conditions.configs)
         self._wanted_tries = max([self._wanted_tries, *turns])
-        return _Tried(reports, conditions, symptom)
+        return _Tried(reports, attempt, conditions, symptom)
 
     def _report(self, failure: _Tried, explanation: Explanation) -> None:
         self._run.attach(CONDITIONS, failure.conditions)

@@ -11,8 +11,8 @@ import sys
 import pytest
 
 from pytest_gpushard.bisect import checkout, search
-from pytest_gpushard.bisect.failure import Failure
-from pytest_gpushard.model import Attempt, Header, Receipt
+from pytest_gpushard.conditions.sameness import is_same_failure
+from pytest_gpushard.model import Attempt
 from tests.suite import is_running, wait_for
 
 VICTIM = "test_z.py::test_victim"
@@ -297,7 +297,7 @@ def test_a_test_that_did_not_fail_or_is_gone_is_a_usage_error(suite, gpushard, m
     ],
 )
 def test_the_same_failure_may_have_other_values(one, other, is_same):
-    failure = Failure(Receipt(Header("", 0)), Attempt("a", "failed", message=one, line=3), [])
+    failure = Attempt("a", "failed", message=one, line=3)
     attempt = Attempt("a", "failed", message=other, line=3)
-    assert failure.is_like(attempt, same_source=True) is is_same
-    assert not failure.is_like(attempt._replace(line=4), same_source=True)
+    assert is_same_failure(failure, attempt) is is_same
+    assert not is_same_failure(failure, attempt._replace(line=4))

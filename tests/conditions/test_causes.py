@@ -117,6 +117,30 @@ def test_a_remedy_that_breaks_the_test_in_another_way_is_not_judged():
     assert "Whether blocking launches fix it could not be told." in found.evidence
 
 
+@given(st.floats(0.01, 0.9), st.integers())
+def test_another_error_at_random_does_not_turn_a_seed_into_a_race(rate, seed):
+    test = Simulated(lambda test, _: test.input < 0.3, seed)
+
+    def run(plan):
+        return [
+            x._replace(result="other") if test.chance.random() < rate else x for x in test(plan)
+        ]
+
+    assert CauseSearch(run).explain(Conditions()).cause in ("seed", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("with_nan", "cause"), [("failed", "uninitialized-memory"), ("other", "unknown")]
+)
+def test_an_unwritten_result_may_fail_at_another_line_with_zeros(with_nan, cause):
+    def run(plan):
+        return [Try(with_nan if x.fill else "other", x, Symptom(error=str(x.fill))) for x in plan]
+
+    found = CauseSearch(run).explain(Conditions(fill=0xFF))
+    assert found.cause == cause
+    assert cause != "unknown" or "0 of 12 tries (not counting 12 that" in " ".join(found.evidence)
+
+
 def test_a_search_that_is_stopped_claims_nothing():
     def fails(test, wanted):
         if test.tries > 40:

@@ -65,6 +65,27 @@ PLANTED = """
         RUNS["seldom"] += 1
         assert RUNS["seldom"] in (1, 7)
 
+    def test_unknown_beside_another_error():
+        RUNS["beside"] += 1
+        if RUNS["beside"] > 3 and RUNS["beside"] % 7 == 0: raise OSError("the disk is full")
+        random.seed(0)
+        assert random.random() > 0.3
+
+    def test_unknown_beside_another_assert():
+        RUNS["second"] += 1
+        assert RUNS["second"] % 7
+        random.seed(0)
+        assert random.random() > 0.3
+
+    def test_unknown_on_a_crowded_gpu():
+        RUNS["crowded"] += 1
+        if RUNS["crowded"] % 3 == 0: raise RuntimeError("CUDA out of memory.")
+
+    def test_unknown_that_fails_in_two_ways_after_its_first_try():
+        RUNS["two"] += 1
+        assert RUNS["two"] % 2
+        assert RUNS["two"] == 1
+
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
     def test_not_repeatable():
