@@ -65,17 +65,21 @@ PLANTED = """
         RUNS["seldom"] += 1
         assert RUNS["seldom"] in (1, 7)
 
+    def is_lucky(name):
+        # Count the tries from the first unlucky one on.
+        lucky = random.Random(0).random() > 0.3
+        RUNS[name] += bool(RUNS[name] or not lucky)
+        return lucky
+
     def test_unknown_beside_another_error():
-        RUNS["beside"] += 1
-        if RUNS["beside"] > 3 and RUNS["beside"] % 7 == 0: raise OSError("the disk is full")
-        random.seed(0)
-        assert random.random() > 0.3
+        lucky = is_lucky("error")
+        if RUNS["error"] % 7 == 6: raise OSError("the disk is full")
+        assert lucky
 
     def test_unknown_beside_another_assert():
-        RUNS["second"] += 1
-        assert RUNS["second"] % 7
-        random.seed(0)
-        assert random.random() > 0.3
+        lucky = is_lucky("assert")
+        assert RUNS["assert"] % 7 != 6
+        assert lucky
 
     def test_unknown_on_a_crowded_gpu():
         RUNS["crowded"] += 1
