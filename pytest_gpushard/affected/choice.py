@@ -176,7 +176,7 @@ class Choice:
         folder, top = Path(path).parent, Path(path).name
         while (self._root / folder / "__init__.py").exists() and folder.name:
             folder, top = folder.parent, folder.name
-        if is_found_by_pytest(top):  # Many packages ship such files by mistake.
+        if is_test_file(top) or top == "conftest.py":  # Many packages ship such files by mistake.
             return ""
         sites = (Path(each) for each in package_folders())
         is_installed = any((x / top).exists() for x in sites if x.name.endswith("-packages"))
