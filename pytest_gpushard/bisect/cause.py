@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pytest_gpushard.bisect.plugin import Request
 from pytest_gpushard.bisect.trials import OutOfTimeError, Trials
 from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, Conditions, Symptom
-from pytest_gpushard.conditions.causes import Result, StoppedError, Try
+from pytest_gpushard.conditions.causes import StoppedError, Try, result_of
 from pytest_gpushard.model import Attempt
 
 
@@ -41,12 +41,10 @@ class TriesAlone:
         return [self._summed_up(*pair) for pair in zip(plan, result.attempts, strict=False)]
 
     def _summed_up(self, wanted: Conditions, attempt: Attempt) -> Try:
-        result: Result = "failed" if self._is_the_failure(attempt) else "other"
         return Try(
-            "passed" if attempt.passed else result,
+            result_of(attempt, self._is_the_failure),
             next(iter(CONDITIONS.of(attempt)), wanted),  # A process that died has recorded none.
             next(iter(SYMPTOMS.of(attempt)), Symptom()),
             process=self._trials.count,
             is_fatal=attempt.cause in ("crash", "timeout", "poisoned", "suspected"),
-            message=attempt.message,
         )

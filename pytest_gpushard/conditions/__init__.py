@@ -56,6 +56,8 @@ class Symptom(NamedTuple):
     error: str = ""
     """A digest of the failure's text."""
     excess: Excess | None = None
+    is_out_of_memory: bool = False
+    """Whether the failure, or an error that led to it, says that the GPU is full."""
 
 
 SYMPTOMS = Attachment("symptoms", Symptom)

@@ -11,9 +11,8 @@ from typing import Literal, NamedTuple
 
 from pytest_gpushard.conditions import DIRT, ZEROS, Conditions, Cure, Symptom
 from pytest_gpushard.conditions.seeds import seed_from
-from pytest_gpushard.gpu.health import mentions_full_memory
 from pytest_gpushard.kernels.autotune.steering import Choice
-from pytest_gpushard.model import Explanation
+from pytest_gpushard.model import Attempt, Explanation
 from pytest_gpushard.support.chance import Tally, by_chance
 
 Result = Literal["passed", "failed", "other"]
@@ -47,7 +46,13 @@ class Try(NamedTuple):
     """Tries with the same number ran in one process."""
     is_fatal: bool = False
     """It ended its process, or that one's use of the GPU."""
-    message: str = ""
+
+
+def result_of(attempt: Attempt, is_the_failure: Callable[[Attempt], bool]) -> Result:
+    """Return what an attempt counts as in the search."""
+    if attempt.passed:
+        return "passed"
+    return "failed" if is_the_failure(attempt) else "other"
 
 
 Run = Callable[[Sequence[Conditions]], Sequence[Try]]
@@ -64,9 +69,7 @@ class CauseSearch:
     def __init__(self, run: Run) -> None:
         self.has_recurred = False
         """Whether the test has failed again in the very conditions that were recorded."""
-        self.has_varied = False
-        """Whether the test has passed, or has ended in several ways in the same conditions."""
-        self._has_failed = False
+        self._has_failed = self.has_passed = False
         self._run_tries = run
         self._history: list[tuple[Conditions, Try]] = []
         self._tried: list[str] = []
@@ -102,7 +105,6 @@ class CauseSearch:
         zeros = pinned._replace(fill=ZEROS)
         tries = self._run([zeros] * _SAME)
         can_fill = any(each.conditions.fill is not None for each in tries)
-        self.has_varied |= len({each.result for each in tries}) > 1
         found = None
         if _all(tries, "failed"):
             self._tried.append(f"It failed all {_SAME} tries with the same random state.")
@@ -237,7 +239,7 @@ class CauseSearch:
         if (wanted := self._varying()) is None:
             return None
         tries = self._tries_in(wanted)
-        if any(mentions_full_memory(each.message) for each in tries if each.result == "failed"):
+        if any(each.symptom.is_out_of_memory for each in tries if each.result == "failed"):
             self._tried.append("It runs out of GPU memory only at times, so look at other jobs.")
             return None
         first = f"With the same random state and configs, it failed {_share(tries)}."
@@ -290,7 +292,7 @@ class CauseSearch:
         tries = self._run_tries(plan)
         self._history += zip(plan, tries, strict=True)
         self._has_failed |= any(each.result == "failed" for each in tries)
-        self.has_varied |= any(each.result == "passed" for each in tries)
+        self.has_passed |= any(each.result == "passed" for each in tries)
         return tries
 
     def _tries_in(self, conditions: Conditions) -> list[Try]:

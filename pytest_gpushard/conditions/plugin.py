@@ -15,6 +15,7 @@ from pytest_gpushard.compat.seeding import route_entropy_of_numpy
 from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, Conditions, Symptom
 from pytest_gpushard.conditions.generators import Generators, States, states_from, with_states
 from pytest_gpushard.conditions.seeds import PresentSeeds, Seeds, seed_from
+from pytest_gpushard.gpu.health import is_out_of_memory
 from pytest_gpushard.kernels.autotune.plugin import STEERING
 from pytest_gpushard.model import Attempt
 from pytest_gpushard.modes import STRESS
@@ -193,6 +194,7 @@ class Stage(Recorder):
         self.measures = False
         """Whether to measure the error of a failed comparison."""
         self._renews_session = renews_session
+        self._is_out_of_memory = False
         self._imposer = Imposer(self._seeds, run.warn)
         run.config.add_cleanup(self._imposer.close)
         for library in _LIBRARIES:
@@ -219,6 +221,13 @@ class Stage(Recorder):
         with self._imposer.calling():
             return (yield)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        if call.excinfo and is_out_of_memory(call.excinfo.value):
+            self._is_out_of_memory = True
+        return report
+
     def end_try(self, reports: Sequence[pytest.TestReport]) -> tuple[Conditions, Symptom]:
         """Return what the try really ran with, and how it failed."""
         conditions = self._conditions()
@@ -228,8 +237,10 @@ class Stage(Recorder):
         error = crash.message if crash else failed.longreprtext if failed else ""
         self.wanted, self._seeds.now = None, Seeds()
         self._may_have_new_generators = True  # A test may make one as it first needs it.
+        symptom = self._imposer.end(error, seeds)._replace(is_out_of_memory=self._is_out_of_memory)
+        self._is_out_of_memory = False
         self._reset()
-        return conditions, self._imposer.end(error, seeds)
+        return conditions, symptom
 
     def bookmark(self) -> Callable[[], None]:
         """Return a function that takes the generators back to where they are now."""

@@ -52,12 +52,7 @@ def mentions_the_gpu(message: str) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether the error says that the GPU ran out of memory."""
-    return mentions_full_memory(_words_of(error))
-
-
-def mentions_full_memory(message: str) -> bool:
-    """Return whether a failure's message says that the GPU ran out of memory."""
-    return re.search(_OUT_OF_MEMORY_TEXT, message, re.IGNORECASE) is not None
+    return re.search(_OUT_OF_MEMORY_TEXT, _words_of(error), re.IGNORECASE) is not None
 
 
 def is_missing_device(error: BaseException) -> bool:

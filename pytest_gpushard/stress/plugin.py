@@ -3,7 +3,7 @@
 All tries of a test make one attempt. Its reports are those of the failure, or of the first try.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import pytest
 
 from pytest_gpushard import walltime
 from pytest_gpushard.conditions import CONDITIONS, DIRT, Conditions, Symptom
-from pytest_gpushard.conditions.causes import CauseSearch, Result, StoppedError, Try
+from pytest_gpushard.conditions.causes import CauseSearch, StoppedError, Try, result_of
 from pytest_gpushard.conditions.plugin import STAGE
 from pytest_gpushard.conditions.sameness import is_same_failure
 from pytest_gpushard.conditions.seeds import seed_from
@@ -21,6 +21,8 @@ from pytest_gpushard.stress import STRESSED, Note, Stressed
 from pytest_gpushard.stress.report import findings
 
 Reports = list[pytest.TestReport]
+_Counts = Callable[[Attempt], bool]
+"""Says whether a try has ended in the failure in question."""
 
 _NIGHT = SharedKey[str]("night")
 """What all seeds of this run derive from."""
@@ -72,12 +74,9 @@ class _Tried(NamedTuple):
     def failed(self) -> bool:
         return self.attempt.failed
 
-    def compared_with(self, failure: "_Tried") -> Try:
-        """Return what this try tells the search for the cause of ``failure``."""
-        result: Result = "passed" if self.attempt.passed else "other"
-        if is_same_failure(failure.attempt, self.attempt):
-            result = "failed"
-        return Try(result, self.conditions, self.symptom, message=self.attempt.message)
+
+def _has_failed(attempt: Attempt) -> bool:
+    return attempt.failed
 
 
 class _Stressing:
@@ -101,8 +100,7 @@ class _Stressing:
         if first.attempt.outcome == "passed":
             verdict = self._first_failure(first.conditions) or first
         if verdict.failed and self._run.draft.cause != "oom":  # That one is tried again, alone.
-            explanation = self._explanation or self._search(verdict).explain(verdict.conditions)
-            self._report(verdict, explanation)
+            self._report(verdict, self._explanation or self._explain(verdict))
         rewind()  # Later tests draw what they would after one run.
         self._run.attach(STRESSED, Stressed(self._tries, self._note))
         return verdict.reports
@@ -132,35 +130,63 @@ class _Stressing:
 
     def _control(self, plain: Conditions, failure: _Tried) -> _Tried | None:
         """Return the failure that shows a bug, or else note why the test has failed."""
-        again = self._until_it_passes([plain] * _CONTROLS)
-        if again.failed:
+        again = self._try_while(_has_failed, [plain] * _CONTROLS)
+        if not again.failed:
+            return self._unless_by_every_seed(plain, failure, _has_failed, "fixed-values")
+        if self._is_over() or self._shows_a_bug(again):
+            return again
+
+        def fails_there(attempt: Attempt) -> bool:
+            return attempt.failed and attempt.line == failure.attempt.line
+
+        # Every repeat fails, but the second try may have met a bug before it came that far.
+        if not fails_there(again.attempt):
+            again = self._try(failure.conditions)
             if self._is_over():
                 return again
-            # It may yet be a race that compiling has hidden, or a buffer that tuning zeroed.
-            search = self._search(again)
-            explanation = search.explain(again.conditions)
-            if explanation.cause != "unknown" or search.has_varied or self._is_over():
-                self._explanation = explanation
-                return again
-            self._note = "not-repeatable"
-            return None
-        seeds = [plain._replace(seed=self._seed_for(-n)) for n in range(_FIXED_SEEDS)]
-        other = self._until_it_passes(seeds)
-        if self._is_over():
-            return other
-        if not other.failed:
-            return failure
-        self._note = "fixed-values"
+            if fails_there(again.attempt):
+                return self._unless_by_every_seed(plain, failure, fails_there, "not-repeatable")
+        self._note = "not-repeatable"
         return None
 
-    def _until_it_passes(self, plan: Sequence[Conditions]) -> _Tried:
-        """Return the first try that does not fail, or else the last."""
+    def _shows_a_bug(self, again: _Tried) -> bool:
+        """Return whether a repeat fails for more than being a repeat. Any failure counts here.
+
+        It may be a race that compiling has hidden, or a buffer that tuning has zeroed.
+        """
+        search = self._search(_has_failed)
+        explanation = search.explain(again.conditions)
+        if search.has_passed:  # Then another error may have misled the search, so it is made anew.
+            return True
+        if explanation.cause != "unknown" or self._is_over():
+            self._explanation = explanation
+        return self._explanation is not None
+
+    def _unless_by_every_seed(
+        self, plain: Conditions, failure: _Tried, counts: _Counts, note: Note
+    ) -> _Tried | None:
+        """Return the failure, unless the test fails under all other seeds. Then give it a note."""
+        seeds = [plain._replace(seed=self._seed_for(-n)) for n in range(_FIXED_SEEDS)]
+        other = self._try_while(counts, seeds)
+        if self._is_over():
+            return other
+        if not counts(other.attempt):
+            return failure
+        self._note = note
+        return None
+
+    def _try_while(self, counts: _Counts, plan: Sequence[Conditions]) -> _Tried:
+        """Return the first try that does not count as a failure, or else the last."""
         for wanted in plan:
-            if not (tried := self._try(wanted)).failed or self._is_over():
+            if not counts((tried := self._try(wanted)).attempt) or self._is_over():
                 break
         return tried
 
-    def _search(self, failure: _Tried) -> CauseSearch:
+    def _explain(self, failure: _Tried) -> Explanation:
+        search = self._search(partial(is_same_failure, failure.attempt))
+        return search.explain(failure.conditions)
+
+    def _search(self, counts: _Counts) -> CauseSearch:
         deadline = max(self._deadline, walltime.now() + _GRACE_SECONDS)
 
         def run_tries(plan: Sequence[Conditions]) -> list[Try]:
@@ -169,7 +195,8 @@ class _Stressing:
                 self._check(deadline)
                 tried = self._try(wanted, measures=True)
                 self._check(deadline)
-                tries.append(tried.compared_with(failure))
+                result = result_of(tried.attempt, counts)
+                tries.append(Try(result, tried.conditions, tried.symptom))
             return tries
 
         return CauseSearch(run_tries)

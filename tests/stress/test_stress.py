@@ -23,6 +23,7 @@ PLANTED = """
 
     OWN, RUNS = numpy.random.default_rng(0), collections.Counter()
     HOLDER = types.SimpleNamespace(own={"cpu": type("Own", (random.Random,), {})(0)})
+    FULL = RuntimeError("rank 0 failed.\\nCUDA out of memory.")
     made_once = functools.cache(lambda: numpy.random.default_rng(0))
 
     @pytest.fixture(scope="module")
@@ -83,12 +84,31 @@ PLANTED = """
 
     def test_unknown_on_a_crowded_gpu():
         RUNS["crowded"] += 1
-        if RUNS["crowded"] % 3 == 0: raise RuntimeError("CUDA out of memory.")
+        if RUNS["crowded"] % 3 == 0: raise ValueError("no launch") from FULL
 
-    def test_unknown_that_fails_in_two_ways_after_its_first_try():
-        RUNS["two"] += 1
-        assert RUNS["two"] % 2
-        assert RUNS["two"] == 1
+    def test_unknown_before_the_line_that_cannot_be_repeated():
+        RUNS["early"] += 1
+        drawn = random.Random(0).random()
+        if RUNS["early"] == 2: RUNS["unlucky"] = drawn
+        assert drawn != RUNS["unlucky"]
+        assert RUNS["early"] == 1
+
+    def test_nondeterministic_after_its_first_try():
+        RUNS["lost"] += 1
+        if RUNS["lost"] > 1:
+            assert RUNS["lost"] % 5
+            numpy.testing.assert_allclose(2.0 ** os.urandom(1)[0], 0, atol=0.1)
+
+    def test_not_repeatable_with_changing_errors():
+        RUNS["slots"] += 1
+        name = "".join(chr(97 + each % 26) for each in os.urandom(8))
+        if RUNS["slots"] > 16: raise RuntimeError("no slot is free")
+        if RUNS["slots"] > 1: raise ValueError(f"{name} is registered already")
+
+    def test_not_repeatable_with_fixed_values():
+        RUNS["both"] += 1
+        assert random.Random(0).random() == 0.8444218515250481
+        assert RUNS["both"] == 1
 
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
@@ -133,6 +153,8 @@ def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, 
     assert notes == {
         "test_a.py::test_fixed_values": "fixed-values",
         "test_a.py::test_not_repeatable": "not-repeatable",
+        "test_a.py::test_not_repeatable_with_changing_errors": "not-repeatable",
+        "test_a.py::test_not_repeatable_with_fixed_values": "not-repeatable",
     }
     assert not (suite.path / "gpushard-timings.json").exists()
     assert "test_a.py" not in gpushard("flaky").output
