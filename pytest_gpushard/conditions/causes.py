@@ -69,7 +69,7 @@ class CauseSearch:
     def __init__(self, run: Run) -> None:
         self.has_recurred = False
         """Whether the test has failed again in the very conditions that were recorded."""
-        self._has_failed = self.has_passed = False
+        self._has_failed = self.has_passed = self.was_stopped = False
         self._run_tries = run
         self._history: list[tuple[Conditions, Try]] = []
         self._tried: list[str] = []
@@ -80,7 +80,7 @@ class CauseSearch:
             found = self._explain(recorded, is_thorough=is_thorough)
         except StoppedError as reason:
             self._tried.append(f"The search stopped, since {reason}.")
-            found = None
+            found, self.was_stopped = None, True
         return found or Explanation("unknown", tuple(self._tried))
 
     def _explain(self, recorded: Conditions, *, is_thorough: bool) -> Explanation | None:
@@ -225,7 +225,7 @@ class CauseSearch:
         symptoms = [each.symptom for each in tries[1:] if each.process == tries[0].process]
         errors = [each.excess.needed_atol for each in symptoms if each.excess]
         has_same_seeds = len({each.seeds for each in symptoms}) == 1
-        if errors and has_same_seeds and max(errors) > _SPREAD * min(errors):
+        if has_same_seeds and _scatter(errors):
             low, high = min(errors), max(errors)
             first = f"With the same inputs, its error went from {low:.2g} to {high:.2g}."
             return Explanation("nondeterministic", (first, *evidence))
@@ -340,6 +340,14 @@ def _tolerance(first: Try, tries: Sequence[Try]) -> Iterator[str]:
         unit = 10 ** (math.floor(math.log10(most)) - 1)  # Round up to two digits.
         atol = (math.floor(most / unit) + 1) * unit
         yield f"That comparison would have passed in all these tries with atol={atol:.2g}."
+
+
+def _scatter(errors: Sequence[float]) -> bool:
+    """Return whether errors differ at random, unlike those of a sum that each try adds to."""
+    steps = [after - before for before, after in pairwise(errors)]
+    if all(each > 0 for each in steps) or all(each < 0 for each in steps):
+        return False
+    return max(errors) > _SPREAD * min(errors)
 
 
 def _effect(cure: Cure, *, helps: bool | None) -> str:

@@ -3,9 +3,9 @@
 All tries of a test make one attempt. Its reports are those of the failure, or of the first try.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -50,15 +50,61 @@ def _name_night(run: Run, ci_run: str) -> None:
 
 def where_tests_run(run: Run) -> list[Feature]:
     """Take over how each test is tried."""
-    if run.runs_tests:
-        run.seams.conduct = partial(_conduct, run)
-    return []
+    if not run.runs_tests:
+        return []
+    fixtures = SpentFixtures()
+    run.seams.conduct = partial(_conduct, run, fixtures)
+    return [fixtures]
 
 
-def _conduct(run: Run, item: pytest.Item, try_once: TryOnce) -> Reports:
+class _Fixture(NamedTuple):
+    name: str
+    param_index: int
+    node: pytest.Collector
+    """The class or module for which it is set up."""
+
+
+class SpentFixtures(Feature):
+    """Knows the wider fixtures that stress has torn down, and that cannot be set up again."""
+
+    def __init__(self) -> None:
+        self._failing: set[_Fixture] = set()
+        """Those whose last set-up in the present test has failed."""
+        self._spent: set[_Fixture] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, request: Any) -> Generator[None, Any, Any]:
+        if request.scope == "function":
+            return (yield)
+        fixture = _Fixture(request.fixturename, request.param_index, request.node)
+        self._failing.add(fixture)
+        value = yield
+        self._failing.discard(fixture)
+        return value
+
+    def pytest_runtest_logstart(self) -> None:
+        self._failing.clear()
+
+    def give_up_on_failing(self) -> None:
+        """Note that a fixture which fails now does so only because the test was repeated."""
+        self._spent |= self._failing
+
+    def needed_by(self, item: pytest.Item) -> str:
+        """Return the name of a spent fixture that a test needs, or ""."""
+        names = getattr(item, "fixturenames", ())
+        indices = getattr(getattr(item, "callspec", None), "indices", {})
+        for name, index, node in self._spent:
+            if name in names and indices.get(name, 0) == index and node in item.listchain():
+                return name
+        return ""
+
+
+def _conduct(run: Run, fixtures: SpentFixtures, item: pytest.Item, try_once: TryOnce) -> Reports:
+    if name := fixtures.needed_by(item):
+        item.add_marker(pytest.mark.skip(f"stress cannot set up the fixture {name} a second time"))
     if not item.get_closest_marker("skip"):
         if not run.is_timed(item):
-            return _Stressing(run, item, try_once).reports()
+            return _Stressing(run, fixtures, item, try_once).reports()
         run.attach(STRESSED, Stressed(1, "timed"))
     reports, _ = try_once()
     return reports
@@ -82,8 +128,10 @@ def _has_failed(attempt: Attempt) -> bool:
 class _Stressing:
     """The tries of one test."""
 
-    def __init__(self, run: Run, item: pytest.Item, try_once: TryOnce) -> None:
-        self._run, self._try_once = run, try_once
+    def __init__(
+        self, run: Run, fixtures: SpentFixtures, item: pytest.Item, try_once: TryOnce
+    ) -> None:
+        self._run, self._fixtures, self._try_once = run, fixtures, try_once
         self._stage = run.config.stash[STAGE]
         self._seed_for = partial(seed_from, run.shared[_NIGHT], run.key(item))
         self._deadline = run.started + run.settings.time_budget
@@ -91,6 +139,8 @@ class _Stressing:
         self._tries = 1
         self._note: Note = ""
         self._explanation: Explanation | None = None
+        self._failures: dict[int, _Tried] = {}
+        """The first failure at each line."""
 
     def reports(self) -> Reports:
         """Stress the test, and return the reports that count."""
@@ -135,17 +185,19 @@ class _Stressing:
             return self._unless_by_every_seed(plain, failure, _has_failed, "fixed-values")
         if self._is_over() or self._shows_a_bug(again):
             return again
+        self._fixtures.give_up_on_failing()
+        line = again.attempt.line
 
-        def fails_there(attempt: Attempt) -> bool:
-            return attempt.failed and attempt.line == failure.attempt.line
+        def fails_elsewhere(attempt: Attempt) -> bool:
+            return attempt.failed and attempt.line != line
 
-        # Every repeat fails, but the second try may have met a bug before it came that far.
-        if not fails_there(again.attempt):
-            again = self._try(failure.conditions)
+        # Every repeat fails at that line, but a try may have met a bug before it came so far.
+        for other in [each for each in self._failures.values() if fails_elsewhere(each.attempt)]:
+            again = self._try(other.conditions)
             if self._is_over():
                 return again
-            if fails_there(again.attempt):
-                return self._unless_by_every_seed(plain, failure, fails_there, "not-repeatable")
+            if fails_elsewhere(again.attempt):
+                return self._unless_by_every_seed(plain, other, fails_elsewhere, "not-repeatable")
         self._note = "not-repeatable"
         return None
 
@@ -158,7 +210,7 @@ class _Stressing:
         explanation = search.explain(again.conditions)
         if search.has_passed:  # Then another error may have misled the search, so it is made anew.
             return True
-        if explanation.cause != "unknown" or self._is_over():
+        if explanation.cause != "unknown" or search.was_stopped:
             self._explanation = explanation
         return self._explanation is not None
 
@@ -225,7 +277,10 @@ class _Stressing:
         # Every config gets its turn, even if that takes more tries.
         turns = (len(each.others) + 1 for each in conditions.configs)
         self._wanted_tries = max([self._wanted_tries, *turns])
-        return _Tried(reports, attempt, conditions, symptom)
+        tried = _Tried(reports, attempt, conditions, symptom)
+        if tried.failed:
+            self._failures.setdefault(attempt.line, tried)
+        return tried
 
     def _report(self, failure: _Tried, explanation: Explanation) -> None:
         self._run.attach(CONDITIONS, failure.conditions)

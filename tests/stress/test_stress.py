@@ -107,8 +107,20 @@ PLANTED = """
 
     def test_not_repeatable_with_fixed_values():
         RUNS["both"] += 1
-        assert random.Random(0).random() == 0.8444218515250481
+        drawn = random.Random(0).random()
+        assert drawn > 0.5
+        assert drawn == 0.8444218515250481
         assert RUNS["both"] == 1
+
+    def test_not_repeatable_with_a_growing_error():
+        RUNS["sum"] += 1
+        numpy.testing.assert_allclose(RUNS["sum"], 1)
+
+    def test_unknown_in_a_later_try_before_that_line():
+        RUNS["later"] += 1
+        drawn = random.Random(0).random()
+        assert RUNS["later"] == 2 or drawn > 0.5
+        assert RUNS["later"] == 1
 
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
@@ -154,6 +166,7 @@ def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, 
         "test_a.py::test_fixed_values": "fixed-values",
         "test_a.py::test_not_repeatable": "not-repeatable",
         "test_a.py::test_not_repeatable_with_changing_errors": "not-repeatable",
+        "test_a.py::test_not_repeatable_with_a_growing_error": "not-repeatable",
         "test_a.py::test_not_repeatable_with_fixed_values": "not-repeatable",
     }
     assert not (suite.path / "gpushard-timings.json").exists()
@@ -173,6 +186,59 @@ def test_failed_subtests_of_other_seeds_do_not_fail_a_test_with_fixed_values(sui
     )
     assert suite.run(*STRESS, "--gpushard-repeats=3", "-n0").ret == 0
     assert STRESSED.of(finals(suite)["fixed"]) == ((3, "fixed-values"),)
+
+
+def test_only_a_fixture_that_stress_has_used_up_skips_its_later_tests(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import random, pytest
+        NAMES = []
+        def register(name):
+            assert name not in NAMES
+            NAMES.append(name)
+            return random.random()
+
+        @pytest.fixture(scope="module", params="ab")
+        def shared(request): return register(request.param)
+        @pytest.fixture(scope="module")
+        def broken(): raise OSError
+        @pytest.fixture
+        def own(): return register("own")
+
+        def test_broken(broken): pass
+        def test_shared(shared): pass
+        def test_own(own): pass
+        def test_shared_again(shared): pass
+        def test_own_again(own): pass
+        def test_broken_again(broken): pass
+        """,
+    )
+    result = suite.run(*STRESS, "-n0", "-rs")
+    result.stdout.fnmatch_lines(["*stress cannot set up the fixture shared a second time"])
+    assert {name: each.outcome for name, each in finals(suite).items()} == {
+        **dict.fromkeys(["shared[a]", "shared[b]", "own"], "passed"),
+        **dict.fromkeys(["broken", "broken_again", "own_again"], "error"),
+        **dict.fromkeys(["shared_again[a]", "shared_again[b]"], "skipped"),
+    }
+
+
+def test_a_search_that_the_budget_has_stopped_excuses_no_failure(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import itertools
+        from pytest_gpushard import walltime
+        RUNS = itertools.count(1)
+        def test_slow():
+            if (run := next(RUNS)) == 8:
+                walltime.now = lambda real=walltime.now: real() + 7200
+            assert run == 1
+        """,
+    )
+    result = suite.run(*STRESS, "-n0", isolated=True)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["CAUSE *test_slow - unknown: *the time budget was used up."])
 
 
 def test_the_budget_ends_the_tries_and_a_timed_test_runs_once(suite):
