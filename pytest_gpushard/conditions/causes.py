@@ -23,8 +23,12 @@ _SAME = 12
 _SEEDS = 30
 _RARE = 60
 """The tries that a failure gets to show itself."""
-_TURNS = "ABBABAABBAABABBA"
-"""The order of a contrast. No test that fails every second or third time follows it."""
+_TURNS = "BAABABBAABBABAAB"
+"""The order of a contrast. No test that fails every second or third time follows it.
+
+The side that should pass begins, since the first try in a process may hide a bug: it compiles, and
+has no free GPU memory to fill yet.
+"""
 _MAX_CONFIGS = 12
 _CHANCE = 0.02
 _SPREAD = 1.5
@@ -183,7 +187,8 @@ class CauseSearch:
 
     def _dirty_memory(self, zeros: Conditions) -> Explanation | None:
         plan = [zeros._replace(fill=each) for each in DIRT]
-        for (byte, name), dirty, each in zip(DIRT.items(), plan, self._run(plan), strict=True):
+        _, *tries = self._run([zeros, *plan])  # The first try leaves free memory to fill.
+        for (byte, name), dirty, each in zip(DIRT.items(), plan, tries, strict=True):
             # NaN may fail the test at another line than the recorded leftovers did.
             if each.result != "passed" and self._contrast(dirty, zeros, in_any_way=True):
                 evidence = (

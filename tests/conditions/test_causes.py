@@ -70,9 +70,10 @@ def test_a_race_names_its_remedy(rate):
     )
 
 
+@pytest.mark.parametrize("clean_tries", [0, 1])  # A new process has no free memory to fill.
 @pytest.mark.parametrize("byte", [0xFF, 0x7F, 0xFE])
-def test_memory_that_fails_with_any_one_dirt(byte):
-    found = explain(lambda _, wanted: wanted.fill == byte)
+def test_memory_that_fails_with_any_one_dirt(byte, clean_tries):
+    found = explain(lambda test, wanted: wanted.fill == byte and test.place >= clean_tries)
     assert found.cause == "uninitialized-memory"
     assert f"0x{byte:X}" in found.evidence[0]
 
