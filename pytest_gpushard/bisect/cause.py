@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pytest_gpushard.bisect.plugin import Request
 from pytest_gpushard.bisect.trials import OutOfTimeError, Trials
-from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, Conditions, Symptom
+from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, ZEROS, Conditions, Symptom
 from pytest_gpushard.conditions.causes import StoppedError, Try, result_of
 from pytest_gpushard.model import Attempt
 
@@ -25,11 +25,19 @@ class TriesAlone:
             found = self._trial(rest[:1] if self._can_repeat is False else rest)
             odd = next((n for n, each in enumerate(found) if n and each.result == "other"), None)
             if odd and self._can_repeat is None:
-                self._can_repeat = self._trial([rest[odd]])[0].result == "other"
+                self._can_repeat = self._bears_repeats(rest[odd], odd + 1)
                 if not self._can_repeat:
                     del found[odd:]
             tries += found
         return tries
+
+    def _bears_repeats(self, wanted: Conditions, count: int) -> bool:
+        """Return whether the test can run this often in one process without a new error.
+
+        The memory is clean, since a read of dirty memory may also fail only from the second try on.
+        """
+        first, *others = self._trial([wanted._replace(fill=ZEROS)] * count)
+        return first.result == "other" or all(each.result != "other" for each in others)
 
     def _trial(self, plan: Sequence[Conditions]) -> list[Try]:
         try:

@@ -7,7 +7,7 @@ import re
 
 from pytest_gpushard.model import Attempt
 
-_VARYING = r"""'[^']*'|"[^"]*"|\[.*\]|\{.*\}|\(.*\)|<.*>|\S*[\d/\\]\S*"""
+_VARYING = r"""'[^']*'|"[^"]*"|\[.*\]|\{.*\}|\(.*\)|<.*>|\S*(?:[\d/\\]|\b(?:nan|inf)\b)\S*"""
 """The parts of a message that may differ from one failure to the next: values, ids and paths."""
 _WORDS = 8
 

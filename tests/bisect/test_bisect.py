@@ -291,6 +291,8 @@ def test_a_test_that_did_not_fail_or_is_gone_is_a_usage_error(suite, gpushard, m
     [
         ("assert [1, 2] == []", "AssertionError: assert ['a'] == []", True),
         ("OSError: no file /tmp/a1/x (errno 2)", "OSError: no file /var/b/x (errno 3)", True),
+        ("AssertionError: got nan.", "AssertionError: got -inf.", True),
+        ("AssertionError: got nan.", "AssertionError: got 3e+38.", True),
         ("KeyError: 'abc'", "KeyError: 'xyz'", True),
         ("RuntimeError: expected a float", "RuntimeError: out of memory", False),
         ("TypeError: bad", "ValueError: bad", False),

@@ -1,5 +1,6 @@
 """Seeds, dirty memory and tolerances with the real torch, on the CPU."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -73,3 +74,21 @@ def test_a_remedy_may_import_a_library_that_is_followed(suite):
     (found,) = EXPLANATIONS.of(suite.receipt().attempts[-1])
     assert found.cause == "nondeterministic"
     assert found.evidence[1] == "Deterministic algorithms fix it."
+
+
+def test_bisect_names_a_read_of_memory_that_only_an_earlier_try_has_freed(suite, gpushard):
+    suite.write(
+        "test_a.py",
+        """
+        import torch
+        FREED = []
+        def test():
+            leftover = torch.empty(1).item() if FREED else 0.0
+            FREED.append(1)
+            assert not leftover > 1e30
+            torch.testing.assert_close(leftover + 1, 1.0)
+        """,
+    )
+    assert suite.run("--gpushard-mode=stress", isolated=True).ret == 1
+    result = gpushard("bisect", "test_a.py::test", "--json")
+    assert json.loads(result.stdout)["cause"] == "uninitialized-memory"
