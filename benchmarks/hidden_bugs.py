@@ -59,7 +59,7 @@ def planted_cause(key: str) -> str:
 
 def bisect(project: Path, key: str, source: str) -> dict[str, object]:
     command = [sys.executable, "-m", "pytest_gpushard", "bisect", key, f".gpushard/{source}/runs"]
-    output = measure([*command, "--json", "-n2"], project, (0, 3)).output
+    output = measure([*command, "--json", "-n2", "--time-budget=400"], project, (0, 3)).output
     found, _ = json.JSONDecoder().raw_decode(output, output.index("\n{") + 1)
     print(key, source, found["verdict"], found["cause"], found["evidence"], file=sys.stderr)
     return found
