@@ -73,7 +73,7 @@ class CauseSearch:
     def __init__(self, run: Run) -> None:
         self.has_recurred = False
         """Whether the test has failed again in the very conditions that were recorded."""
-        self._has_failed = self.has_passed = self.was_stopped = False
+        self.was_stopped = False
         self._run_tries = run
         self._history: list[tuple[Conditions, Try]] = []
         self._tried: list[str] = []
@@ -87,13 +87,17 @@ class CauseSearch:
             found, self.was_stopped = None, True
         return found or Explanation("unknown", tuple(self._tried))
 
+    def has_seen(self, result: Result) -> bool:
+        """Return whether any try so far has had this result."""
+        return any(each.result == result for _, each in self._history)
+
     def _explain(self, recorded: Conditions, *, is_thorough: bool) -> Explanation | None:
         first, *dirty = self._run([recorded, *(recorded._replace(fill=each) for each in DIRT)])
         self.has_recurred = first.result == "failed"
         if not is_thorough and all(each.result == "passed" for each in (first, *dirty)):
             return None
         found = self._from(_pinned(recorded, first))
-        if found or self._has_failed or not is_thorough:
+        if found or self.has_seen("failed") or not is_thorough:
             return found
         # The record may lack what mattered, or this machine may differ. Look as `stress` does.
         plan = [recorded._replace(configs=(), turn=n, seed=seed_from(n)) for n in range(_RARE)]
@@ -296,8 +300,6 @@ class CauseSearch:
     def _run(self, plan: Sequence[Conditions]) -> Sequence[Try]:
         tries = self._run_tries(plan)
         self._history += zip(plan, tries, strict=True)
-        self._has_failed |= any(each.result == "failed" for each in tries)
-        self.has_passed |= any(each.result == "passed" for each in tries)
         return tries
 
     def _tries_in(self, conditions: Conditions) -> list[Try]:

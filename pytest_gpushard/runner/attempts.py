@@ -144,8 +144,8 @@ class AttemptObserver(Feature):
         has_shared: bool,
     ) -> Outcome:
         """Return the outcome of some reports, and add why to the findings."""
-        secrets = failures.with_present_secrets(self._run.draft.secrets)
         if failed := [report for report in reports if _is_failure(report)]:
+            secrets = failures.with_present_secrets(self._run.draft.secrets)
             first, kept = failed[0], failed[:_MAX_ERRORS]
             labels = "".join(_label(report, "\n", secrets) for report in kept)
             findings |= {
@@ -158,6 +158,7 @@ class AttemptObserver(Feature):
         # A subtest that is skipped or expected to fail does not decide for its test.
         for report in (report for report in reports if not hasattr(report, "context")):
             if hasattr(report, "wasxfail") or report.skipped:
+                secrets = failures.with_present_secrets(self._run.draft.secrets)
                 by_mark = report.when == "setup" and any(m in item.keywords for m in _SKIP_MARKS)
                 findings |= {
                     "message": failures.skip_reason(report, secrets),

@@ -208,8 +208,8 @@ class _Stressing:
         """
         search = self._search(_has_failed)
         explanation = search.explain(again.conditions)
-        if search.has_passed:  # Then another error may have misled the search, so it is made anew.
-            return True
+        if search.has_seen("passed"):
+            return True  # Another error may have misled this search, so it is made anew.
         if explanation.cause != "unknown" or search.was_stopped:
             self._explanation = explanation
         return self._explanation is not None
