@@ -5,8 +5,10 @@ that differ in that one thing, and always fails in the first and always passes i
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
+from random import Random
 from typing import Literal, NamedTuple
 
 from pytest_gpushard.conditions import DIRT, ZEROS, Conditions, Cure, Symptom
@@ -236,7 +238,10 @@ class CauseSearch:
         has_same_seeds = len({each.seeds for each in symptoms}) == 1
         if has_same_seeds and _scatter(errors):
             low, high = min(errors), max(errors)
-            first = f"With the same inputs, its error went from {low:.2g} to {high:.2g}."
+            first = (
+                f"With the same random state, its error varied from {low:.2g} to {high:.2g}. "
+                "That is a race, unless the test changes a global that it reads."
+            )
             return Explanation("nondeterministic", (first, *evidence))
         if is_cured:
             first = f"It failed all {_SAME} tries as it is, and passed with a remedy for races."
@@ -265,10 +270,13 @@ class CauseSearch:
         cures = [each.conditions.cure for each in probes if each.conditions.cure]
         if not cures:
             return
-        tries = self._run([wanted, *(wanted._replace(cure=cure) for cure in cures)] * count)
-        plain = tries[:: len(cures) + 1]
-        for place, cure in enumerate(cures, 1):
-            cured = tries[place :: len(cures) + 1]
+        plan = [wanted, *(wanted._replace(cure=cure) for cure in cures)] * count
+        Random(0).shuffle(plan)  # A test that fails every second time would follow a regular order.
+        tries: defaultdict[Cure, list[Try]] = defaultdict(list)
+        for conditions, each in zip(plan, self._run(plan), strict=True):
+            tries[conditions.cure].append(each)
+        for cure in cures:
+            plain, cured = tries[wanted.cure], tries[cure]
             if _tally(cured).failures:
                 yield _effect(cure, helps=False)
             elif _all(cured, "passed") and by_chance(_tally(plain), _tally(cured)) < _CHANCE:

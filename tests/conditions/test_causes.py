@@ -70,6 +70,15 @@ def test_a_race_names_its_remedy(rate):
     )
 
 
+@pytest.mark.parametrize("period", [2, 3])
+def test_no_remedy_is_named_for_a_test_that_fails_at_regular_intervals(period):
+    found = explain(lambda test, _: test.place % period == 0)
+    assert found.evidence[1:] == (
+        "Deterministic algorithms do not fix it.",
+        "Blocking launches do not fix it.",
+    )
+
+
 @pytest.mark.parametrize("clean_tries", [0, 1])  # A new process has no free memory to fill.
 @pytest.mark.parametrize("byte", [0xFF, 0x7F, 0xFE])
 def test_memory_that_fails_with_any_one_dirt(byte, clean_tries):
