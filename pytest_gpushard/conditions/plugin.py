@@ -53,6 +53,8 @@ class _Draws(NamedTuple):
     is_varied: bool
     is_steered: bool
     """It has launched an autotuned kernel, with the config of its try."""
+    has_failed: bool
+    """pytest then keeps the error, and would give it to every later try."""
 
 
 class Recorder(Feature):
@@ -89,14 +91,16 @@ class Recorder(Feature):
         outer, shift = self._seeds.now, self._shift_for(fixturedef)
         launches = self._steering.launches
         self._begin(fixturedef.argname, shift)
+        has_failed = True
         try:
             value = yield
+            has_failed = False
         finally:
             seeds, used = self._seeds.now, self._end()
             self._seeds.now = outer
             is_steered = self._steering.launches > launches
-            if used or seeds.digest or is_steered:
-                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered)
+            if used or seeds.digest or is_steered or has_failed:
+                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered, has_failed)
                 self._fixtures[fixturedef] = draws
                 fixturedef.addfinalizer(partial(self._note_teardown, fixturedef))
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
@@ -257,9 +261,8 @@ class Stage(Recorder):
 
     def _is_stale(self, fixture: str, draws: _Draws) -> bool:
         wanted = self.wanted or _NONE
-        return (
-            draws.is_varied or draws.is_steered or bool(wanted.seed) or fixture in wanted.fixtures
-        )
+        is_of_its_try = draws.is_varied or draws.is_steered or draws.has_failed
+        return is_of_its_try or bool(wanted.seed) or fixture in wanted.fixtures
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return (self.wanted or _NONE).seed if fixture is None or self._renews(fixture) else 0

@@ -12,6 +12,9 @@ from pytest_gpushard.support.text import listing, plural
 
 LEFT_OUT = "the time budget is used up"
 """Why a test that has not had its turn is unchecked."""
+SPENT_FIXTURE = "stress has used up a fixture that cannot be set up twice in one process"
+WAITING = (LEFT_OUT, SPENT_FIXTURE)
+"""A test that is unchecked for one of these reasons keeps its place in the line."""
 SOURCES = Attachment("source_digests", str)
 """A digest of the test's code, by which a later night notices an edit."""
 
@@ -24,7 +27,7 @@ class Tally:
     skipped: int = 0
     left_out: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
-    """The tests that had their turn in vain, each with the reason."""
+    """The tests that could not be checked, each with the reason."""
 
     @classmethod
     def of(cls, finals: Iterable[Attempt]) -> "Tally":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pytest_gpushard.keys import split_key
 from pytest_gpushard.merge_api import Artifact, Kept, MergeFeature, Refreshed, Results
 from pytest_gpushard.model import Attempt, TimingTable
-from pytest_gpushard.rotation import LEFT_OUT, SOURCES, Tally
+from pytest_gpushard.rotation import SOURCES, WAITING, Tally
 from pytest_gpushard.settings import Settings
 from pytest_gpushard.support.text import plural
 
@@ -63,7 +63,7 @@ class TurnList(Artifact):
         for results in groups:
             modes, mode = configs[results.group.config], results.group.mode
             modes[mode] = _refreshed(modes.get(mode, {}), results)
-        turns = sum(each.unchecked != LEFT_OUT for results in groups for each in results.finals)
+        turns = sum(each.unchecked not in WAITING for results in groups for each in results.finals)
         return Refreshed.of(_Document(configs), VERSION, f"the turns of {plural(turns, 'test')}")
 
 
@@ -113,7 +113,7 @@ def _refreshed(old: Turns, results: Results) -> Turns:
 
 
 def _next_turn(last: Turn | None, attempt: Attempt, night: float) -> Turn | None:
-    if attempt.unchecked == LEFT_OUT or (last and last.night > night):
+    if attempt.unchecked in WAITING or (last and last.night > night):
         return last
     # A test that skips or cannot be checked has had its turn too, or it would hold up the others.
     still_fails = bool(last and last.failed) and attempt.outcome == "skipped" and not attempt.listed

@@ -3,8 +3,10 @@
 All tries of a test make one attempt. Its reports are those of the failure, or of the first try.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
+from traceback import format_exception_only
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,14 +17,14 @@ from pytest_gpushard.conditions.causes import CauseSearch, StoppedError, Try, re
 from pytest_gpushard.conditions.plugin import STAGE
 from pytest_gpushard.conditions.sameness import is_same_failure
 from pytest_gpushard.conditions.seeds import seed_from
-from pytest_gpushard.model import EXPLANATIONS, Attempt, Explanation
+from pytest_gpushard.model import EXPLANATIONS, UNCHECKED, Attempt, Explanation
+from pytest_gpushard.rotation import SPENT_FIXTURE
 from pytest_gpushard.runner.api import Feature, Run, SharedKey, TryOnce
 from pytest_gpushard.stress import STRESSED, Note, Stressed
 from pytest_gpushard.stress.report import findings
 
 Reports = list[pytest.TestReport]
-_Counts = Callable[[Attempt], bool]
-"""Says whether a try has ended in the failure in question."""
+_Place = tuple[int, tuple[str, int] | None]
 
 _NIGHT = SharedKey[str]("night")
 """What all seeds of this run derive from."""
@@ -52,56 +54,43 @@ def where_tests_run(run: Run) -> list[Feature]:
     """Take over how each test is tried."""
     if not run.runs_tests:
         return []
-    fixtures = SpentFixtures()
+    fixtures = SpentFixtures(run)
     run.seams.conduct = partial(_conduct, run, fixtures)
     return [fixtures]
 
 
-class _Fixture(NamedTuple):
-    name: str
-    param_index: int
-    node: pytest.Collector
-    """The class or module for which it is set up."""
-
-
 class SpentFixtures(Feature):
-    """Knows the wider fixtures that stress has torn down, and that cannot be set up again."""
+    """Skips the tests of a wider fixture that stress has torn down, and cannot set up again."""
 
-    def __init__(self) -> None:
-        self._failing: set[_Fixture] = set()
-        """Those whose last set-up in the present test has failed."""
-        self._spent: set[_Fixture] = set()
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._errors: set[tuple[object, str]] = set()
+        """Each fixture whose set-up has failed in the present test, with the error."""
+        self._spent: set[tuple[object, str]] = set()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, request: Any) -> Generator[None, Any, Any]:
-        if request.scope == "function":
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        try:
             return (yield)
-        fixture = _Fixture(request.fixturename, request.param_index, request.node)
-        self._failing.add(fixture)
-        value = yield
-        self._failing.discard(fixture)
-        return value
+        except (Exception, pytest.fail.Exception) as error:
+            if fixturedef.scope == "function":
+                raise
+            failure = fixturedef, "".join(format_exception_only(error))
+            if failure in self._spent and not self._run.is_confirming:
+                self._run.attach(UNCHECKED, SPENT_FIXTURE)
+                pytest.skip(f"stress cannot set up the fixture {fixturedef.argname} a second time")
+            self._errors.add(failure)
+            raise
 
     def pytest_runtest_logstart(self) -> None:
-        self._failing.clear()
+        self._errors.clear()
 
-    def give_up_on_failing(self) -> None:
-        """Note that a fixture which fails now does so only because the test was repeated."""
-        self._spent |= self._failing
-
-    def needed_by(self, item: pytest.Item) -> str:
-        """Return the name of a spent fixture that a test needs, or ""."""
-        names = getattr(item, "fixturenames", ())
-        indices = getattr(getattr(item, "callspec", None), "indices", {})
-        for name, index, node in self._spent:
-            if name in names and indices.get(name, 0) == index and node in item.listchain():
-                return name
-        return ""
+    def excuse_errors(self) -> None:
+        """Note that the present test's fixtures have failed only because it was repeated."""
+        self._spent |= self._errors
 
 
 def _conduct(run: Run, fixtures: SpentFixtures, item: pytest.Item, try_once: TryOnce) -> Reports:
-    if name := fixtures.needed_by(item):
-        item.add_marker(pytest.mark.skip(f"stress cannot set up the fixture {name} a second time"))
     if not item.get_closest_marker("skip"):
         if not run.is_timed(item):
             return _Stressing(run, fixtures, item, try_once).reports()
@@ -120,9 +109,12 @@ class _Tried(NamedTuple):
     def failed(self) -> bool:
         return self.attempt.failed
 
-
-def _has_failed(attempt: Attempt) -> bool:
-    return attempt.failed
+    @property
+    def place(self) -> _Place:
+        """Where it has failed: the line of the test, and the line that has raised the error."""
+        report = next((each for each in self.reports if each.failed), None)
+        crash = getattr(report and report.longrepr, "reprcrash", None)
+        return self.attempt.line, (crash.path, crash.lineno) if crash else None
 
 
 class _Stressing:
@@ -139,8 +131,10 @@ class _Stressing:
         self._tries = 1
         self._note: Note = ""
         self._explanation: Explanation | None = None
-        self._failures: dict[int, _Tried] = {}
-        """The first failure at each line."""
+        self._places: Counter[_Place] = Counter()
+        """Where the tries with the suite's own seeds have failed."""
+        self._cannot_repeat: _Place | None = None
+        """Where every repeat fails. A try that comes so far has found no bug."""
 
     def reports(self) -> Reports:
         """Stress the test, and return the reports that count."""
@@ -151,6 +145,9 @@ class _Stressing:
             verdict = self._first_failure(first.conditions) or first
         if verdict.failed and self._run.draft.cause != "oom":  # That one is tried again, alone.
             self._report(verdict, self._explanation or self._explain(verdict))
+        elif self._cannot_repeat and not verdict.failed:
+            self._note = "not-repeatable"
+            self._fixtures.excuse_errors()
         rewind()  # Later tests draw what they would after one run.
         self._run.attach(STRESSED, Stressed(self._tries, self._note))
         return verdict.reports
@@ -160,45 +157,39 @@ class _Stressing:
             if walltime.now() >= self._deadline:
                 self._note = self._note or "cut-short"
                 break
-            number = self._tries
-            wanted = Conditions(seed=self._seed_for(number))
-            if self._note == "fixed-values":
-                wanted = plain._replace(configs=())
-            tried = self._try(wanted._replace(turn=number, fill=_FILLS[number % len(_FILLS)]))
+            tried = self._try(self._next_conditions(plain))
             # A test that cannot bear other seeds, or a second run, fails its second try.
-            if tried.failed and number == 1 and wanted.seed and not self._is_over():
+            while self._tries == 1 and self._counts(tried):
+                if self._note == "fixed-values" or self._is_over():
+                    break
                 if blamed := self._control(plain, tried):
                     self._tries += 1
                     return blamed
-                if self._note == "not-repeatable":
-                    break
-                continue
+                tried = self._try(self._next_conditions(plain))
             self._tries += 1
-            if tried.failed:
+            if self._counts(tried):
                 return tried
         return None
 
+    def _next_conditions(self, plain: Conditions) -> Conditions:
+        number = self._tries
+        wanted = Conditions(seed=self._seed_for(number))
+        if self._note == "fixed-values":
+            wanted = plain._replace(configs=())
+        return wanted._replace(turn=number, fill=_FILLS[number % len(_FILLS)])
+
+    def _counts(self, tried: _Tried) -> bool:
+        """Return whether a try has failed, other than as every repeat does."""
+        return tried.failed and (tried.place != self._cannot_repeat or self._is_over())
+
     def _control(self, plain: Conditions, failure: _Tried) -> _Tried | None:
-        """Return the failure that shows a bug, or else note why the test has failed."""
-        again = self._try_while(_has_failed, [plain] * _CONTROLS)
-        if not again.failed:
-            return self._unless_by_every_seed(plain, failure, _has_failed, "fixed-values")
-        if self._is_over() or self._shows_a_bug(again):
+        """Return the failure that shows a bug, or else learn why the test has failed."""
+        again = self._try_while_failing([plain] * _CONTROLS)
+        if not self._counts(again):
+            return self._unless_by_every_seed(plain, failure)
+        if self._is_over() or self._cannot_repeat or self._shows_a_bug(again):
             return again
-        self._fixtures.give_up_on_failing()
-        line = again.attempt.line
-
-        def fails_elsewhere(attempt: Attempt) -> bool:
-            return attempt.failed and attempt.line != line
-
-        # Every repeat fails at that line, but a try may have met a bug before it came so far.
-        for other in [each for each in self._failures.values() if fails_elsewhere(each.attempt)]:
-            again = self._try(other.conditions)
-            if self._is_over():
-                return again
-            if fails_elsewhere(again.attempt):
-                return self._unless_by_every_seed(plain, other, fails_elsewhere, "not-repeatable")
-        self._note = "not-repeatable"
+        ((self._cannot_repeat, _),) = self._places.most_common(1)
         return None
 
     def _shows_a_bug(self, again: _Tried) -> bool:
@@ -206,7 +197,7 @@ class _Stressing:
 
         It may be a race that compiling has hidden, or a buffer that tuning has zeroed.
         """
-        search = self._search(_has_failed)
+        search = self._search(lambda attempt: attempt.failed)
         explanation = search.explain(again.conditions)
         if search.has_seen("passed"):
             return True  # Another error may have misled this search, so it is made anew.
@@ -214,23 +205,21 @@ class _Stressing:
             self._explanation = explanation
         return self._explanation is not None
 
-    def _unless_by_every_seed(
-        self, plain: Conditions, failure: _Tried, counts: _Counts, note: Note
-    ) -> _Tried | None:
+    def _unless_by_every_seed(self, plain: Conditions, failure: _Tried) -> _Tried | None:
         """Return the failure, unless the test fails under all other seeds. Then give it a note."""
         seeds = [plain._replace(seed=self._seed_for(-n)) for n in range(_FIXED_SEEDS)]
-        other = self._try_while(counts, seeds)
+        other = self._try_while_failing(seeds)
         if self._is_over():
             return other
-        if not counts(other.attempt):
+        if not self._counts(other):
             return failure
-        self._note = note
+        self._note = "fixed-values"
         return None
 
-    def _try_while(self, counts: _Counts, plan: Sequence[Conditions]) -> _Tried:
+    def _try_while_failing(self, plan: Sequence[Conditions]) -> _Tried:
         """Return the first try that does not count as a failure, or else the last."""
         for wanted in plan:
-            if not counts((tried := self._try(wanted)).attempt) or self._is_over():
+            if not self._counts(tried := self._try(wanted)) or self._is_over():
                 break
         return tried
 
@@ -238,7 +227,7 @@ class _Stressing:
         search = self._search(partial(is_same_failure, failure.attempt))
         return search.explain(failure.conditions)
 
-    def _search(self, counts: _Counts) -> CauseSearch:
+    def _search(self, is_the_failure: Callable[[Attempt], bool]) -> CauseSearch:
         deadline = max(self._deadline, walltime.now() + _GRACE_SECONDS)
 
         def run_tries(plan: Sequence[Conditions]) -> list[Try]:
@@ -247,7 +236,9 @@ class _Stressing:
                 self._check(deadline)
                 tried = self._try(wanted, measures=True)
                 self._check(deadline)
-                result = result_of(tried.attempt, counts)
+                result = result_of(tried.attempt, is_the_failure)
+                if tried.failed and not self._counts(tried):
+                    result = "passed"
                 tries.append(Try(result, tried.conditions, tried.symptom))
             return tries
 
@@ -278,8 +269,8 @@ class _Stressing:
         turns = (len(each.others) + 1 for each in conditions.configs)
         self._wanted_tries = max([self._wanted_tries, *turns])
         tried = _Tried(reports, attempt, conditions, symptom)
-        if tried.failed:
-            self._failures.setdefault(attempt.line, tried)
+        if tried.failed and not wanted.seed:
+            self._places[tried.place] += 1
         return tried
 
     def _report(self, failure: _Tried, explanation: Explanation) -> None:

@@ -11,7 +11,8 @@ from pytest_gpushard.support.text import listing, plural
 _NOTES: dict[Note, str] = {
     "fixed-values": "failed under every other seed, so stress took that for a comparison with "
     "fixed values, and kept the seeds",
-    "not-repeatable": "failed on any second run in one process, so only the first run counts",
+    "not-repeatable": "failed on any second run in one process, so only the first run has checked "
+    "what follows the failing line",
     "timed": "ran once, since dirty memory and other configs would change the speed",
     "cut-short": "had fewer tries, as the time budget was used up",
 }

@@ -18,7 +18,7 @@ STRESS = "--gpushard-mode=stress", "--tb=line"
 # Each of these passes a plain run.
 PLANTED = """
     import collections, functools, os, random, types, unittest
-    import numpy, pytest
+    import helper, numpy, pytest
     from numpy.random import seed
 
     OWN, RUNS = numpy.random.default_rng(0), collections.Counter()
@@ -86,7 +86,7 @@ PLANTED = """
         RUNS["crowded"] += 1
         if RUNS["crowded"] % 3 == 0: raise ValueError("no launch") from FULL
 
-    def test_unknown_before_the_line_that_cannot_be_repeated():
+    def test_seed_before_the_line_that_cannot_be_repeated():
         RUNS["early"] += 1
         drawn = random.Random(0).random()
         if RUNS["early"] == 2: RUNS["unlucky"] = drawn
@@ -102,7 +102,7 @@ PLANTED = """
     def test_not_repeatable_with_changing_errors():
         RUNS["slots"] += 1
         name = "".join(chr(97 + each % 26) for each in os.urandom(8))
-        if RUNS["slots"] > 16: raise RuntimeError("no slot is free")
+        if RUNS["slots"] > 8: raise RuntimeError("no slot is free")
         if RUNS["slots"] > 1: raise ValueError(f"{name} is registered already")
 
     def test_not_repeatable_with_fixed_values():
@@ -116,11 +116,26 @@ PLANTED = """
         RUNS["sum"] += 1
         numpy.testing.assert_allclose(RUNS["sum"], 1)
 
-    def test_unknown_in_a_later_try_before_that_line():
+    def test_seed_in_a_later_try_before_that_line():
         RUNS["later"] += 1
         drawn = random.Random(0).random()
         assert RUNS["later"] == 2 or drawn > 0.5
         assert RUNS["later"] == 1
+
+    def test_seed_in_a_helper_that_cannot_be_repeated(): helper.check_and_register()
+
+    def test_nondeterministic_before_the_line_that_cannot_be_repeated():
+        RUNS["racing"] += 1
+        assert RUNS["racing"] < 4 or RUNS["racing"] % 4
+        assert RUNS["racing"] == 1
+
+    @pytest.fixture(scope="module")
+    def racing():
+        RUNS["set-up"] += 1
+        assert RUNS["set-up"] % 2
+        return random.random()
+
+    def test_nondeterministic_fixture_that_fails_before_it_draws(racing): pass
 
     def test_fixed_values(shared): assert shared == random.Random(0).random() == 0.8444218515250481
 
@@ -133,6 +148,14 @@ PLANTED = """
     @pytest.mark.xfail
     def test_xfail(): assert 0
 """
+HELPER = """
+    import random
+    NAMES = []
+    def check_and_register():
+        assert random.Random(0).random() > 0.3
+        assert not NAMES
+        NAMES.append("op")
+"""
 
 
 def finals(suite):
@@ -141,6 +164,7 @@ def finals(suite):
 
 def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, gpushard):
     suite.write("test_a.py", PLANTED)
+    suite.write("helper.py", HELPER)
     result = suite.run(*STRESS, "--reruns=3", isolated=True)
     assert result.ret == 1
     result.stdout.fnmatch_lines(
@@ -212,6 +236,10 @@ def test_only_a_fixture_that_stress_has_used_up_skips_its_later_tests(suite):
         def test_shared_again(shared): pass
         def test_own_again(own): pass
         def test_broken_again(broken): pass
+        @pytest.mark.parametrize("shared", ["c"], indirect=True)
+        def test_other_value(shared): assert 0
+        @pytest.mark.parametrize("shared", ["d"])
+        def test_no_fixture(shared): assert 0
         """,
     )
     result = suite.run(*STRESS, "-n0", "-rs")
@@ -220,7 +248,32 @@ def test_only_a_fixture_that_stress_has_used_up_skips_its_later_tests(suite):
         **dict.fromkeys(["shared[a]", "shared[b]", "own"], "passed"),
         **dict.fromkeys(["broken", "broken_again", "own_again"], "error"),
         **dict.fromkeys(["shared_again[a]", "shared_again[b]"], "skipped"),
+        **dict.fromkeys(["other_value[c]", "no_fixture[d]"], "failed"),
     }
+
+
+def test_the_tests_of_a_used_up_fixture_take_turns_from_night_to_night(suite, gpushard):
+    suite.write(
+        "test_a.py",
+        """
+        import itertools, random, pytest
+        SET_UPS = itertools.count()
+        @pytest.fixture(scope="module")
+        def shared():
+            if next(SET_UPS): raise OSError("the port is taken")
+            return random.random()
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(shared, n): pass
+        """,
+    )
+    checked = []
+    for _ in range(3):
+        shutil.rmtree(suite.path / ".gpushard", ignore_errors=True)
+        result = suite.run(*STRESS, "--gpushard-repeats=2", "-n1")
+        result.stdout.fnmatch_lines(["*stress checked 1 of 3 tests, 2 could not be checked."])
+        checked += [name for name, each in finals(suite).items() if each.passed]
+        assert gpushard("merge", "--update-timings").exit_code == 0
+    assert sorted(checked) == ["it[0]", "it[1]", "it[2]"]
 
 
 def test_a_search_that_the_budget_has_stopped_excuses_no_failure(suite):
@@ -239,6 +292,27 @@ def test_a_search_that_the_budget_has_stopped_excuses_no_failure(suite):
     result = suite.run(*STRESS, "-n0", isolated=True)
     assert result.ret == 1
     result.stdout.fnmatch_lines(["CAUSE *test_slow - unknown: *the time budget was used up."])
+
+
+def test_the_budget_drops_no_failure_before_the_line_that_cannot_be_repeated(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import itertools, random
+        from pytest_gpushard import walltime
+        RUNS, UNLUCKY = itertools.count(1), []
+        def test_slow():
+            drawn = random.Random(0).random()
+            if (run := next(RUNS)) == 2:
+                UNLUCKY.append(drawn)
+                walltime.now = lambda real=walltime.now: real() + 7200
+            assert drawn not in UNLUCKY
+            assert run == 1
+        """,
+    )
+    result = suite.run(*STRESS, "-n0", isolated=True)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["CAUSE *test_slow - seed: *"])
 
 
 def test_the_budget_ends_the_tries_and_a_timed_test_runs_once(suite):
