@@ -125,6 +125,8 @@ def run_once(item: pytest.Item, following: Any, *, log: bool) -> list[pytest.Tes
     """
     item._report_sections.clear()
     forget_instance(item)
+    # pytest tears a TestCase's instance down even if setUpClass has kept it from making one.
+    getattr(item, "instance", None)
     doctest = item.dtest if isinstance(item, pytest.DoctestItem) else None
     names = dict(doctest.globs) if doctest else {}
     reports = _runtestprotocol(item, log=log, nextitem=following)
@@ -138,6 +140,12 @@ def forget_instance(item: pytest.Item) -> None:
     """Drop a test method's ``self``, which pytest would keep alive and use again."""
     if vars(item).pop("_instance", None) is not None:
         vars(item)["_obj"] = None
+
+
+def is_skip(error: BaseException) -> bool:
+    """Return whether pytest takes an error for a skip or an xfail."""
+    of_unittest = getattr(sys.modules.get("unittest"), "SkipTest", ())
+    return isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, of_unittest))
 
 
 def route_attempts(config: pytest.Config, attempt: Callable[..., list[pytest.TestReport]]) -> None:

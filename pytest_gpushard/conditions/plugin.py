@@ -4,6 +4,7 @@ Every run has the ``Recorder``. A replay, a trial of bisect and the mode ``stres
 ``Stage`` in its place.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpushard.compat.pytest import is_skip
 from pytest_gpushard.compat.seeding import route_entropy_of_numpy
 from pytest_gpushard.conditions import CONDITIONS, SYMPTOMS, Conditions, Symptom
 from pytest_gpushard.conditions.generators import Generators, States, states_from, with_states
@@ -26,6 +28,13 @@ PLAN = pytest.StashKey[Sequence[Conditions]]()
 STAGE = pytest.StashKey["Stage"]()
 _NONE = Conditions()
 _LIBRARIES = ("numpy.random", "torch")
+_SET_UPS = 8
+"""A fixture that has never worked keeps its error after this many failures, as it may be slow.
+
+A search for the cause has tried every kind of memory by then.
+"""
+_Variant = tuple[object, int]
+"""A fixture, and the number of its parameter."""
 
 
 def where_tests_run(run: Run) -> Iterator[Feature]:
@@ -53,8 +62,8 @@ class _Draws(NamedTuple):
     is_varied: bool
     is_steered: bool
     """It has launched an autotuned kernel, with the config of its try."""
-    has_failed: bool
-    """pytest then keeps the error, and would give it to every later try."""
+    is_retried: bool
+    """It has failed, and the next try is not to get the error that pytest keeps."""
 
 
 class Recorder(Feature):
@@ -76,6 +85,7 @@ class Recorder(Feature):
         self._fixtures: dict[pytest.FixtureDef[Any], _Draws] = {}
         self._torn_down: dict[pytest.FixtureDef[Any], _Draws] = {}
         """The fixtures that have ended with this attempt. Its record still needs them."""
+        self._has_worked: set[_Variant] = set()
         self._last_words: tuple[object, ...] = ()
         for library in _LIBRARIES:
             run.when_imported(library, partial(self._follow, library))
@@ -83,7 +93,7 @@ class Recorder(Feature):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
     ) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             self._enter_test()
@@ -91,18 +101,21 @@ class Recorder(Feature):
         outer, shift = self._seeds.now, self._shift_for(fixturedef)
         launches = self._steering.launches
         self._begin(fixturedef.argname, shift)
-        has_failed = True
+        variant, is_retried = (fixturedef, request.param_index), False
         try:
             value = yield
-            has_failed = False
+        except BaseException as error:
+            is_retried = not is_skip(error) and self._retries(variant)
+            raise
         finally:
             seeds, used = self._seeds.now, self._end()
             self._seeds.now = outer
             is_steered = self._steering.launches > launches
-            if used or seeds.digest or is_steered or has_failed:
-                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered, has_failed)
+            if used or seeds.digest or is_steered or is_retried:
+                draws = _Draws(used, seeds.digest, request, bool(shift), is_steered, is_retried)
                 self._fixtures[fixturedef] = draws
                 fixturedef.addfinalizer(partial(self._note_teardown, fixturedef))
+        self._has_worked.add(variant)
         self._generators.adopt(f"fixture {fixturedef.argname}", value)
         self._may_have_new_generators = True
         return value
@@ -145,6 +158,9 @@ class Recorder(Feature):
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return 0
+
+    def _retries(self, fixture: _Variant) -> bool:
+        return False
 
     def _imposed(self) -> Conditions:
         return _NONE
@@ -198,6 +214,7 @@ class Stage(Recorder):
         self.measures = False
         """Whether to measure the error of a failed comparison."""
         self._renews_session = renews_session
+        self._failed_set_ups: Counter[_Variant] = Counter()
         self._is_out_of_memory = False
         self._imposer = Imposer(self._seeds, run.warn)
         run.config.add_cleanup(self._imposer.close)
@@ -261,11 +278,16 @@ class Stage(Recorder):
 
     def _is_stale(self, fixture: str, draws: _Draws) -> bool:
         wanted = self.wanted or _NONE
-        is_of_its_try = draws.is_varied or draws.is_steered or draws.has_failed
+        is_of_its_try = draws.is_varied or draws.is_steered or draws.is_retried
         return is_of_its_try or bool(wanted.seed) or fixture in wanted.fixtures
 
     def _shift_for(self, fixture: pytest.FixtureDef[Any] | None) -> int:
         return (self.wanted or _NONE).seed if fixture is None or self._renews(fixture) else 0
+
+    def _retries(self, fixture: _Variant) -> bool:
+        """Count a failed set-up, and return whether the next try gets a new one."""
+        self._failed_set_ups[fixture] += 1
+        return fixture in self._has_worked or self._failed_set_ups[fixture] < _SET_UPS
 
     def _imposed(self) -> Conditions:
         return self._imposer.imposed if self.wanted else _NONE

@@ -6,7 +6,7 @@ All tries of a test make one attempt. Its reports are those of the failure, or o
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from traceback import format_exception_only
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import pytest
@@ -22,9 +22,9 @@ from pytest_gpushard.rotation import SPENT_FIXTURE
 from pytest_gpushard.runner.api import Feature, Run, SharedKey, TryOnce
 from pytest_gpushard.stress import STRESSED, Note, Stressed
 from pytest_gpushard.stress.report import findings
+from pytest_gpushard.support.paths import is_own
 
 Reports = list[pytest.TestReport]
-_Place = tuple[int, tuple[str, int] | None]
 
 _NIGHT = SharedKey[str]("night")
 """What all seeds of this run derive from."""
@@ -54,9 +54,49 @@ def where_tests_run(run: Run) -> list[Feature]:
     """Take over how each test is tried."""
     if not run.runs_tests:
         return []
-    fixtures = SpentFixtures(run)
-    run.seams.conduct = partial(_conduct, run, fixtures)
-    return [fixtures]
+    places = FailurePlaces(run)
+    run.seams.conduct = partial(_conduct, run, places)
+    return [places, SpentFixtures(run)]
+
+
+class _Place(NamedTuple):
+    """An error's type, and the lines of the project in its traceback.
+
+    It comes from the error itself, since what a report keeps of that depends on ``--tb``.
+    """
+
+    kind: str = ""
+    lines: frozenset[tuple[str, int]] = frozenset()
+
+
+def _place_of(error: BaseException, run: Run) -> _Place:
+    root, test_file = run.config.rootpath, str(run.item and run.item.path)
+    lines = ((frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__))
+    own = (each for each in lines if each[0] == test_file or is_own(each[0], root))
+    return _Place(type(error).__name__, frozenset(own))
+
+
+class FailurePlaces(Feature):
+    """Collects the places of a try's failures. With subtests, there may be several."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._places: set[_Place] = set()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)  # Before quarantine changes the outcome.
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        if report.failed and call.excinfo:
+            self._places.add(_place_of(call.excinfo.value, self._run))
+        return report
+
+    def pytest_runtest_logstart(self) -> None:
+        self._places.clear()
+
+    def take(self) -> frozenset[_Place]:
+        """Return the places since the last call. A failure without an error has an empty one."""
+        places, self._places = self._places, set()
+        return frozenset(places or [_Place()])
 
 
 class SpentFixtures(Feature):
@@ -64,36 +104,34 @@ class SpentFixtures(Feature):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._errors: set[tuple[object, str]] = set()
-        """Each fixture whose set-up has failed in the present test, with the error."""
-        self._spent: set[tuple[object, str]] = set()
+        self._since_it_worked: dict[pytest.FixtureDef[Any], set[_Place]] = {}
+        """Where repeats have failed in each fixture since its last good set-up."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        try:
+        if fixturedef.scope == "function":
             return (yield)
-        except (Exception, pytest.fail.Exception) as error:
-            if fixturedef.scope == "function":
-                raise
-            failure = fixturedef, "".join(format_exception_only(error))
-            if failure in self._spent and not self._run.is_confirming:
+        try:
+            value = yield
+        except BaseException as error:
+            places, place = (
+                self._since_it_worked.get(fixturedef, set()),
+                _place_of(error, self._run),
+            )
+            if self._run.is_confirming:
+                places.add(place)
+            elif place in places:
                 self._run.attach(UNCHECKED, SPENT_FIXTURE)
                 pytest.skip(f"stress cannot set up the fixture {fixturedef.argname} a second time")
-            self._errors.add(failure)
             raise
-
-    def pytest_runtest_logstart(self) -> None:
-        self._errors.clear()
-
-    def excuse_errors(self) -> None:
-        """Note that the present test's fixtures have failed only because it was repeated."""
-        self._spent |= self._errors
+        self._since_it_worked[fixturedef] = set()
+        return value
 
 
-def _conduct(run: Run, fixtures: SpentFixtures, item: pytest.Item, try_once: TryOnce) -> Reports:
+def _conduct(run: Run, places: FailurePlaces, item: pytest.Item, try_once: TryOnce) -> Reports:
     if not item.get_closest_marker("skip"):
         if not run.is_timed(item):
-            return _Stressing(run, fixtures, item, try_once).reports()
+            return _Stressing(run, places, item, try_once).reports()
         run.attach(STRESSED, Stressed(1, "timed"))
     reports, _ = try_once()
     return reports
@@ -104,26 +142,20 @@ class _Tried(NamedTuple):
     attempt: Attempt
     conditions: Conditions
     symptom: Symptom
+    places: frozenset[_Place]
 
     @property
     def failed(self) -> bool:
         return self.attempt.failed
-
-    @property
-    def place(self) -> _Place:
-        """Where it has failed: the line of the test, and the line that has raised the error."""
-        report = next((each for each in self.reports if each.failed), None)
-        crash = getattr(report and report.longrepr, "reprcrash", None)
-        return self.attempt.line, (crash.path, crash.lineno) if crash else None
 
 
 class _Stressing:
     """The tries of one test."""
 
     def __init__(
-        self, run: Run, fixtures: SpentFixtures, item: pytest.Item, try_once: TryOnce
+        self, run: Run, places: FailurePlaces, item: pytest.Item, try_once: TryOnce
     ) -> None:
-        self._run, self._fixtures, self._try_once = run, fixtures, try_once
+        self._run, self._places, self._try_once = run, places, try_once
         self._stage = run.config.stash[STAGE]
         self._seed_for = partial(seed_from, run.shared[_NIGHT], run.key(item))
         self._deadline = run.started + run.settings.time_budget
@@ -131,9 +163,9 @@ class _Stressing:
         self._tries = 1
         self._note: Note = ""
         self._explanation: Explanation | None = None
-        self._places: Counter[_Place] = Counter()
+        self._failures: Counter[frozenset[_Place]] = Counter()
         """Where the tries with the suite's own seeds have failed."""
-        self._cannot_repeat: _Place | None = None
+        self._cannot_repeat: frozenset[_Place] = frozenset()
         """Where every repeat fails. A try that comes so far has found no bug."""
 
     def reports(self) -> Reports:
@@ -147,7 +179,6 @@ class _Stressing:
             self._report(verdict, self._explanation or self._explain(verdict))
         elif self._cannot_repeat and not verdict.failed:
             self._note = "not-repeatable"
-            self._fixtures.excuse_errors()
         rewind()  # Later tests draw what they would after one run.
         self._run.attach(STRESSED, Stressed(self._tries, self._note))
         return verdict.reports
@@ -180,7 +211,7 @@ class _Stressing:
 
     def _counts(self, tried: _Tried) -> bool:
         """Return whether a try has failed, other than as every repeat does."""
-        return tried.failed and (tried.place != self._cannot_repeat or self._is_over())
+        return tried.failed and (self._is_over() or not tried.places <= self._cannot_repeat)
 
     def _control(self, plain: Conditions, failure: _Tried) -> _Tried | None:
         """Return the failure that shows a bug, or else learn why the test has failed."""
@@ -189,7 +220,7 @@ class _Stressing:
             return self._unless_by_every_seed(plain, failure)
         if self._is_over() or self._cannot_repeat or self._shows_a_bug(again):
             return again
-        ((self._cannot_repeat, _),) = self._places.most_common(1)
+        ((self._cannot_repeat, _),) = self._failures.most_common(1)
         return None
 
     def _shows_a_bug(self, again: _Tried) -> bool:
@@ -268,9 +299,9 @@ class _Stressing:
         # Every config gets its turn, even if that takes more tries.
         turns = (len(each.others) + 1 for each in conditions.configs)
         self._wanted_tries = max([self._wanted_tries, *turns])
-        tried = _Tried(reports, attempt, conditions, symptom)
+        tried = _Tried(reports, attempt, conditions, symptom, self._places.take())
         if tried.failed and not wanted.seed:
-            self._places[tried.place] += 1
+            self._failures[tried.places] += 1
         return tried
 
     def _report(self, failure: _Tried, explanation: Explanation) -> None:

@@ -122,6 +122,18 @@ PLANTED = """
         assert RUNS["later"] == 2 or drawn > 0.5
         assert RUNS["later"] == 1
 
+    class TestUnrepeatable(unittest.TestCase):
+        def test_seed_before_a_like_assertion(self):
+            RUNS["like"] += 1
+            self.assertEqual(random.Random(0).random() > 0.3, True)
+            self.assertEqual(RUNS["like"], 1)
+
+        @pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="the first failure ends it")
+        def test_seed_after_a_subtest(self):
+            RUNS["subtest"] += 1
+            with self.subTest(): assert RUNS["subtest"] == 1
+            with self.subTest(): assert random.Random(0).random() > 0.3
+
     def test_seed_in_a_helper_that_cannot_be_repeated(): helper.check_and_register()
 
     def test_nondeterministic_before_the_line_that_cannot_be_repeated():
@@ -178,6 +190,8 @@ def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, 
     assert (runs["test_a.py::test_right"], runs["test_a.py::test_xfail"]) == (50, 1)
     assert len(attempts) == len(suite.receipt().attempts)
     for name, attempt in attempts.items():
+        if attempt.by_mark:
+            continue
         cause = name.partition("_")[0]
         is_bug = cause in ("seed", "nondeterministic", "unknown")
         assert [each.cause for each in EXPLANATIONS.of(attempt)] == [cause] * is_bug, name
@@ -252,6 +266,49 @@ def test_only_a_fixture_that_stress_has_used_up_skips_its_later_tests(suite):
     }
 
 
+def test_a_fixture_that_never_works_is_not_set_up_for_every_test(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import unittest, pytest
+        def set_up(error):
+            with open("set-ups", "a") as log: print(type(error).__name__, file=log)
+            raise error
+
+        @pytest.fixture(scope="module", params=[OSError(), pytest.skip.Exception()])
+        def shared(request): set_up(request.param)
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(shared, n): pass
+
+        class TestCase(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): set_up(unittest.SkipTest())
+            def test_one(self): pass
+            def test_two(self): pass
+        """,
+    )
+    suite.run(*STRESS, "-n0").assert_outcomes(errors=3, skipped=5)
+    set_ups = Counter((suite.path / "set-ups").read_text().split())
+    assert set_ups == {"OSError": 8, "Skipped": 1, "SkipTest": 1}
+
+
+def test_a_finding_does_not_fail_the_later_tests_of_a_used_up_fixture(suite):
+    suite.write(
+        "test_a.py",
+        """
+        import itertools, random, pytest
+        SET_UPS = itertools.count()
+        @pytest.fixture(scope="module")
+        def shared():
+            assert random.Random(0).random() > 0.3
+            assert not next(SET_UPS)
+        def test_first(shared): pass
+        def test_later(shared): pass
+        """,
+    )
+    suite.run(*STRESS, "-n0").assert_outcomes(errors=1, skipped=1)
+
+
 def test_the_tests_of_a_used_up_fixture_take_turns_from_night_to_night(suite, gpushard):
     suite.write(
         "test_a.py",
@@ -260,7 +317,7 @@ def test_the_tests_of_a_used_up_fixture_take_turns_from_night_to_night(suite, gp
         SET_UPS = itertools.count()
         @pytest.fixture(scope="module")
         def shared():
-            if next(SET_UPS): raise OSError("the port is taken")
+            if next(SET_UPS): raise OSError(f"port {next(SET_UPS)} is taken")
             return random.random()
         @pytest.mark.parametrize("n", range(3))
         def test_it(shared, n): pass
