@@ -453,7 +453,7 @@ class Run:
         """The test that is running in this process."""
         self.draft = AttemptDraft()
         self.is_confirming = False
-        """The test is being run again, unreported, to confirm a leak or to stress it."""
+        """The test is being run again, unreported, as to confirm a leak."""
         self.has_failed = False
         """A ``failed`` event has come, in this process."""
         self.events.failed.listen(lambda message, details: setattr(self, "has_failed", True))
