@@ -189,9 +189,9 @@ def test_stress_fails_the_bugs_with_their_causes_and_only_notes_the_rest(suite, 
     runs, attempts = Counter(suite.ran()), finals(suite)
     assert (runs["test_a.py::test_right"], runs["test_a.py::test_xfail"]) == (50, 1)
     assert len(attempts) == len(suite.receipt().attempts)
+    if not hasattr(pytest, "Subtests"):
+        assert attempts.pop("seed_after_a_subtest").outcome == "skipped"
     for name, attempt in attempts.items():
-        if attempt.by_mark:
-            continue
         cause = name.partition("_")[0]
         is_bug = cause in ("seed", "nondeterministic", "unknown")
         assert [each.cause for each in EXPLANATIONS.of(attempt)] == [cause] * is_bug, name
